@@ -1,0 +1,68 @@
+"""What lensvllm raises and warns on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class LensError(Exception):
+    """The base of every error that lensvllm raises on purpose.
+
+    >>> issubclass(StoreExistsError, LensError)
+    True
+    """
+
+
+class UsageError(LensError, ValueError):
+    """An argument, or the order of calls, is wrong."""
+
+
+class WrongTypeError(UsageError, TypeError):
+    """An argument is the wrong kind of object."""
+
+
+class NoSuchRequestError(LensError, IndexError):
+    """A trace was indexed past its requests."""
+
+
+class UnsupportedError(UsageError):
+    """This model, engine setting or call cannot be recorded correctly."""
+
+
+class EngineError(LensError, RuntimeError):
+    """The workers cannot be reached, or did not deliver the rows that they should have."""
+
+
+class StoreError(LensError, OSError):
+    """A store cannot be read or written."""
+
+
+class StoreExistsError(StoreError, FileExistsError):
+    """Something already lies where a new store should go."""
+
+
+class StoreNotFoundError(StoreError, FileNotFoundError):
+    """There is no trace at the given place."""
+
+
+class StorePermissionError(StoreError, PermissionError):
+    """A store's place is not writable."""
+
+
+class DamagedStoreError(StoreError):
+    """Part of a store is missing, corrupt or was replaced."""
+
+
+class DiskFullError(StoreError):
+    """Going on would fill the disk."""
+
+
+class LensWarning(UserWarning):
+    """The category of every warning that lensvllm gives."""
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that suggests the closest choice; or nothing."""
+    close = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean {close[0]!r}?" if close else ""

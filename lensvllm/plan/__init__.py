@@ -1,0 +1,1 @@
+"""Sites, selections and routing rules as plain validated data."""

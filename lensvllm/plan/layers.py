@@ -1,0 +1,59 @@
+"""Turning ``layers=`` and ``moe_layers=`` into layer numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lensvllm.errors import UsageError, WrongTypeError
+
+Layers = int | slice | Iterable[int] | None
+
+
+def resolve_layers(layers: Layers, count: int, model: str, argument: str) -> tuple[int, ...]:
+    """Ascending layer numbers without repeats.
+
+    >>> resolve_layers([-1, 2, 2], 12, "gpt2", "layers")
+    (2, 11)
+    """
+    if layers is None or (isinstance(layers, str) and layers == "all"):
+        return tuple(range(count))
+    asked = f"{argument}={layers!r}"
+    truth = f"{model} has layers 0 to {count - 1} (-1 is the last)."
+    try:
+        if isinstance(layers, slice):
+            numbers = list(range(count)[layers])
+        elif isinstance(layers, Iterable) and getattr(layers, "ndim", 1):
+            numbers = [_integer(number) for number in layers]
+        else:
+            numbers = [_integer(layers)]
+    except (TypeError, ValueError):
+        raise WrongTypeError(
+            f"{asked} must be an integer, a slice or a sequence of integers: {truth}"
+        ) from None
+    if not numbers:
+        raise UsageError(f"{asked} selects no layer: {truth}")
+    if not all(-count <= number < count for number in numbers):
+        raise UsageError(f"{asked} is out of range: {truth}")
+    return tuple(sorted({number % count for number in numbers}))
+
+
+def format_layers(layers: Sequence[int]) -> str:
+    """Ascending numbers, with runs shortened.
+
+    >>> format_layers([0, 1, 2, 3, 7, 8])
+    '0-3, 7, 8'
+    """
+    if not len(layers):
+        return "none"
+    runs = np.split(np.asarray(layers), np.flatnonzero(np.diff(layers) != 1) + 1)
+    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
+
+
+def _integer(number: Any) -> int:
+    if isinstance(number, bool | np.bool_):
+        raise TypeError("a truth value is no layer")
+    return operator.index(number)

@@ -1,0 +1,24 @@
+"""A progress bar that shows only when work takes a while."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+_QUIET_SECONDS = 1.0
+
+
+def progress_bar(total_bytes: int, description: str, enabled: bool) -> Any:
+    with warnings.catch_warnings():
+        # tqdm warns on import where it cannot draw a widget, then draws text.
+        warnings.simplefilter("ignore")
+        from tqdm.auto import tqdm
+    return tqdm(
+        total=total_bytes,
+        desc=description,
+        unit="B",
+        unit_scale=True,
+        delay=_QUIET_SECONDS,
+        leave=False,
+        disable=not enabled,
+    )

@@ -1,0 +1,1 @@
+"""The zarr format: schema, writer and reader. docs/format.md describes it."""

@@ -1,0 +1,111 @@
+"""What a store says once about its model: layout, provenance, vocabulary and routing rules."""
+
+from __future__ import annotations
+
+import uuid
+from dataclasses import asdict, dataclass, field
+
+import numpy as np
+
+from lensvllm.errors import UsageError
+from lensvllm.plan.layout import Layout
+from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.vocabulary import Vocabulary
+from lensvllm.store import schema
+from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.column import write_fixed
+from lensvllm.store.location import Location
+from lensvllm.store.manifest import Manifest
+
+_RULE_FIELDS = ("scoring", "renormalize", "scale", "groups", "top_groups", "recomputed")
+_IDENTITY = ("model", "revision", "dtype", "quantization", "config", "interventions")
+
+
+@dataclass(frozen=True)
+class Header:
+    layout: Layout
+    provenance: schema.Document
+    vocabulary: Vocabulary
+    rules: dict[int, RoutingRule] = field(default_factory=dict)
+
+    def create(self, location: Location) -> Manifest:
+        """Write the fixed arrays, and return the manifest of a store with no rows."""
+        groups = ["requests", "steps", "vocabulary", *(["routing"] if self.rules else [])]
+        nodes = {group: schema.group_document() for group in groups}
+        for path, spec in schema.growing_arrays(self.layout).items():
+            nodes[path] = spec.document()
+        for path, (dims, values) in self._fixed_arrays().items():
+            nodes[path] = write_fixed(location, path, dims, values)
+        attributes = {
+            "runs": [],
+            **self.provenance,
+            "lensvllm_format": schema.FORMAT,
+            "trace_id": uuid.uuid4().hex,
+            "layout": asdict(self.layout),
+            "complete": False,
+        }
+        return Manifest(attributes, nodes)
+
+    def check_appendable(self, stored: StoredArrays) -> None:
+        """Raise unless new rows would mean the same as those in the store."""
+        old = {name: stored.manifest.attributes.get(name) for name in _IDENTITY}
+        new = {name: self.provenance.get(name) for name in _IDENTITY}
+        old |= asdict(stored.manifest.layout)
+        new |= asdict(self.layout)
+        differences = [
+            "the model's config differs"
+            if name == "config"
+            else f"it has {name}={old[name]!r}, this capture {name}={new[name]!r}"
+            for name in old
+            if old[name] != new[name]
+        ]
+        if not differences and read_rules(stored) != self.rules:
+            differences.append("the routing rules differ")
+        if not differences and not np.array_equal(
+            read_vocabulary(stored).data, self.vocabulary.data
+        ):
+            differences.append("the tokenizers differ")
+        if differences:
+            raise UsageError(
+                f"Cannot append to {stored.location}: {'; '.join(differences[:3])}. "
+                "Capture with the same model and arguments, or into another store."
+            )
+
+    def _fixed_arrays(self) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
+        arrays: dict[str, tuple[tuple[str, ...], np.ndarray]] = {
+            name: ((name,), values)
+            for name, values in schema.index_coordinates(self.layout).items()
+        }
+        arrays["vocabulary/id"] = (("id",), np.arange(len(self.vocabulary), dtype=np.int32))
+        arrays["vocabulary/bytes"] = (("byte",), self.vocabulary.data)
+        arrays["vocabulary/end"] = (("id",), self.vocabulary.ends)
+        arrays["vocabulary/special"] = (("id",), self.vocabulary.special)
+        if self.rules:
+            rules = [self.rules[layer] for layer in self.layout.moe_layers]
+            arrays["routing/moe_layer"] = arrays["moe_layer"]
+            for name in _RULE_FIELDS:
+                values = np.array([getattr(rule, name) for rule in rules])
+                arrays[f"routing/{name}"] = (("moe_layer",), values)
+            bias = [rule.bias or [np.nan] * rule.experts for rule in rules]
+            arrays["routing/bias"] = (("moe_layer", "expert"), np.array(bias, np.float64))
+        return arrays
+
+
+def read_vocabulary(stored: StoredArrays) -> Vocabulary:
+    return Vocabulary(*(stored.load(f"vocabulary/{name}") for name in ("bytes", "end", "special")))
+
+
+def read_rules(stored: StoredArrays) -> dict[int, RoutingRule]:
+    if "routing" not in stored.manifest.nodes:
+        return {}
+    layout, bias = stored.manifest.layout, stored.load("routing/bias")
+    columns = {name: stored.load(f"routing/{name}").tolist() for name in _RULE_FIELDS}
+    return {
+        layer: RoutingRule(
+            layout.experts,
+            layout.top_k,
+            bias=None if np.isnan(bias[i]).all() else tuple(bias[i].tolist()),
+            **{name: values[i] for name, values in columns.items()},
+        )
+        for i, layer in enumerate(layout.moe_layers)
+    }

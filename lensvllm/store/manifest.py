@@ -1,0 +1,94 @@
+"""The root ``zarr.json``. With its consolidated metadata it is the store's commit."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
+from lensvllm.plan.layout import Layout
+from lensvllm.store.location import Location
+from lensvllm.store.schema import FORMAT, Document, group_document
+
+KEY = "zarr.json"
+
+
+@dataclass
+class Manifest:
+    attributes: Document
+    nodes: dict[str, Document]
+    """Every array's and subgroup's metadata, by path."""
+
+    @classmethod
+    def read(cls, location: Location) -> Manifest:
+        raw = location.read(KEY)
+        if raw is None:
+            names = location.names()
+            found = "nothing is there" if names == [] else f"it has no {KEY}"
+            raise StoreNotFoundError(
+                f"{location} is not a lensvllm trace: {found}. "
+                "Give the folder that capture() or trace.save() wrote."
+            )
+        try:
+            root = json.loads(raw)
+            attributes = root.get("attributes", {})
+            version = attributes.get("lensvllm_format")
+        except (ValueError, AttributeError) as error:
+            raise DamagedStoreError(
+                f"{location}/{KEY} is not valid zarr metadata. Restore it from a copy."
+            ) from error
+        if not isinstance(version, int):
+            raise StoreError(
+                f"{location} is a zarr store but not a lensvllm trace. "
+                "Open it with xarray.open_zarr, or give the folder that capture() wrote."
+            )
+        if version > FORMAT:
+            raise StoreError(
+                f"{location} has format {version}, and this lensvllm reads formats up to "
+                f"{FORMAT}. Upgrade lensvllm."
+            )
+        if not root.get("consolidated_metadata"):
+            raise DamagedStoreError(
+                f"{location}/{KEY} has lost its consolidated metadata. If its last capture "
+                "ended normally, zarr.consolidate_metadata() rebuilds it."
+            )
+        return cls(attributes, root["consolidated_metadata"]["metadata"])
+
+    def write(self, location: Location, changed: Iterable[str]) -> None:
+        """Write the changed nodes' own metadata, then commit."""
+        for path in changed:
+            location.write(f"{path}/{KEY}", _encode(self.nodes[path]))
+        root = group_document(self.attributes)
+        root["consolidated_metadata"] = {
+            "kind": "inline",
+            "must_understand": False,
+            # zarr expects the nodes of one group to stand together.
+            "metadata": dict(sorted(self.nodes.items(), key=lambda n: (n[0].count("/"), n[0]))),
+        }
+        location.write(KEY, _encode(root))
+
+    @property
+    def trace_id(self) -> str:
+        return str(self.attributes["trace_id"])
+
+    @property
+    def layout(self) -> Layout:
+        fields = self.attributes["layout"]
+        known: dict[str, Any] = {name: fields[name] for name in Layout.__dataclass_fields__}
+        for name in ("sites", "layers", "moe_layers"):
+            known[name] = tuple(known[name])
+        return Layout(**known)
+
+    def arrays(self, group: str | None = None) -> dict[str, Document]:
+        """The arrays directly in a group, by name; or all of them, by path."""
+        arrays = {p: node for p, node in self.nodes.items() if node["node_type"] == "array"}
+        if group is None:
+            return arrays
+        parts = {path: path.rpartition("/") for path in arrays}
+        return {parts[path][2]: node for path, node in arrays.items() if parts[path][0] == group}
+
+
+def _encode(document: Document) -> bytes:
+    return json.dumps(document, allow_nan=False).encode()

@@ -1,0 +1,81 @@
+"""A finished request, and the coordinates and table line that describe it."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lensvllm.plan.vocabulary import Vocabulary
+
+_SETTINGS = {
+    "temperature": math.nan,
+    "top_p": math.nan,
+    "top_k": -1,
+    "min_p": math.nan,
+    "seed": -1,
+    "max_tokens": -1,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: np.ndarray
+    output_ids: np.ndarray
+    prompt_index: int
+    sample: int = 0
+    prompt: str | None = None
+    output: str | None = None
+    finish_reason: str = "length"
+    lora: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Sampling settings, as plain data."""
+    roles: np.ndarray | None = None
+    turns: np.ndarray | None = None
+    """Like ``roles``: one for each token of prompt plus output, in a chat."""
+
+    @property
+    def token_ids(self) -> np.ndarray:
+        return np.concatenate([self.prompt_ids, self.output_ids]).astype(np.int32)
+
+    def columns(
+        self, number: int, positions: range, steps: np.ndarray, vocabulary: Vocabulary
+    ) -> dict[str, np.ndarray]:
+        """Everything that is stored of the request besides its sites, by path."""
+        all_ids, kept = self.token_ids, np.array(positions, np.int32)
+        ids, count = all_ids[kept], len(kept)
+        line = {
+            "request": number,
+            "prompt_index": self.prompt_index,
+            "sample": self.sample,
+            "prompt": vocabulary.decode(self.prompt_ids) if self.prompt is None else self.prompt,
+            "output": vocabulary.decode(self.output_ids) if self.output is None else self.output,
+            "prompt_tokens": len(self.prompt_ids),
+            "output_tokens": len(self.output_ids),
+            "finish_reason": self.finish_reason,
+            "rows": count,
+            "lora": self.lora,
+            "settings": json.dumps(self.settings),
+        }
+        for name, unset in _SETTINGS.items():
+            line[name] = unset if self.settings.get(name) is None else self.settings[name]
+        return {
+            "request": np.full(count, number),
+            "position": kept,
+            "token_id": ids,
+            "next_token_id": np.append(all_ids, -1)[kept + 1],
+            "token_text": np.array(vocabulary.texts(ids.tolist()), object),
+            "generated": kept >= len(self.prompt_ids),
+            "special": vocabulary.is_special(ids),
+            "step": steps,
+            "role": np.full(count, "unknown", object) if self.roles is None else self.roles[kept],
+            "turn": np.full(count, -1) if self.turns is None else self.turns[kept],
+            "requests/token_ids": all_ids,
+            **{
+                f"requests/{name}": np.array([value], object if isinstance(value, str) else None)
+                for name, value in line.items()
+            },
+        }

@@ -1,0 +1,170 @@
+"""Which arrays a store holds, and how each is cut into chunks and shards."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lensvllm.plan.layout import Layout
+from lensvllm.plan.sites import SITES
+
+FORMAT = 1
+"""Raised only when an old reader would misread a new store; additions leave it as it is."""
+
+CHUNK_BYTES = 1 << 20
+SHARD_BYTES = 32 << 20
+_LONGEST_SHARD = 1 << 17
+_COLUMN_ROWS = 1 << 15
+_REQUEST_ROWS = 1 << 10
+
+Document = dict[str, Any]
+
+ROW_COORDINATES = {
+    "request": ("int64", "The request's number"),
+    "position": ("int32", "The token's place in prompt plus output, from 0"),
+    "token_id": ("int32", "The token that passed through the model"),
+    "next_token_id": ("int32", "The following token of prompt plus output, or -1"),
+    "token_text": ("string", "The token as text; part of a character is a \\x escape"),
+    "generated": ("bool", "The row's own token was generated"),
+    "special": ("bool", "The token is one of the tokenizer's special tokens"),
+    "step": ("int64", "The engine step that computed the row"),
+    "role": ("string", "The role of the token's chat message, 'template' or 'unknown'"),
+    "turn": ("int32", "The number of the token's chat message, or -1"),
+}
+REQUEST_COLUMNS = {
+    "request": "int64",
+    "prompt_index": "int64",
+    "sample": "int32",
+    "prompt": "string",
+    "output": "string",
+    "prompt_tokens": "int32",
+    "output_tokens": "int32",
+    "finish_reason": "string",
+    "rows": "int32",
+    "temperature": "float64",
+    "top_p": "float64",
+    "top_k": "int64",
+    "min_p": "float64",
+    "seed": "int64",
+    "max_tokens": "int64",
+    "lora": "string",
+    "settings": "string",
+}
+STEP_COLUMNS = {"step": "int64", "tokens": "int32", "requests": "int32", "eager": "bool"}
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array that grows along its first dimension."""
+
+    dims: tuple[str, ...]
+    dtype: str
+    chunks: tuple[int, ...]
+    shards: tuple[int, ...] | None = None
+    row_shape: tuple[int, ...] = ()
+    attributes: Document = field(default_factory=dict)
+
+    def document(self, rows: int = 0) -> Document:
+        """The array's ``zarr.json``."""
+        is_text = self.dtype == "string"
+        little_endian = _codec("bytes", endian="little")
+        codecs = [
+            _codec("vlen-utf8") if is_text else little_endian,
+            _codec(
+                "blosc",
+                cname="lz4",
+                clevel=5,
+                shuffle="noshuffle" if is_text else "shuffle",
+                typesize=1 if is_text else np.dtype(self.dtype).itemsize,
+                blocksize=0,
+            ),
+            {"name": "crc32c"},
+        ]
+        if self.shards:
+            sharding = _codec(
+                "sharding_indexed",
+                chunk_shape=list(self.chunks),
+                codecs=codecs,
+                index_codecs=[little_endian, {"name": "crc32c"}],
+                index_location="end",
+            )
+            codecs = [sharding]
+        fill = {"s": "", "b": False, "f": "NaN", "i": -1, "u": 255}[self.dtype[0]]
+        return {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [rows, *self.row_shape],
+            "data_type": self.dtype,
+            "dimension_names": list(self.dims),
+            "chunk_grid": _codec("regular", chunk_shape=list(self.shards or self.chunks)),
+            "chunk_key_encoding": _codec("default", separator="."),
+            "fill_value": fill,
+            "codecs": codecs,
+            "attributes": self.attributes,
+        }
+
+
+def group_document(attributes: Document | None = None) -> Document:
+    return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
+
+
+def growing_arrays(layout: Layout) -> dict[str, ArraySpec]:
+    """Every array that a capture appends to, by its path."""
+    arrays = {site: _site(site, layout) for site in layout.sites}
+    for name, (dtype, meaning) in ROW_COORDINATES.items():
+        arrays[name] = ArraySpec(
+            ("token",), dtype, (_COLUMN_ROWS,), attributes={"description": meaning}
+        )
+    for name, dtype in REQUEST_COLUMNS.items():
+        arrays[f"requests/{name}"] = ArraySpec(("request",), dtype, (_REQUEST_ROWS,))
+    arrays["requests/token_ids"] = ArraySpec(("request_token",), "int32", (_COLUMN_ROWS,))
+    for name, dtype in STEP_COLUMNS.items():
+        arrays[f"steps/{name}"] = ArraySpec(("step",), dtype, (_COLUMN_ROWS,))
+    return arrays
+
+
+def fixed_array(dims: tuple[str, ...], values: np.ndarray) -> ArraySpec:
+    """The array for values that are written once."""
+    dtype = "string" if values.dtype.kind in "OUT" else values.dtype.name
+    rows = max(1, min(len(values), CHUNK_BYTES))
+    return ArraySpec(dims, dtype, (rows, *values.shape[1:]), row_shape=values.shape[1:])
+
+
+def index_coordinates(layout: Layout) -> dict[str, np.ndarray]:
+    """The labels along the sites' dimensions. ``expert`` also tells how many experts there are."""
+    coordinates = {
+        "layer": np.array(layout.layers, np.int64),
+        "moe_layer": np.array(layout.moe_layers, np.int64),
+        "expert": np.arange(layout.experts),
+        "slot": np.arange(layout.top_k),
+    }
+    return {name: values for name, values in coordinates.items() if len(values)}
+
+
+def rows_within(budget: int, row_bytes: int) -> int:
+    """The largest power of two of rows that fits. Such lengths nest, whatever the array."""
+    return 1 << max(budget // max(row_bytes, 1), 1).bit_length() - 1
+
+
+def _site(name: str, layout: Layout) -> ArraySpec:
+    site, shape = SITES[name], layout.shape(name)
+    # Activations are read a layer at a time, routing for all layers at once.
+    piece = tuple(1 if dim == "layer" else size for dim, size in zip(site.dims, shape, strict=True))
+    shard_rows = min(rows_within(SHARD_BYTES, layout.site_bytes(name)), _LONGEST_SHARD)
+    piece_bytes = math.prod(piece) * np.dtype(site.dtype).itemsize
+    chunk_rows = min(rows_within(CHUNK_BYTES, piece_bytes), shard_rows)
+    return ArraySpec(
+        ("token", *site.dims),
+        site.dtype,
+        chunks=(chunk_rows, *piece),
+        shards=(shard_rows, *shape),
+        row_shape=shape,
+        attributes={"description": site.meaning, "coordinates": " ".join(ROW_COORDINATES)},
+    )
+
+
+def _codec(name: str, **configuration: Any) -> Document:
+    return {"name": name, "configuration": configuration}

@@ -1,0 +1,77 @@
+"""Where a trace gets its snapshot and puts its labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from lensvllm.errors import DamagedStoreError, StorePermissionError, UsageError
+from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.claim import write_errors, writer_lock
+from lensvllm.store.labels import (
+    Label,
+    commit_labels,
+    label_groups,
+    label_length,
+    read_label,
+)
+from lensvllm.store.location import Location
+from lensvllm.store.manifest import Manifest
+from lensvllm.store.snapshot import Snapshot
+
+LabelEdits = Mapping[str, tuple[np.ndarray, Label]]
+"""By name: places in the stored requests or rows, and the label for just those places."""
+
+
+class Source:
+    """A store as it was when opened. A running capture overrides both methods."""
+
+    def __init__(self, stored: StoredArrays) -> None:
+        self._snapshot = Snapshot(stored)
+
+    @classmethod
+    def open(cls, location: Location) -> Source:
+        return cls(StoredArrays(location, Manifest.read(location)))
+
+    def snapshot(self) -> Snapshot:
+        return self._snapshot
+
+    def write_labels(self, edits: LabelEdits) -> None:
+        seen = self._snapshot.stored
+        location = seen.location
+        try:
+            with write_errors(location), writer_lock(location):
+                # Others may have appended or labelled since; their work must not be undone.
+                latest = Manifest.read(location)
+                if latest.trace_id != seen.manifest.trace_id:
+                    raise DamagedStoreError(
+                        f"The trace at {location} was replaced. Call open_trace() again."
+                    )
+                commit_labels(location, latest, apply_edits(StoredArrays(location, latest), edits))
+        except StorePermissionError as error:
+            raise StorePermissionError(
+                f"Labels are kept in the store, and {location} is read-only. "
+                "Label a copy: trace = trace.save('copy.zarr')."
+            ) from error
+        nodes = {p: n for p, n in seen.manifest.nodes.items() if not p.startswith("labels")}
+        nodes |= {p: n for p, n in latest.nodes.items() if p.startswith("labels")}
+        self._snapshot = Snapshot(StoredArrays(location, Manifest(seen.manifest.attributes, nodes)))
+
+
+def apply_edits(stored: StoredArrays, edits: LabelEdits) -> dict[str, Label]:
+    """The whole labels that result from the edits."""
+    groups, labels = label_groups(stored.manifest), {}
+    for name, (places, new) in edits.items():
+        if name in groups:
+            old = read_label(stored, groups[name])
+        else:
+            unset = np.full(label_length(stored.manifest, new.over), -1, np.int32)
+            old = Label(new.over, unset, new.values[:0])
+        if old.over != new.over:
+            raise UsageError(
+                f"{name!r} already labels each {old.over}, so it cannot label each {new.over}. "
+                "Choose another name."
+            )
+        labels[name] = old.updated(name, places, new)
+    return labels
