@@ -1,0 +1,137 @@
+"""Runs tests marked ``engine`` inside a host process that holds a real ``vllm.LLM``.
+
+``@pytest.mark.engine(*engines, timeout=300, fresh=False)`` runs the test once an engine. With
+``fresh=True`` the engine is thrown away afterwards. The fixtures ``llm`` and ``monkeypatch`` are
+the host's own; other fixtures and parameters are pickled, so changes to them do not come back.
+"""
+
+import inspect
+import os
+import warnings
+
+import pytest
+
+os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+
+HOST_FIXTURES = ("llm", "monkeypatch")
+PROCESS_BOUND_FIXTURES = ("capsys", "capfd", "caplog", "recwarn", "request")
+
+
+class _Hosts:
+    """Keeps one engine alive at a time, and remembers those that would not start."""
+
+    def __init__(self):
+        self.host = None
+        self.broken = {}
+        self.starts = []
+
+    def get(self, engine):
+        from tests.support.engines import Host, HostError, Unavailable
+
+        if engine in self.broken:
+            raise self.broken[engine]
+        if self.host is None or self.host.engine != engine:
+            self.stop()
+            self.host = Host(engine)
+        if self.host.pid is None:
+            try:
+                self.host.start()
+            except (HostError, Unavailable) as error:
+                self.broken[engine] = error
+                raise
+            self.starts.append(self.host.start_seconds)
+        return self.host
+
+    def stop(self):
+        if self.host is not None:
+            self.host.stop()
+
+
+HOSTS = pytest.StashKey[_Hosts]()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "engine(*engines, timeout, fresh): run on real vLLM engines")
+    config.stash[HOSTS] = _Hosts()
+
+
+def pytest_sessionfinish(session):
+    session.config.stash[HOSTS].stop()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if starts := config.stash[HOSTS].starts:
+        terminalreporter.write_line(f"{len(starts)} engine starts took {sum(starts):.0f} s")
+
+
+@pytest.fixture
+def llm(request):
+    """Stands in for the host's ``vllm.LLM``, which only the test's body can see."""
+    if not request.node.get_closest_marker("engine"):
+        pytest.fail("The llm fixture needs @pytest.mark.engine(...).", pytrace=False)
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("engine"):
+        if "engine" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("engine")
+        metafunc.parametrize("engine", marker.args, ids=str)
+
+
+def _engine_of(item):
+    return item.callspec.params["engine"] if item.get_closest_marker("engine") else None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Put the quick tests first, then each engine's together, so that it starts once."""
+    first_seen = {}
+
+    def order(item):
+        if (engine := _engine_of(item)) is None:
+            return (0,)
+        return 1, engine.imports, first_seen.setdefault(engine, len(first_seen))
+
+    items.sort(key=order)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if (engine := _engine_of(pyfuncitem)) is None:
+        return None
+    from tests.support.engines import CALL_TIMEOUT, HostError, Unavailable
+    from tests.support.host import run_test
+
+    names = inspect.signature(pyfuncitem.obj).parameters.keys() & pyfuncitem.funcargs.keys()
+    if pyfuncitem.cls or names & set(PROCESS_BOUND_FIXTURES):
+        pytest.fail(
+            f"An engine test is a plain function that takes none of {PROCESS_BOUND_FIXTURES}.",
+            pytrace=False,
+        )
+    local = [name for name in names if name in HOST_FIXTURES]
+    arguments = {name: pyfuncitem.funcargs[name] for name in names if name not in local}
+    call = pyfuncitem.module.__name__, pyfuncitem.originalname, arguments, local
+    settings = pyfuncitem.get_closest_marker("engine").kwargs
+    hosts = pyfuncitem.config.stash[HOSTS]
+    caught = []
+    try:
+        timeout = settings.get("timeout", CALL_TIMEOUT)
+        outcome, caught = hosts.get(engine).run(run_test, *call, timeout=timeout)
+    except Unavailable as error:
+        outcome = "skip", str(error)
+    except HostError as error:
+        outcome = "fail", str(error)
+    if settings.get("fresh"):
+        hosts.stop()
+    for warning in caught:
+        warnings.warn_explicit(*warning)
+    match outcome:
+        case "fail", report:
+            pytest.fail(report, pytrace=False)
+        case "skip", reason:
+            pytest.skip(reason)
+        case "xfail", reason:
+            pytest.xfail(reason)
+    return True

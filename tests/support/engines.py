@@ -1,0 +1,338 @@
+"""Real vLLM engines for tests, each in a host process of its own.
+
+In a test, the body runs inside the host::
+
+    MIXTRAL = Engine("mixtral", runner="v2", multiprocess=True, compiled=True)
+
+    @pytest.mark.engine(MIXTRAL, Engine("llama"))
+    def test_claim(llm, engine, tmp_path): ...
+
+Anywhere else, ``function(llm, *args)`` does, and its result comes back::
+
+    with Host(MIXTRAL) as host:
+        result = host.run(function, *args)
+"""
+
+import atexit
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from multiprocessing.reduction import send_handle
+from pathlib import Path
+
+import cloudpickle
+
+from tests.support.cache import CACHE, ROOT
+from tests.support.checkpoints import checkpoint
+from tests.support.releases import installed, release_folder
+
+START_TIMEOUT = 600
+CALL_TIMEOUT = 300
+
+
+class Unavailable(Exception):
+    """This machine cannot provide the engine. The message says why."""
+
+
+class HostError(Exception):
+    """The engine did not start, died or hung, or the function raised. Holds the log's tail."""
+
+    def __init__(self, summary, details=""):
+        super().__init__(details or summary)
+        self.summary = summary
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Engine:
+    """How to build one ``vllm.LLM``. Equal engines are started once and shared.
+
+    model: the name of a tiny checkpoint, a hub id or a folder.
+    runner: "v1" or "v2" of the installed vLLM, or a release such as "0.35" (on its V2 runner).
+    multiprocess: a separate engine core, as users have. Implied by ``spawn``, ``tp`` and ``pp``.
+    compiled: traced by Dynamo, so that plain hooks do not fire. Otherwise ``enforce_eager``.
+    spawn: leave vLLM to start its own processes, as on a user's CPU. Otherwise they are forked,
+        as on a GPU, which is several times quicker but lets them inherit the client's imports.
+    tp, pp, ep: tensor parallel size, pipeline parallel size, expert parallelism.
+    options, env: further arguments for ``LLM``, and further environment variables.
+    """
+
+    model: str
+    runner: str = "v1"
+    multiprocess: bool = False
+    compiled: bool = False
+    dtype: str = "float32"
+    options: dict = dataclasses.field(default_factory=dict)
+    env: dict = dataclasses.field(default_factory=dict)
+    spawn: bool = False
+    tp: int = 1
+    pp: int = 1
+    ep: bool = False
+
+    def __post_init__(self):
+        if self.runner not in ("v1", "v2") and not self.runner.replace(".", "", 1).isdigit():
+            raise ValueError(f'runner={self.runner!r} is not "v1", "v2" or a release like "0.35".')
+        if self.spawn or self.workers > 1:
+            object.__setattr__(self, "multiprocess", True)
+
+    def __str__(self):
+        flags = {"mp": self.multiprocess, "compiled": self.compiled, "spawn": self.spawn}
+        flags |= {f"tp{self.tp}": self.tp > 1, f"pp{self.pp}": self.pp > 1, "ep": self.ep}
+        flags[self.dtype] = self.dtype != "float32"
+        extras = [*sorted(self.options), *sorted(self.env)]
+        return "-".join([Path(self.model).name, self.runner, *filter(flags.get, flags), *extras])
+
+    def __eq__(self, other):
+        return isinstance(other, Engine) and vars(self) == vars(other)
+
+    def __hash__(self):
+        return hash(str(self))
+
+    def but(self, **changes):
+        """A copy with some fields replaced."""
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def path(self):
+        """The checkpoint's folder (built on first use) or the hub id, as a string."""
+        return self.model if "/" in self.model else str(checkpoint(self.model))
+
+    @property
+    def on_hub(self):
+        return "/" in self.model and not os.path.isdir(self.model)
+
+    @property
+    def workers(self):
+        tp = self.options.get("tensor_parallel_size", self.tp)
+        return tp * self.options.get("pipeline_parallel_size", self.pp)
+
+    def arguments(self):
+        """The keyword arguments for ``vllm.LLM``."""
+        arguments = {
+            "model": self.path,
+            "dtype": self.dtype,
+            "enforce_eager": not self.compiled,
+            "max_model_len": 512,
+            "max_num_seqs": 32,
+            "kv_cache_memory_bytes": 1 << 30 if "/" in self.model else 1 << 27,
+            "gpu_memory_utilization": 0.3,
+            "tensor_parallel_size": self.tp,
+            "pipeline_parallel_size": self.pp,
+            "enable_expert_parallel": self.ep,
+            "seed": 0,
+        }
+        if self.workers > 1 and installed()[1]:
+            arguments["worker_cls"] = "tests.support.shims.parallel.ParallelWorker"
+        return arguments | self.options
+
+    def environment(self):
+        """The variables that vLLM reads only when the engine is built."""
+        variables = {
+            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(self.multiprocess)),
+            "VLLM_USE_V2_MODEL_RUNNER": str(int(self.runner != "v1")),
+        }
+        if installed()[1]:
+            variables |= {"VLLM_CPU_CI_ENV": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        return variables | self.env
+
+    @property
+    def imports(self):
+        """What shapes ``import vllm``. Engines that agree on it share one fork server."""
+        release = installed()[0] if self.runner in ("v1", "v2") else self.runner
+        variables = sorted(item for item in self.env.items() if not item[0].startswith("LENSVLLM"))
+        return release, self.runner != "v1", tuple(variables)
+
+
+def _require_platform(engine):
+    version, cpu = installed()
+    release, v2, _ = engine.imports
+    if not v2 and tuple(map(int, version.split("."))) >= (0, 35):
+        raise Unavailable(f"vLLM {version} has no V1 runner")
+    if cpu:
+        return
+    if release != version:
+        raise Unavailable(f"the installed vLLM is {version}, not {release}")
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    gpus = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if gpus < engine.workers:
+        raise Unavailable(f"{engine} needs {engine.workers} GPUs and there are {gpus}")
+
+
+class _ForkServer:
+    """A process that has imported vLLM once, and forks a host for each engine."""
+
+    current = None
+    retired = []  # noqa: RUF012 (shared on purpose)
+
+    def __init__(self, imports):
+        self.hosts = 0
+        release, v2, variables = self.imports = imports
+        version, cpu = installed()
+        env = os.environ | {
+            "VLLM_NO_USAGE_STATS": "1",
+            "DO_NOT_TRACK": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "VLLM_CACHE_ROOT": str(CACHE / f"vllm-cache-{release}"),
+            "TOKENIZERS_PARALLELISM": "false",
+            "PYTHONUNBUFFERED": "1",
+        }
+        env.pop("VLLM_ALLOW_INSECURE_SERIALIZATION", None)
+        # Compiling vLLM, torch and Transformers from source at every start takes most of a start.
+        env.pop("PYTHONDONTWRITEBYTECODE", None)
+        path = [ROOT]
+        if cpu:
+            # OpenMP's threads do not survive a fork, and spinning ones starve the other processes.
+            env |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+            if v2:
+                env["TRITON_INTERPRET"] = "1"
+                path.append(Path(__file__).parent / "shims" / "interpreter")
+            if release != version:
+                path.append(release_folder(release))
+        env |= dict(variables)
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*map(str, path), env.get("PYTHONPATH")]))
+        self.connection, theirs = multiprocessing.Pipe()
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in stop)
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tests.support.host", str(theirs.fileno())],
+            env=env,
+            cwd=ROOT,
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=self.log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        theirs.close()
+
+    @classmethod
+    def fork(cls, engine, log_path):
+        """Start a host. Return its server, its process id and a connection to it."""
+        if cls.current and cls.current.imports != engine.imports:
+            cls.retire()
+        server = cls.current = cls.current or cls(engine.imports)
+        ours, theirs = multiprocessing.Pipe()
+        with theirs, contextlib.suppress(EOFError, OSError):
+            server.connection.send(log_path)
+            send_handle(server.connection, theirs.fileno(), server.process.pid)
+            if server.connection.poll(START_TIMEOUT):
+                return server, server.connection.recv(), ours
+        server.log.seek(0)
+        log = server.log.read().decode(errors="replace")
+        cls.current = None
+        server.process.kill()
+        server.stop()
+        raise HostError("vLLM could not be imported", f"vLLM could not be imported:\n{log}")
+
+    @classmethod
+    def retire(cls):
+        """Stop using the current server. It ends once its last host has."""
+        if cls.current:
+            cls.retired.append(cls.current)
+            cls.current = None
+        for server in [s for s in cls.retired if not s.hosts]:
+            cls.retired.remove(server)
+            server.stop()
+
+    def stop(self):
+        self.connection.close()
+        self.process.wait()
+        self.log.close()
+
+
+atexit.register(_ForkServer.retire)
+
+
+class Host:
+    """A process that holds one engine. It starts on first use, and again if the engine died."""
+
+    def __init__(self, engine):
+        self.engine = engine
+        self.pid = None
+        self.start_seconds = None
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+
+    def start(self):
+        """Start the engine unless it runs. Raise Unavailable or HostError if it cannot."""
+        if self.pid is not None:
+            return
+        _require_platform(self.engine)
+        began = time.monotonic()
+        self._folder = tempfile.TemporaryDirectory(prefix="lensvllm-host-")
+        self._log = Path(self._folder.name) / "engine.log"
+        self._log.touch()
+        self._server, self.pid, self._connection = _ForkServer.fork(self.engine, str(self._log))
+        self._server.hosts += 1
+        try:
+            self._ask(self.engine, START_TIMEOUT, "start")
+        except BaseException:
+            self.stop()
+            raise
+        self.start_seconds = time.monotonic() - began
+
+    def run(self, function, *args, timeout=CALL_TIMEOUT, **kwargs):
+        """Return ``function(llm, *args, **kwargs)``, called in the host."""
+        self.start()
+        return self._ask((function, args, kwargs), timeout, "call")
+
+    def stop(self):
+        """End the host and every process that its engine started."""
+        if self.pid is None:
+            return
+        # A clean exit lets vLLM remove its shared memory and sockets.
+        with contextlib.suppress(OSError):
+            self._connection.send_bytes(cloudpickle.dumps(None))
+            self._connection.poll(15)
+        self._kill()
+
+    def log_tail(self, lines=60):
+        return "\n".join(self._log.read_text(errors="replace").splitlines()[-lines:])
+
+    def _kill(self):
+        # The fork server never reaps a host, so this id cannot have passed to another process.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        self.pid = None
+        self._server.hosts -= 1
+        self._connection.close()
+        self._folder.cleanup()
+
+    def _ask(self, message, timeout, what):
+        payload = cloudpickle.dumps(message)
+        try:
+            self._connection.send_bytes(payload)
+            if self._connection.poll(timeout):
+                status, value, usable = cloudpickle.loads(self._connection.recv_bytes())
+            else:
+                # The host answers this signal by writing every thread's stack to its log.
+                os.kill(self.pid, signal.SIGUSR1)
+                time.sleep(0.5)
+                status, value = "lost", (f"the {what} took more than {timeout} s", "")
+        except (EOFError, OSError):
+            status, value = "lost", (f"the host process died during the {what}", "")
+        except BaseException:
+            self._kill()
+            raise
+        tail = "" if status == "ok" else self.log_tail(150 if what == "start" else 60)
+        if status == "lost":
+            self._kill()
+        elif not usable:
+            self.stop()
+        if status == "ok":
+            return value
+        if status == "unavailable":
+            raise Unavailable(value)
+        summary, trace = value
+        raise HostError(summary, f"{summary}\n\n{trace}\n\n--- log of {self.engine} ---\n{tail}")

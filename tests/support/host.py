@@ -1,0 +1,201 @@
+"""The far side of ``engines.Host``: the fork server, and the hosts that it forks."""
+
+import ast
+import contextlib
+import faulthandler
+import gc
+import importlib
+import importlib.machinery
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import warnings
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from pathlib import Path
+
+import cloudpickle
+import pytest
+from _pytest.assertion.rewrite import rewrite_asserts
+
+from tests.support.engines import Unavailable
+from tests.support.releases import installed
+
+# Never lensvllm itself: it must reach an engine through its entry point, as it does for users.
+PRELOAD = (
+    "vllm.entrypoints.llm",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.executor.multiproc_executor",
+    "vllm.model_executor.layers.fused_moe",
+    "vllm.model_executor.models.mixtral",
+    "vllm.model_executor.models.transformers",
+    "transformers.models.mixtral.modeling_mixtral",
+    "xarray",
+    "zarr",
+    "dask.array",
+)
+
+
+class _RewritingLoader(importlib.machinery.SourceFileLoader):
+    """Gives the tests' failed assertions their values, as pytest does."""
+
+    def get_code(self, fullname):
+        source = self.get_data(self.path)
+        tree = ast.parse(source, self.path)
+        rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        if not name.startswith("tests."):
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.origin:
+            spec.loader = cls(name, spec.origin)
+        return spec
+
+
+def _fetch(model):
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
+    try:
+        return snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"])
+    except Exception as error:
+        raise Unavailable(f"{model} cannot be downloaded: {error}") from error
+
+
+def _take_shortcuts():
+    """Fork where vLLM's CPU platform would start a new interpreter and import everything again."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda function: function()
+    get_context = multiprocessing.get_context
+    multiprocessing.get_context = lambda method=None: get_context("fork")
+    return lambda: setattr(multiprocessing, "get_context", get_context)
+
+
+def _build(engine):
+    os.environ.update(engine.environment())
+    if engine.on_hub:
+        _fetch(engine.model)
+    arguments = engine.arguments()
+    import torch
+    from vllm import LLM
+
+    cpu = installed()[1]
+    if cpu and "/" in engine.model:
+        threads = max(1, len(os.sched_getaffinity(0)) // engine.workers)
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+        torch.set_num_threads(threads)
+    with contextlib.ExitStack() as undo:
+        if cpu and not engine.spawn:
+            undo.callback(_take_shortcuts())
+        return LLM(**arguments)
+
+
+def _usable(llm):
+    """Whether the next test would find a live, idle engine."""
+    try:
+        llm.collective_rpc("check_health", timeout=20)
+        return not llm.llm_engine.has_unfinished_requests()
+    except Exception:
+        return False
+
+
+def _failure():
+    info = pytest.ExceptionInfo.from_current()
+    if isinstance(info.value, Unavailable):
+        return "unavailable", str(info.value)
+    info.traceback = info.traceback.filter(lambda e: e.path != Path(__file__)) or info.traceback
+    return "error", (info.exconly(tryshort=True), str(info.getrepr(style="short")))
+
+
+def _serve(connection):
+    try:
+        llm = _build(cloudpickle.loads(connection.recv_bytes()))
+    except BaseException:
+        connection.send_bytes(cloudpickle.dumps((*_failure(), False)))
+        return
+    connection.send_bytes(cloudpickle.dumps(("ok", None, True)))
+    while True:
+        payload = connection.recv_bytes()
+        try:
+            if (call := cloudpickle.loads(payload)) is None:
+                break
+            function, args, kwargs = call
+            reply = cloudpickle.dumps(("ok", function(llm, *args, **kwargs), _usable(llm)))
+        except BaseException:
+            reply = cloudpickle.dumps((*_failure(), _usable(llm)))
+        connection.send_bytes(reply)
+    llm.llm_engine.engine_core.shutdown()
+
+
+def run_test(llm, module, name, arguments, local):
+    """Call a test function. Return its (outcome, reason) and its warnings, or raise."""
+    function = getattr(importlib.import_module(module), name)
+    outcome = None
+    print(f"===== {module}::{name} at {time.strftime('%X')}")
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        here = {"llm": llm, "monkeypatch": patch}
+        try:
+            function(**arguments, **{key: here[key] for key in local})
+        except pytest.skip.Exception as skipped:
+            outcome = "skip", skipped.msg
+        except pytest.xfail.Exception as expected:
+            outcome = "xfail", expected.msg
+    # Only built-in categories travel, so that pytest's process need not import torch.
+    builtin = [next(c for c in w.category.__mro__ if c.__module__ == "builtins") for w in caught]
+    return outcome, [
+        (str(w.message), category, w.filename, w.lineno)
+        for w, category in zip(caught, builtin, strict=True)
+    ]
+
+
+def _become_host(handle, log_path):
+    os.setsid()
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.set_inheritable(handle, False)
+    connection = Connection(handle)
+    # A worker that kept this open would hide the host's death.
+    os.register_at_fork(after_in_child=connection.close)
+    sys.meta_path.insert(0, _RewritingLoader)
+    try:
+        _serve(connection)
+    finally:
+        os._exit(0)
+
+
+def main():
+    control = Connection(int(sys.argv[1]))
+    # On a GPU an import may start CUDA, which does not survive a fork.
+    if installed()[1]:
+        for name in PRELOAD:
+            importlib.import_module(name)
+        gc.freeze()
+    hosts = []
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            log_path, handle = control.recv(), recv_handle(control)
+            if (pid := os.fork()) == 0:
+                control.close()
+                _become_host(handle, log_path)
+            os.close(handle)
+            hosts.append(pid)
+            control.send(pid)
+    # The client has gone, perhaps killed, so nobody else will end its engines.
+    for pid in hosts:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

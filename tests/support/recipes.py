@@ -1,0 +1,109 @@
+"""The tiny checkpoints: for each name, a Transformers model type and its configuration."""
+
+VOCABULARY = 512
+
+_DENSE = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "tie_word_embeddings": False,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+_MOE = _DENSE | {"intermediate_size": 128, "num_experts_per_tok": 2}
+_QWEN_MOE = _MOE | {"num_experts": 8, "moe_intermediate_size": 64}
+# vLLM's CPU kernel for latent attention takes only the real model's head sizes.
+_DEEPSEEK = _MOE | {
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "n_group": 4,
+    "topk_group": 2,
+}
+_GEMMA3 = _DENSE | {
+    "head_dim": 32,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 16,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "tie_word_embeddings": True,
+}
+_WITHOUT_GQA = {key: value for key, value in _DENSE.items() if key != "num_key_value_heads"}
+
+RECIPES = {
+    "llama": ("llama", _DENSE),
+    "mixtral": ("mixtral", _MOE | {"num_local_experts": 8}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _QWEN_MOE
+        | {"num_experts": 12, "num_experts_per_tok": 4, "num_key_value_heads": 4}
+        | {"shared_expert_intermediate_size": 256, "norm_topk_prob": False},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _QWEN_MOE | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    ),
+    "olmoe": ("olmoe", _MOE | {"num_experts": 8, "num_key_value_heads": 4}),
+    "granite_moe": (
+        "granitemoe",
+        _MOE
+        | {"num_local_experts": 8, "embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+        | {"attention_multiplier": 0.125, "logits_scaling": 2.0},
+    ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        _DEEPSEEK
+        | {"q_lora_rank": None, "n_shared_experts": 2, "routed_scaling_factor": 1.5}
+        | {"topk_method": "group_limited_greedy", "norm_topk_prob": False},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {"q_lora_rank": 64, "n_shared_experts": 1, "routed_scaling_factor": 2.5}
+        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True},
+    ),
+    "hunyuan_moe": (
+        "hunyuan_v1_moe",
+        _DENSE
+        | {"intermediate_size": 128, "head_dim": 32, "num_experts": 8, "moe_topk": 2}
+        | {"use_qk_norm": True, "use_mixed_mlp_moe": True, "num_shared_expert": 1},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _MOE
+        | {"num_local_experts": 8, "head_dim": 64, "sliding_window": 16}
+        | {"max_position_embeddings": 131072},
+    ),
+    "qwen2": ("qwen2", _DENSE),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "cohere": ("cohere", _DENSE | {"tie_word_embeddings": True, "logit_scale": 0.25}),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": VOCABULARY, "n_embd": 128, "n_layer": 4, "n_head": 4}
+        | {"bos_token_id": 0, "eos_token_id": 2},
+    ),
+    "gpt_neox": ("gpt_neox", _WITHOUT_GQA),
+    "llava": (
+        "llava",
+        {
+            "text_config": _DENSE | {"model_type": "llama", "architectures": ["LlamaForCausalLM"]},
+            "vision_config": {"model_type": "clip_vision_model", "hidden_size": 64}
+            | {"intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+            | {"image_size": 28, "patch_size": 14},
+            "image_token_index": 3,
+            "image_seq_length": 4,
+            "tie_word_embeddings": False,
+        },
+    ),
+}

@@ -1,0 +1,1 @@
+"""Mends for the CPU build of vLLM. They are for tests and never belong in the package."""
