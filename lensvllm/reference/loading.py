@@ -1,0 +1,64 @@
+"""Load a checkpoint into Transformers in its plainest form."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from lensvllm.errors import UnsupportedError, UsageError
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def load_model(
+    name_or_path: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: str = "float32",
+    trust_remote_code: bool = False,
+) -> Any:
+    """Load a causal language model, or a multimodal wrapper of one, on the CPU.
+
+    Attention and experts run as plain PyTorch, with no fused kernel.
+
+    Example::
+
+        model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    """
+    if dtype not in DTYPES:
+        raise UsageError(f"dtype={dtype!r} is not one of {', '.join(DTYPES)}.")
+    try:
+        import torch
+        import transformers
+    except ImportError as error:
+        raise UnsupportedError(
+            f"The reference needs torch and transformers, and {error.name} cannot be imported. "
+            "Both come with vLLM: run this where your engine is installed."
+        ) from error
+
+    name = os.fspath(name_or_path)
+    source = {"revision": revision, "trust_remote_code": trust_remote_code}
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, **source)
+        wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        auto = "AutoModelForImageTextToText" if wrapper else "AutoModelForCausalLM"
+        model, report = getattr(transformers, auto).from_pretrained(
+            name,
+            dtype=getattr(torch, dtype),
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+            **source,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise UnsupportedError(
+            f"Transformers cannot load {name} as a language model, so it cannot be the reference. "
+            f"It says: {error}"
+        ) from error
+    # Transformers fills missing weights with random numbers and only warns.
+    if missing := sorted(report["missing_keys"]):
+        raise UnsupportedError(
+            f"{name} lacks {len(missing)} weights that {type(model).__name__} needs, such as "
+            f"{missing[0]}, so it cannot be the reference. Use a checkpoint in Transformers' format."
+        )
+    return model.eval()
