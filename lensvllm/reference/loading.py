@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from lensvllm.errors import UnsupportedError, UsageError
@@ -42,14 +46,15 @@ def load_model(
         config = transformers.AutoConfig.from_pretrained(name, **source)
         wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto = "AutoModelForImageTextToText" if wrapper else "AutoModelForCausalLM"
-        model, report = getattr(transformers, auto).from_pretrained(
-            name,
-            dtype=getattr(torch, dtype),
-            attn_implementation="eager",
-            experts_implementation="eager",
-            output_loading_info=True,
-            **source,
-        )
+        with _original_classes():
+            model, report = getattr(transformers, auto).from_pretrained(
+                name,
+                dtype=getattr(torch, dtype),
+                attn_implementation="eager",
+                experts_implementation="eager",
+                output_loading_info=True,
+                **source,
+            )
     except (OSError, ValueError, ImportError) as error:
         raise UnsupportedError(
             f"Transformers cannot load {name} as a language model, so it cannot be the reference. "
@@ -62,3 +67,38 @@ def load_model(
             f"{missing[0]}, so it cannot be the reference. Use a checkpoint in Transformers' format."
         )
     return model.eval()
+
+
+def _rewritten(value: object) -> bool:
+    return isinstance(value, type) and any(
+        b.__module__.startswith("vllm.") for b in value.__bases__
+    )
+
+
+@contextmanager
+def _original_classes() -> Iterator[None]:
+    """Stand fresh copies in for the model classes that an engine in this process has rewritten.
+
+    vLLM's Transformers back end changes the decoder class in place, and from then on
+    Transformers cannot build that architecture.
+    """
+    with ExitStack() as undo:
+        for path, module in list(sys.modules.items()):
+            if not (path.startswith("transformers") and ".modeling_" in path):
+                continue
+            classes = {
+                name: value
+                for name, value in vars(module).items()
+                if _rewritten(value) and value.__module__ == path
+            }
+            if not classes or not module.__spec__ or not module.__spec__.loader:
+                continue
+            copy = importlib.util.module_from_spec(module.__spec__)
+            module.__spec__.loader.exec_module(copy)
+            # The auto classes look a model up in its package, not in its module.
+            for holder in (module, sys.modules[path.rpartition(".")[0]]):
+                for name, rewritten in classes.items():
+                    if getattr(holder, name, None) is rewritten:
+                        undo.callback(setattr, holder, name, rewritten)
+                        setattr(holder, name, getattr(copy, name))
+        yield

@@ -117,6 +117,7 @@ def _build(name, folder):
     tokenizer = _tokenizer()
     tokenizer.save_pretrained(folder)
     if multimodal:
+        _nest_vision_tower(folder / "model.safetensors")
         images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
         transformers.LlavaProcessor(
             images,
@@ -126,6 +127,15 @@ def _build(name, folder):
             num_additional_image_tokens=1,
             chat_template=CHAT_TEMPLATE,
         ).save_pretrained(folder)
+
+
+def _nest_vision_tower(path):
+    """Use the names of published LLaVA checkpoints, which are the only ones that vLLM reads."""
+    from safetensors.torch import load, save_file
+
+    tensors = load(path.read_bytes()).items()
+    renamed = {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in tensors}
+    save_file(renamed, path, {"format": "pt"})
 
 
 def _llama():

@@ -128,6 +128,9 @@ class Engine:
         }
         if self.workers > 1 and installed()[1]:
             arguments["worker_cls"] = "tests.support.shims.parallel.ParallelWorker"
+        if self.model.startswith("deepseek_") and installed()[1] and not self.compiled:
+            # The CPU's rotary kernel is wrong on the strided heads of latent attention.
+            arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
         return arguments | self.options
 
     def environment(self):
