@@ -1,0 +1,1 @@
+"""Figures, widgets and reports. Each takes a ``Snapshot``; plotly and ipywidgets stay in here."""

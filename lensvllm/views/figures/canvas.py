@@ -1,0 +1,193 @@
+"""What every figure shares: its frame, axes and colour scales."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views import drawing
+from lensvllm.views.markup import columns, count, for_plotly, percent, shorten, token_name
+from lensvllm.views.still import with_still
+from lensvllm.views.summary import model_name, row_count
+from lensvllm.views.theme import FONT, Theme
+
+_TOP, _BOTTOM = 84, 56
+_LONGEST_TOKEN = 14
+
+
+def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> go.Figure:
+    """An empty figure. The titles are plotly markup, so users' text comes escaped."""
+    axis = {
+        "gridcolor": theme.grid,
+        "linecolor": theme.grid,
+        "zeroline": False,
+        "automargin": True,
+        "title": {"standoff": 8, "font": {"size": 12}},
+        "tickfont": {"size": 11, "color": theme.faint},
+    }
+    # A small template of our own: plotly's add 7 kB to every figure in a notebook.
+    template = {
+        "paper_bgcolor": theme.paper,
+        "plot_bgcolor": theme.paper,
+        "font": {"family": FONT, "size": 12, "color": theme.ink},
+        "colorway": theme.series,
+        "hoverlabel": {
+            "bgcolor": theme.paper,
+            "bordercolor": theme.faint,
+            "font": {"color": theme.ink},
+            "align": "left",
+        },
+        "xaxis": axis | {"showgrid": False},
+        "yaxis": axis,
+    }
+    layout = {
+        "template": {"layout": template},
+        "title": {
+            "text": title,
+            "subtitle": {"text": subtitle, "font": {"size": 12, "color": theme.faint}},
+            "font": {"size": 16, "weight": 600},
+            "xref": "container",
+            "x": 0,
+            "pad": {"l": 14, "t": 30},
+            "yref": "container",
+            "y": 1,
+            "yanchor": "top",
+        },
+        "height": round(plot_height + _TOP + _BOTTOM),
+        "margin": {"l": 64, "r": 140, "t": _TOP, "b": _BOTTOM},
+        "showlegend": False,
+        "legend": {"itemsizing": "constant"},
+    }
+    return with_still(go.Figure(layout=layout))
+
+
+def source(snapshot: Snapshot) -> str:
+    """The model and the amount of data, for a subtitle."""
+    return f"{short_model(snapshot)} · {count(row_count(snapshot), 'token')}"
+
+
+def short_model(snapshot: Snapshot) -> str:
+    return for_plotly(model_name(snapshot).rstrip("/").rpartition("/")[2], 40)
+
+
+def rows_height(rows: int, each: float = 15) -> float:
+    return min(max(rows * each, 130), 560)
+
+
+def layer_axis(layers: Sequence[int], pixels: float, title: str = "Layer") -> dict[str, Any]:
+    """Layers downwards, evenly spaced whichever were recorded, under their real numbers."""
+    return {
+        "title": {"text": title},
+        "type": "category",
+        "autorange": "reversed",
+        "dtick": drawing.stride(len(layers), pixels / 22),
+        "tick0": 0,
+        "showgrid": False,
+    }
+
+
+def whole_axis(numbers: Sequence[int] | np.ndarray, title: str, most: int = 16) -> dict[str, Any]:
+    """An axis of experts or layers, which has no tick between two of them."""
+    ticks = [int(n) for n in numbers[:: drawing.stride(len(numbers), most)]]
+    return {"title": {"text": title}, "tickvals": ticks, "tickangle": 0}
+
+
+def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarray) -> None:
+    """Name columns 0, 1, … by their tokens. A category axis would merge a repeated token."""
+    every = drawing.stride(len(texts), 64)
+    if every > 2:
+        places = list(range(0, len(texts), drawing.stride(len(texts), 12)))
+        names = [str(position) for position in positions[places]]
+        figure.update_xaxes(title_text="Position", tickvals=places, ticktext=names, tickangle=0)
+        return
+    names = [shorten(token_name(text), _LONGEST_TOKEN) for text in texts[::every]]
+    room = round(max(map(columns, names)) * 6.6) - 10
+    figure.update_xaxes(
+        title_text="Token" if every == 1 else "Token (every second one is named)",
+        tickvals=list(range(0, len(texts), every)),
+        ticktext=[for_plotly(name) for name in names],
+        tickangle=-90,
+    )
+    figure.update_layout(height=figure.layout.height + room, margin_b=_BOTTOM + room)
+
+
+def colour_bar(title: str, pixels: float, **ticks: Any) -> dict[str, Any]:
+    return {
+        "title": {"text": title, "font": {"size": 12}},
+        "thickness": 12,
+        "outlinewidth": 0,
+        "lenmode": "pixels",
+        "len": min(pixels + 20, 280),
+        "y": 1,
+        "yanchor": "top",
+        "ypad": 0,
+        "tickfont": {"size": 11},
+        **ticks,
+    }
+
+
+def evenly(colours: Sequence[str]) -> list[tuple[float, str]]:
+    return list(zip(np.linspace(0, 1, len(colours)).tolist(), colours, strict=True))
+
+
+def chance_ceiling(shares: np.ndarray, chance: float) -> float:
+    """Where a scale of shares ends. It does not stretch noise, nor yield to a few outliers."""
+    known = shares[np.isfinite(shares)]
+    return min(max(2 * chance, float(np.quantile(known, 0.995)) if known.size else 0), 1)
+
+
+def around_chance(
+    shares: np.ndarray, chance: float, theme: Theme, title: str, pixels: float
+) -> dict[str, Any]:
+    """Heatmap settings for shares: blue below chance, blank at it, orange above."""
+    # Chance is 0 for the co-activation of a top-1 router, and 1 where every expert is used.
+    top = chance_ceiling(shares, chance) or 1
+    centre = min(max(chance / top, 1e-6), 1 - 1e-6)
+    stops = [*np.linspace(0, centre, 4).tolist(), *np.linspace(centre, 1, 4)[1:].tolist()]
+    ticks = [t for t in drawing.round_ticks(0, top, 5).tolist() if abs(t - chance) > top * 0.07]
+    names = [percent(tick) for tick in ticks]
+    return {
+        "zmin": 0,
+        "zmid": chance,
+        "zmax": top,
+        "colorscale": list(zip(stops, theme.diverging, strict=True)),
+        "colorbar": colour_bar(
+            title, pixels, tickvals=[*ticks, chance], ticktext=[*names, f"{percent(chance)} chance"]
+        ),
+    }
+
+
+def around_zero(
+    values: np.ndarray, theme: Theme, title: str, pixels: float, **ticks: Any
+) -> dict[str, Any]:
+    """Heatmap settings for signed values, with outliers trimmed."""
+    known = np.abs(values[np.isfinite(values)])
+    reach = (float(np.quantile(known, 0.995) or known.max()) if known.size else 0) or 1
+    return {
+        "zmin": -reach,
+        "zmid": 0,
+        "zmax": reach,
+        "colorscale": evenly(theme.diverging),
+        "colorbar": colour_bar(title, pixels, **ticks),
+    }
+
+
+def add_band(
+    figure: go.Figure, x: Any, low: Any, high: Any, colour: str, name: str | None = None
+) -> None:
+    red, green, blue = bytes.fromhex(colour[1:])
+    figure.add_scatter(
+        x=np.concatenate([x, x[::-1]]),
+        y=np.concatenate([low, high[::-1]]),
+        mode="lines",
+        fill="toself",
+        fillcolor=f"rgba({red},{green},{blue},0.18)",
+        line_width=0,
+        hoverinfo="skip",
+        name=name,
+        showlegend=name is not None,
+    )

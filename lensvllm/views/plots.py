@@ -1,0 +1,44 @@
+"""``trace.plot``: the table of figures."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
+
+import plotly.graph_objects as go
+
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.figures import experts
+
+P = ParamSpec("P")
+
+
+def _figure(
+    draw: Callable[Concatenate[Snapshot, P], go.Figure],
+) -> Callable[Concatenate[Plots, P], go.Figure]:
+    @functools.wraps(draw)
+    def method(self: Plots, /, *arguments: P.args, **options: P.kwargs) -> go.Figure:
+        return draw(self._snapshot, *arguments, **options)
+
+    return method
+
+
+class Plots:
+    """Plain plotly figures of a trace. Each takes ``theme="light"`` or ``"dark"``.
+
+    >>> trace.plot.expert_utilization(by="domain").update_layout(title="Granite")  # doctest: +SKIP
+    """
+
+    expert_utilization = _figure(experts.expert_utilization)
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __repr__(self) -> str:
+        figures = {name: draw for name, draw in vars(Plots).items() if name[0] != "_"}
+        width = max(map(len, figures)) + 2
+        return "\n".join(
+            f"trace.plot.{name + '()':<{width}}  {(draw.__doc__ or ' ').splitlines()[0]}"
+            for name, draw in figures.items()
+        )

@@ -1,0 +1,55 @@
+"""Colours. Blue against orange, and Okabe and Ito's palette, hold under colour blindness."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lensvllm.errors import UsageError
+
+FONT = "Inter, system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
+
+
+@dataclass(frozen=True)
+class Theme:
+    paper: str
+    ink: str
+    faint: str
+    grid: str
+    diverging: tuple[str, ...]
+    """From far below the centre to far above it. The middle one is close to the paper."""
+    sequential: tuple[str, ...]
+    series: tuple[str, ...]
+
+
+THEMES = {
+    "light": Theme(
+        paper="#ffffff",
+        ink="#1f2430",
+        faint="#667085",
+        grid="#e6e8ec",
+        diverging=("#1c5a99", "#5b9bcb", "#b9d5e8", "#f6f5f2", "#fbc98e", "#e8792b", "#8f2d04"),
+        sequential=("#f6f5f2", "#b9d5e8", "#5b9bcb", "#1c5a99", "#0b2545"),
+        series=("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"),
+    ),
+    "dark": Theme(
+        paper="#111111",
+        ink="#e8eaee",
+        faint="#9aa3b2",
+        grid="#2c2f36",
+        diverging=("#8fcdf7", "#3f8ac4", "#25496b", "#202226", "#7a431c", "#e07b28", "#ffd9a0"),
+        sequential=("#202226", "#25496b", "#3f8ac4", "#8fcdf7", "#eef8ff"),
+        series=("#56b4e9", "#f08a3c", "#2fc79b", "#e39cc4", "#f0e442", "#8f9dff", "#bbbbbb"),
+    ),
+}
+
+
+def resolve_theme(name: str | None) -> Theme:
+    """The named theme; for ``None``, the one that fits plotly's default template."""
+    if name is None:
+        import plotly.io
+
+        default = plotly.io.templates.default
+        name = "dark" if isinstance(default, str) and "dark" in default else "light"
+    if not isinstance(name, str) or name not in THEMES:
+        raise UsageError(f"theme={name!r} is not known. Use 'light' or 'dark'.")
+    return THEMES[name]
