@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from lensvllm.analysis.activations import Activations
+from lensvllm.analysis.experts import Experts
+from lensvllm.analysis.labelling import request_edits, token_edits
+from lensvllm.analysis.pooling import pool
+from lensvllm.analysis.select import select
+from lensvllm.analysis.spans import Spans, span_edits
 from lensvllm.errors import NoSuchRequestError, WrongTypeError
+from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
+
+# The views load on first use, so that recording and analysis never import plotly or ipywidgets.
+if TYPE_CHECKING:
+    from lensvllm.views.explorer import Widgets
+    from lensvllm.views.plots import Plots
 
 
 class Trace:
@@ -23,21 +38,19 @@ class Trace:
     >>> trace[0].resid_post.sel(layer=12, position=3)       # doctest: +SKIP
     """
 
-    def __init__(
-        self, source: Source, selection: tuple[np.ndarray, np.ndarray] | None = None
-    ) -> None:
+    def __init__(self, source: Source, selection: Snapshot | None = None) -> None:
         self._source = source
         self._selection = selection
-        self._selected: Snapshot | None = None
 
     @property
     def _snapshot(self) -> Snapshot:
         whole = self._source.snapshot()
         if self._selection is None:
             return whole
-        if self._selected is None or self._selected.stored is not whole.stored:
-            self._selected = whole.take(*self._selection)
-        return self._selected
+        # New labels and commits replace the arrays; the selection itself stays as it was made.
+        if self._selection.stored is not whole.stored:
+            self._selection = replace(self._selection, stored=whole.stored)
+        return self._selection
 
     @property
     def dataset(self) -> xr.Dataset:
@@ -72,6 +85,23 @@ class Trace:
     def complete(self) -> bool:
         """Whether the last capture into this store ran to the end of its block without error."""
         return bool(self._snapshot.attributes["complete"])
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        """The bytes and text of every token id, with no tokenizer.
+
+        >>> trace.vocabulary.decode(trace.token_ids(0))  # doctest: +SKIP
+        """
+        return self._snapshot.vocabulary
+
+    @property
+    def rules(self) -> dict[int, RoutingRule]:
+        """How each recorded MoE layer chooses and weighs its experts, by layer number.
+
+        >>> print(trace.rules[0])  # doctest: +SKIP
+        top 8 of 32 by softmax scores, renormalized
+        """
+        return dict(self._snapshot.rules)
 
     def token_ids(self, request: int) -> np.ndarray:
         """The whole prompt and output of the request with this number, whichever rows were kept.
@@ -108,6 +138,125 @@ class Trace:
 
     def __iter__(self) -> Iterator[xr.Dataset]:
         return (self[index] for index in range(len(self)))
+
+    def select(self, /, *, where: Any = None, **conditions: Any) -> Trace:
+        """A narrower lazy trace that keeps the request numbers. All conditions must hold.
+
+        A name is a label, a row coordinate, a column of ``requests``, ``layer`` or ``moe_layer``.
+        A condition is a value, a list, a range, a slice (without its stop) or a function of one
+        value. ``where`` is a mask over the rows, or a function from the dataset to such a mask.
+
+        >>> trace.select(role="assistant", special=False)                    # doctest: +SKIP
+        >>> trace.select(domain=["code", "math"], position=slice(1, None))   # doctest: +SKIP
+        >>> trace.select(where=trace.experts.margin().sel(moe_layer=3) < 1e-3)  # doctest: +SKIP
+        """
+        return Trace(self._source, select(self._snapshot, where=where, **conditions))
+
+    def label(self, /, **labels: Any) -> Trace:
+        """Store a value for each request, for ``select`` and every ``by=``. Returns this trace.
+
+        Give one value a request, one a prompt (shared by its samples), a dict or Series by
+        request number, or one value for all. ``None`` means no label. On a selection, other
+        requests keep their values.
+
+        >>> trace.label(domain=["code", "math", "prose"])          # doctest: +SKIP
+        >>> trace.select(request=[0, 2]).label(split="held out")   # doctest: +SKIP
+        """
+        self._source.write_labels(request_edits(self._snapshot, labels))
+        return self
+
+    def label_tokens(self, /, **labels: Any) -> Trace:
+        """Like ``label``, for rows: a value for each, one for all, or some by (request, position).
+
+        >>> trace.label_tokens(digit=trace.dataset.token_text.str.isdigit())  # doctest: +SKIP
+        >>> trace.label_tokens(part={(0, 4): "subject", (0, 7): "object"})    # doctest: +SKIP
+        """
+        self._source.write_labels(token_edits(self._snapshot, labels))
+        return self
+
+    def label_spans(self, name: str, spans: Spans, *, text: str = "prompt") -> Trace:
+        """Label the tokens that overlap spans of characters in the ``"prompt"`` or ``"output"``.
+
+        ``spans`` holds (request, start, stop) or (request, start, stop, value), or is a dict of
+        such lists by request, a DataFrame with those columns, or a compiled regular expression.
+        Without values the label is true inside the spans and false elsewhere.
+
+        >>> trace.label_spans("entity", [(0, 4, 16, "city")])                # doctest: +SKIP
+        >>> trace.label_spans("number", re.compile("[0-9]+"), text="output")  # doctest: +SKIP
+        """
+        self._source.write_labels(span_edits(self._snapshot, name, spans, text))
+        return self
+
+    def pool(self, site: str = "resid_post", how: str = "mean") -> xr.DataArray:
+        """One vector a request and layer: the ``"mean"`` of its selected rows, or the ``"last"``.
+
+        >>> trace.select(layer=12, special=False).pool("resid_post", how="mean")  # doctest: +SKIP
+        """
+        return pool(self._snapshot, site, how)
+
+    @property
+    def experts(self) -> Experts:
+        """Measures of routing.
+
+        >>> trace.experts.utilization(by="domain")  # doctest: +SKIP
+        """
+        return Experts(self._snapshot)
+
+    @property
+    def activations(self) -> Activations:
+        """Measures of the residual stream and the other activation sites.
+
+        >>> trace.activations.pca(layer=12)  # doctest: +SKIP
+        """
+        return Activations(self._snapshot)
+
+    @property
+    def plot(self) -> Plots:
+        """Plotly figures.
+
+        >>> trace.plot.expert_utilization()  # doctest: +SKIP
+        """
+        from lensvllm.views.plots import Plots
+
+        return Plots(self._snapshot)
+
+    @property
+    def widgets(self) -> Widgets:
+        """The explorer's panels, each on its own.
+
+        >>> help(trace.widgets)  # doctest: +SKIP
+        """
+        from lensvllm.views.explorer import Widgets
+
+        return Widgets(self._snapshot)
+
+    def explore(self, **options: Any) -> Any:
+        """Linked widgets, from an overview of the experts down to one token.
+
+        >>> trace.explore()  # doctest: +SKIP
+        """
+        from lensvllm.views.explorer import explore
+
+        return explore(self._snapshot, **options)
+
+    def report(self, path: StoreLike, **options: Any) -> Any:
+        """Write one self-contained HTML page about this trace.
+
+        >>> trace.report("run.html")  # doctest: +SKIP
+        """
+        from lensvllm.views.report import write_report
+
+        return write_report(self._snapshot, path, **options)
+
+    def __repr__(self) -> str:
+        from lensvllm.views import summary
+
+        return summary.text(self._snapshot)
+
+    def _repr_html_(self) -> str:
+        from lensvllm.views import summary
+
+        return summary.html(self._snapshot)
 
     def save(self, store: StoreLike, *, mode: str = "w-", progress: bool = True) -> Trace:
         """Copy this trace, or this selection, to a store of its own and return the copy.

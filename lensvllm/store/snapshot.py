@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +34,9 @@ class Snapshot:
     """The stored rows that are selected, ascending; ``None`` for all."""
     request_numbers: np.ndarray | None = None
     """The requests that are selected, ascending; ``None`` for all."""
+    layers: tuple[int, ...] | None = None
+    moe_layers: tuple[int, ...] | None = None
+    """Like ``layers``: the recorded layers that are selected, ascending; ``None`` for all."""
 
     def take(self, rows: np.ndarray, requests: np.ndarray) -> Snapshot:
         """Narrow to the given ascending indexes along ``token``, and these request numbers."""
@@ -43,11 +46,19 @@ class Snapshot:
 
     @property
     def attributes(self) -> schema.Document:
-        return self.stored.manifest.attributes
+        attributes = self.stored.manifest.attributes
+        if self.layers is None and self.moe_layers is None:
+            return attributes
+        return {**attributes, "layout": asdict(self.layout)}
 
     @cached_property
     def layout(self) -> Layout:
-        return self.stored.manifest.layout
+        whole = self.stored.manifest.layout
+        return replace(
+            whole,
+            layers=self.layers or whole.layers,
+            moe_layers=self.moe_layers or whole.moe_layers,
+        )
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -56,7 +67,8 @@ class Snapshot:
     @cached_property
     def rules(self) -> dict[int, RoutingRule]:
         """Each recorded MoE layer's rule, by layer number."""
-        return read_rules(self.stored)
+        rules = read_rules(self.stored)
+        return {layer: rules[layer] for layer in self.layout.moe_layers if layer in rules}
 
     @cached_property
     def labels(self) -> dict[str, Label]:
@@ -118,9 +130,12 @@ class Snapshot:
             {site: variables[site] for site in self.layout.sites},
             {name: coordinates[name] for name in order}
             | {name: self._label_coordinate(label) for name, label in self.labels.items()}
-            | schema.index_coordinates(self.layout),
+            | schema.index_coordinates(self.stored.manifest.layout),
             self.attributes,
         )
+        for dim, numbers in (("layer", self.layers), ("moe_layer", self.moe_layers)):
+            if numbers is not None:
+                dataset = dataset.sel({dim: list(numbers)})
         return dataset if self.row_numbers is None else dataset.isel(token=self.row_numbers)
 
     @cached_property

@@ -1,0 +1,154 @@
+"""What analyses ask of a trace and of their arguments, and what they say when it is lacking."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.layers import format_layers
+from lensvllm.plan.sites import SITES
+from lensvllm.store.snapshot import Snapshot
+
+MOST_CELLS = 1 << 25
+"""The largest table that a measure builds: 256 MiB of float64."""
+
+
+def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
+    """Raise unless the trace has these sites and at least one row."""
+    recorded = snapshot.layout.sites
+    for site in sites:
+        if not isinstance(site, str) or site not in SITES:
+            raise UsageError(
+                f"There is no site {site!r}.{did_you_mean(site, recorded)} "
+                f"This trace holds {', '.join(recorded)}."
+            )
+        if site in recorded:
+            continue
+        if SITES[site].is_routing and not snapshot.layout.moe_layers:
+            raise UsageError(
+                f"{asker} needs routing, and this trace of {snapshot.attributes.get('model')} "
+                f"holds only {', '.join(recorded)}. A dense model has no experts: use "
+                "trace.activations. For an MoE model, capture again with sites='router'."
+            )
+        raise UsageError(
+            f"{asker} needs {site}, which was not recorded: this trace holds "
+            f"{', '.join(recorded)}. Capture again with sites={[*recorded, site]!r}."
+        )
+    if not snapshot.rows.sizes["token"]:
+        raise UsageError(
+            f"{asker} needs rows, and this trace has none (it was captured with "
+            f"tokens={snapshot.layout.tokens!r} and has {len(snapshot.requests)} requests). "
+            "Generate inside the capture block, or keep more rows with tokens='all'."
+        )
+
+
+def recorded_layers(snapshot: Snapshot, dim: str) -> tuple[int, ...]:
+    return snapshot.layout.layers if dim == "layer" else snapshot.layout.moe_layers
+
+
+def layer_number(snapshot: Snapshot, dim: str, layer: Any, argument: str = "layer") -> int:
+    """A recorded layer's real number. Negatives count back from the last one in the trace."""
+    recorded = recorded_layers(snapshot, dim)
+    kind = "layers" if dim == "layer" else "MoE layers"
+    truth = f"this trace has {kind} {format_layers(recorded)} (-1 is the last of them)."
+    if not is_integer(layer):
+        raise WrongTypeError(f"{argument}={layer!r} must be a layer's number: {truth}")
+    if -len(recorded) <= layer < 0:
+        return recorded[layer]
+    if layer not in recorded:
+        raise UsageError(f"{argument}={layer} was not recorded, or is not selected: {truth}")
+    return int(layer)
+
+
+def layer_numbers(snapshot: Snapshot, dim: str, layers: Any, argument: str = "layer") -> list[int]:
+    """Ascending recorded layers, from ``None`` (all), a number, a slice or a sequence."""
+    recorded = recorded_layers(snapshot, dim)
+    if layers is None:
+        return list(recorded)
+    if isinstance(layers, slice):
+        start, stop = (
+            layer_number(snapshot, dim, end, argument) if is_integer(end) and end < 0 else end
+            for end in (layers.start, layers.stop)
+        )
+        layers = slice(start, stop, layers.step)
+        chosen = [n for n in recorded if in_slice(np.array(n), layers, argument)]
+    elif isinstance(layers, range) and layers.start >= 0:
+        chosen = [n for n in recorded if n in layers]
+    elif callable(layers):
+        chosen = [n for n in recorded if layers(n)]
+    else:
+        several = isinstance(layers, Iterable) and getattr(layers, "ndim", 1)
+        asked = layers if several and not isinstance(layers, str) else [layers]
+        chosen = [layer_number(snapshot, dim, plain(n), argument) for n in asked]
+    if not chosen:
+        raise UsageError(
+            f"{argument}={layers!r} selects no layer: this trace has {format_layers(recorded)}."
+        )
+    return sorted(set(chosen))
+
+
+def in_slice(values: np.ndarray, span: slice, name: str) -> np.ndarray:
+    """Which values lie from the start up to, but not at, the stop."""
+    bounds = [end for end in (span.start, span.stop, span.step) if end is not None]
+    if values.dtype.kind not in "iuf" or not all(isinstance(b, numbers.Real) for b in bounds):
+        raise WrongTypeError(f"{name}={span!r}: a slice needs numbers. Give a list of values.")
+    if span.step is not None and span.step <= 0:
+        raise UsageError(f"{name}={span!r}: the step must be positive; rows keep their order.")
+    inside = np.ones(values.shape, bool)
+    if span.start is not None:
+        inside &= values >= span.start
+    if span.stop is not None:
+        inside &= values < span.stop
+    if span.step is not None:
+        inside &= (values - (span.start or 0)) % span.step == 0
+    return inside
+
+
+def expert_number(snapshot: Snapshot, expert: Any) -> int:
+    expert, count = plain(expert), snapshot.layout.experts
+    if not is_integer(expert) or not 0 <= expert < count:
+        raise UsageError(f"There is no expert {expert!r}: the experts are 0 to {count - 1}.")
+    return int(expert)
+
+
+def at_least(name: str, value: Any, least: int) -> int:
+    if not is_integer(value) or value < least:
+        raise UsageError(f"{name}={value!r} must be an integer of at least {least}.")
+    return int(value)
+
+
+def factor(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise UsageError(f"{name}={value!r} must be a number of at least 0.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise UsageError(
+            f"{name}={value!r} must be {' or '.join(map(repr, choices))}."
+            f"{did_you_mean(value, choices)}"
+        )
+    return value
+
+
+def require_room(asked: str, shape: Sequence[int], advice: str) -> None:
+    if math.prod(shape) > MOST_CELLS:
+        raise UsageError(
+            f"{asked} needs a table of {' x '.join(f'{n:,}' for n in shape)} numbers, and the "
+            f"limit is {MOST_CELLS:,}. {advice}"
+        )
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def plain(value: Any) -> Any:
+    """A Python scalar in place of a numpy or xarray one, such as the result of ``idxmax``."""
+    return np.asarray(value).item() if getattr(value, "ndim", None) == 0 else value

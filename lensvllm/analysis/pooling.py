@@ -1,0 +1,58 @@
+"""One vector a request."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis import checks
+from lensvllm.analysis.blocks import sum_groups, sum_rows
+from lensvllm.errors import UsageError
+from lensvllm.store.snapshot import Snapshot
+
+MOST_BYTES = 4 << 30
+BATCH_CELLS = 1 << 23
+
+
+def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
+    """See ``Trace.pool``."""
+    checks.require(snapshot, "pool()", site)
+    rows = snapshot.rows[site]
+    if checks.one_of("how", how, ("mean", "last")) == "mean" and rows.dtype.kind != "f":
+        raise UsageError(
+            f"A mean of {site} has no meaning. Use trace.experts.counts(by='request')."
+        )
+    requests = snapshot.requests[snapshot.requests["rows"] > 0]
+    cells = math.prod(rows.shape[1:])
+    if (size := len(requests) * cells * rows.dtype.itemsize) > MOST_BYTES:
+        raise UsageError(
+            f"pool() would return {size / 2**30:.1f} GiB, and the limit is {MOST_BYTES >> 30} GiB. "
+            "Narrow the trace first, as in trace.select(layer=12).pool(...)."
+        )
+    lengths, values = requests["rows"].to_numpy(), rows.variable
+    if how == "last":
+        values, lengths = values[lengths.cumsum() - 1], np.ones_like(lengths)
+    edges = np.append(0, lengths.cumsum())
+    pooled = np.empty((len(requests), *rows.shape[1:]), rows.dtype)
+    # In batches, so that the float64 sums stay small beside the result.
+    step = max(BATCH_CELLS // cells, 1)
+    for first in range(0, len(requests), step):
+        own = lengths[first : first + step]
+        codes = np.repeat(np.arange(len(own)), own)
+        sums = sum_groups(sum_rows, codes, len(own), values[edges[first] : edges[first + len(own)]])
+        pooled[first : first + step] = sums / own.reshape(-1, *[1] * (rows.ndim - 1))
+    columns = ["prompt_index", "sample", *(name for name in snapshot.labels if name in requests)]
+    return xr.DataArray(
+        pooled,
+        {
+            "request": requests.index.to_numpy(),
+            **{name: ("request", requests[name].to_numpy()) for name in columns},
+            "tokens": ("request", lengths),
+            **{dim: rows[dim].values for dim in rows.dims[1:] if dim in rows.coords},
+        },
+        ("request", *rows.dims[1:]),
+        site,
+        {"description": f"The {how} of each request's selected rows of {site}", "chance": math.nan},
+    )

@@ -1,0 +1,106 @@
+"""Which groups of rows an expert serves, with intervals from resampling the prompts."""
+
+from __future__ import annotations
+
+import numbers
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis import checks
+from lensvllm.analysis.groups import By, Column, Groups, ratio
+from lensvllm.analysis.tally import expert_dims, visits
+from lensvllm.errors import UsageError
+from lensvllm.store.snapshot import Snapshot
+
+MOST_UNITS = 200
+"""More prompts than this in a group are resampled in this many random bundles."""
+_MOST_RESAMPLED = 1 << 32
+
+
+def specialization(
+    snapshot: Snapshot, by: By, confidence: float, resamples: int, seed: int
+) -> xr.Dataset:
+    checks.require(snapshot, "specialization()", "expert_ids")
+    if isinstance(by, type(None) | list | tuple) and not by:
+        raise UsageError(
+            "specialization() compares groups of rows, so it needs by=, as in "
+            "trace.label(domain=[...]) and then specialization(by='domain')."
+        )
+    if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
+        raise UsageError(f"confidence={confidence!r} must lie between 0 and 1, such as 0.95.")
+    resamples, layout = checks.at_least("resamples", resamples, 20), snapshot.layout
+    random = np.random.default_rng(checks.at_least("seed", seed, 0))
+    cells = layout.shape("router_logits")
+    groups = Groups.of(snapshot, by, cells)
+    units, group_of_unit, prompts = _units(snapshot, groups, random)
+    advice = "Use fewer groups or resamples, or fewer layers with trace.select(moe_layer=...)."
+    checks.require_room(f"Resampling by={by!r}", [units.count, *cells], advice)
+    checks.require_room(f"resamples={resamples}", [resamples, max(cells[1], MOST_UNITS)], advice)
+    if int((prompts > 1).sum()) * resamples * cells[0] * cells[1] > _MOST_RESAMPLED:
+        raise UsageError(f"by={by!r} makes {groups.count:,} groups, too many to resample. {advice}")
+    sums = visits(snapshot, units)
+    share, low, high = np.full((3, groups.count, *cells), np.nan)
+    edges = np.searchsorted(group_of_unit, np.arange(groups.count + 1))
+    for group in np.flatnonzero(prompts):
+        own = slice(edges[group], edges[group + 1])
+        share[group] = sums[own].sum(0) / groups.tokens[group]
+        if prompts[group] > 1:
+            bounds = _interval(sums[own], units.tokens[own], confidence, resamples, random)
+            low[group], high[group] = bounds
+    chance, dims = layout.top_k / layout.experts, expert_dims(snapshot)
+    parts = {
+        "specialization": (share, "The share of the group's tokens that visit the expert", chance),
+        "low": (low, f"The lower end of its {confidence:.0%} interval over prompts", chance),
+        "high": (high, f"The upper end of its {confidence:.0%} interval over prompts", chance),
+        "lift": (share / chance, "The share as a multiple of chance", 1.0),
+    }
+    result = xr.Dataset({n: groups.array(v, dims, n, *rest) for n, (v, *rest) in parts.items()})
+    result.coords["prompts"] = (tuple(groups.coords), prompts.reshape(groups.shape))
+    settings = {"confidence": confidence, "resamples": resamples, "seed": seed}
+    return result.assign_attrs(result["specialization"].attrs, **settings)
+
+
+def _units(
+    snapshot: Snapshot, groups: Groups, random: np.random.Generator
+) -> tuple[Groups, np.ndarray, np.ndarray]:
+    """What is resampled, the group of each such unit, and how many prompts each group has.
+
+    The tokens of a prompt, and its samples, are not independent, so they stay together.
+    """
+    prompt = Column.read(snapshot, "prompt_index").along_rows(snapshot)
+    kept = groups.codes >= 0
+    pairs, pair_of_row = np.unique(
+        groups.codes[kept] * len(prompt.values) + prompt.codes[kept], return_inverse=True
+    )
+    prompts = np.bincount(pairs // len(prompt.values), minlength=groups.count)
+    sizes = np.minimum(prompts, MOST_UNITS)
+    unit_of_pair = np.concatenate(
+        [
+            first + (random.permutation(count) % size if count > size else np.arange(count))
+            for first, count, size in zip(sizes.cumsum() - sizes, prompts, sizes, strict=True)
+        ]
+    )
+    codes = np.full(len(kept), -1)
+    codes[kept] = unit_of_pair[pair_of_row]
+    units = Groups(codes, {"unit": np.arange(sizes.sum())})
+    return units, np.repeat(np.arange(groups.count), sizes), prompts
+
+
+def _interval(
+    sums: np.ndarray,
+    tokens: np.ndarray,
+    confidence: float,
+    resamples: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """(2, layer, expert): the percentile interval of the pooled share."""
+    count = len(tokens)
+    draws = random.multinomial(count, np.full(count, 1 / count), resamples).T.astype(np.float64)
+    tail = (1 - confidence) / 2
+    bounds = []
+    for layer in range(sums.shape[1]):
+        shares = np.sort(ratio(sums[:, layer].T @ draws, tokens @ draws), -1)
+        place = int(tail * (resamples - 1))
+        bounds.append([shares[:, place], shares[:, -1 - place]])
+    return np.moveaxis(np.array(bounds), 0, 1)

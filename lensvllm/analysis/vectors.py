@@ -1,0 +1,198 @@
+"""Measures of activation vectors: their lengths, angles, channels and projections."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis import checks
+from lensvllm.analysis.blocks import fold
+from lensvllm.analysis.groups import By, Groups, ratio
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.sites import SITES
+from lensvllm.store.snapshot import Snapshot
+
+
+def vectors(snapshot: Snapshot, asker: str, site: str, layer: Any = None) -> xr.DataArray:
+    """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
+    checks.require(snapshot, asker, site)
+    if "hidden" not in SITES[site].dims:
+        raise UsageError(
+            f"{asker} takes an activation site, and {site} is routing: see trace.experts."
+        )
+    rows = snapshot.rows[site]
+    if layer is None:
+        return rows
+    if "layer" not in rows.dims:
+        raise UsageError(f"{site} has no layers. Leave out layer={layer!r}.")
+    layer = checks.plain(layer)
+    layers = checks.layer_numbers(snapshot, "layer", layer)
+    return rows.sel(layer=layers[0] if checks.is_integer(layer) else layers)
+
+
+def layer_dims(rows: xr.DataArray) -> dict[str, np.ndarray]:
+    return {"layer": rows["layer"].values} if "layer" in rows.dims else {}
+
+
+def norms(snapshot: Snapshot, site: str, layer: Any, by: By) -> xr.DataArray:
+    rows = vectors(snapshot, "norms()", site, layer)
+    meaning = f"The Euclidean length of {site}"
+    if by is None:
+        return by_token(snapshot, rows, _lengths, "norm", meaning, math.nan)
+    groups = Groups.of(snapshot, by, rows.shape[1:-1])
+    means = groups.mean(_lengths, rows.variable)
+    return groups.array(means, layer_dims(rows), "norm", f"{meaning} (mean)", math.nan)
+
+
+def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.DataArray:
+    rows = vectors(snapshot, "layer_similarity()", site)
+    if "layer" not in rows.dims:
+        raise UsageError(f"{site} has no layers to compare. Give site='resid_post'.")
+    layers = rows["layer"].values
+    groups = Groups.of(snapshot, by, [len(layers), len(layers)])
+    origin = Groups.of(snapshot, None).mean(np.asarray, rows.variable)[0] if center else None
+    return groups.array(
+        groups.mean(partial(_cosines, origin), rows.variable),
+        {"layer": layers, "other_layer": layers},
+        "layer_similarity",
+        f"The mean cosine between a token's {'centred ' * center}{site} in two layers",
+        0.0,
+    )
+
+
+def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
+    rows, above = vectors(snapshot, "outlier_channels()", site), checks.factor("above", above)
+    found = fold(_Channels.of, _Channels.merge, rows.variable, np.arange(len(rows)))
+    rms = np.sqrt(found.squares / len(rows))
+    multiple = ratio(rms, np.median(rms, -1, keepdims=True))
+    request, position = (snapshot.rows[n].values[found.peak_row] for n in ("request", "position"))
+    variables = {
+        "rms": (rms, "The channel's root mean square over tokens"),
+        "ratio": (multiple, "The rms as a multiple of the layer's median channel's"),
+        "outlier": (multiple >= above, f"The ratio is at least {above:g}"),
+        "peak": (found.peak, "The channel's largest magnitude"),
+        "peak_request": (request, "The request in which the peak lies"),
+        "peak_position": (position, "The position at which the peak lies"),
+    }
+    return xr.Dataset(
+        {name: (rows.dims[1:], v, {"description": text}) for name, (v, text) in variables.items()},
+        {**layer_dims(rows), "hidden": np.arange(rows.sizes["hidden"])},
+        {"description": f"The size of each channel of {site}", "chance": 1.0, "tokens": len(rows)},
+    )
+
+
+def project(
+    snapshot: Snapshot, direction: Any, layer: Any, site: str, cosine: bool, by: By
+) -> xr.DataArray:
+    own_layers = direction.coords.get("layer") if isinstance(direction, xr.DataArray) else None
+    if layer is None and own_layers is not None and "layer" in getattr(SITES.get(site), "dims", ()):
+        layer = own_layers.values
+    rows = vectors(snapshot, "project()", site, layer)
+    unit = _unit_direction(direction, rows)
+    name = "cosine" if cosine else "projection"
+    meaning = f"The {name} of {site} {'with' if cosine else 'on'} the unit direction"
+    function = partial(_projections, cosine)
+    if by is None:
+        return by_token(snapshot, rows, function, name, meaning, 0.0, unit)
+    groups = Groups.of(snapshot, by, rows.shape[1:-1])
+    means = groups.mean(partial(function, unit=unit), rows.variable)
+    return groups.array(means, layer_dims(rows), name, f"{meaning} (mean)", 0.0)
+
+
+def by_token(
+    snapshot: Snapshot,
+    rows: xr.DataArray,
+    function: Callable[..., np.ndarray],
+    name: str,
+    meaning: str,
+    chance: float,
+    *others: np.ndarray,
+) -> xr.DataArray:
+    """Lazily, a function of each vector and of ``others``, which have one for each layer."""
+    lazy = snapshot.chunked(rows.to_dataset())[str(rows.name)]
+    values = xr.apply_ufunc(
+        function,
+        lazy.variable,
+        *(xr.Variable(rows.dims[1:], other) for other in others),
+        input_core_dims=[["hidden"]] * (1 + len(others)),
+        dask="parallelized",
+        output_dtypes=[np.float64],
+    )
+    result = lazy.isel(hidden=0, drop=True).copy(data=values.data, deep=False).rename(name)
+    result.attrs = {"description": meaning, "chance": chance}
+    return result
+
+
+def _unit_direction(direction: Any, rows: xr.DataArray) -> np.ndarray:
+    """Of the shape of one row."""
+    if isinstance(direction, xr.DataArray) and "layer" in direction.dims and "layer" in rows.coords:
+        try:
+            direction = direction.sel(layer=rows["layer"].values).transpose(..., "hidden")
+        except (KeyError, ValueError):
+            raise UsageError(
+                f"The direction must have a 'hidden' dimension and layers {rows['layer'].values}. "
+                "Give layer=, or pick one layer's direction with .sel(layer=...)."
+            ) from None
+    if hasattr(direction, "detach"):
+        direction = direction.detach().cpu().double()
+    try:
+        values = np.asarray(direction).astype(np.float64)
+    except (TypeError, ValueError):
+        raise WrongTypeError("The direction must be an array of numbers.") from None
+    if values.shape not in (rows.shape[-1:], rows.shape[1:]):
+        shapes = dict.fromkeys(map(str, (rows.shape[-1:], rows.shape[1:])))
+        raise UsageError(
+            f"The direction has shape {values.shape}, and {rows.name} needs {' or '.join(shapes)}: "
+            "one vector, or one for each layer."
+        )
+    lengths = _lengths(values)[..., None]
+    if not (np.isfinite(lengths) & (lengths > 0)).all():
+        raise UsageError("The direction is zero, or holds NaN or infinity. Give one with a length.")
+    return np.broadcast_to(values / lengths, rows.shape[1:])
+
+
+def _lengths(block: np.ndarray) -> np.ndarray:
+    # In float64, because the square of a large activation overflows float32.
+    return np.sqrt(np.einsum("...h,...h->...", block, block, dtype=np.float64))
+
+
+def unit_vectors(block: np.ndarray) -> np.ndarray:
+    """Each vector at length 1; a zero vector stays zero."""
+    lengths = _lengths(block)[..., None]
+    return block / np.where(lengths == 0, 1, lengths)
+
+
+def _cosines(origin: np.ndarray | None, block: np.ndarray) -> np.ndarray:
+    pieces = np.array_split(block, min(len(block), 8))
+    units = (unit_vectors(piece if origin is None else piece - origin) for piece in pieces)
+    return np.concatenate([unit @ unit.swapaxes(1, 2) for unit in units])
+
+
+def _projections(cosine: bool, block: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    products = np.einsum("...h,...h->...", block, unit, dtype=np.float64)
+    return ratio(products, _lengths(block)) if cosine else products
+
+
+class _Channels(NamedTuple):
+    squares: np.ndarray
+    peak: np.ndarray
+    peak_row: np.ndarray
+
+    @classmethod
+    def of(cls, block: np.ndarray, rows: np.ndarray) -> _Channels:
+        sizes = np.abs(block)
+        squares = np.einsum("t...,t...->...", block, block, dtype=np.float64)
+        return cls(squares, sizes.max(0), rows[sizes.argmax(0)])
+
+    def merge(self, other: _Channels) -> _Channels:
+        is_later = (other.peak > self.peak) | (np.isnan(other.peak) & ~np.isnan(self.peak))
+        return _Channels(
+            self.squares + other.squares,
+            np.maximum(self.peak, other.peak),
+            np.where(is_later, other.peak_row, self.peak_row),
+        )
