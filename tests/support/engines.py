@@ -27,6 +27,7 @@ from multiprocessing.reduction import send_handle
 from pathlib import Path
 
 import cloudpickle
+import psutil
 
 from tests.support.cache import CACHE, ROOT
 from tests.support.checkpoints import checkpoint
@@ -129,8 +130,11 @@ class Engine:
         if self.workers > 1 and installed()[1]:
             arguments["worker_cls"] = "tests.support.shims.parallel.ParallelWorker"
         if self.model.startswith("deepseek_") and installed()[1] and not self.compiled:
-            # The CPU's rotary kernel is wrong on the strided heads of latent attention.
+            # The CPU's rotary kernel is wrong on the (token, head, size) views of this attention.
             arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
+        if self.runner != "v1" and installed()[1]:
+            # Triton's interpreter has nothing to compile ahead, and the attempt fails.
+            arguments["kernel_config"] = {"enable_jit_warmup": False}
         return arguments | self.options
 
     def environment(self):
@@ -183,6 +187,7 @@ class _ForkServer:
             "VLLM_HOST_IP": "127.0.0.1",
             "GLOO_SOCKET_IFNAME": "lo",
             "VLLM_CACHE_ROOT": str(CACHE / f"vllm-cache-{release}"),
+            "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
             "TOKENIZERS_PARALLELISM": "false",
             "PYTHONUNBUFFERED": "1",
         }
@@ -273,7 +278,7 @@ class Host:
             return
         _require_platform(self.engine)
         began = time.monotonic()
-        self._folder = tempfile.TemporaryDirectory(prefix="lensvllm-host-")
+        self._folder = tempfile.TemporaryDirectory(prefix="host-", ignore_cleanup_errors=True)
         self._log = Path(self._folder.name) / "engine.log"
         self._log.touch()
         self._server, self.pid, self._connection = _ForkServer.fork(self.engine, str(self._log))
@@ -294,11 +299,22 @@ class Host:
         """End the host and every process that its engine started."""
         if self.pid is None:
             return
-        # A clean exit lets vLLM remove its shared memory and sockets.
-        with contextlib.suppress(OSError):
-            self._connection.send_bytes(cloudpickle.dumps(None))
-            self._connection.poll(15)
+        if self.engine.multiprocess:
+            # A clean exit lets vLLM remove its queues, but not what its ranks reduce through.
+            leftovers = self._shared_memory()
+            with contextlib.suppress(OSError):
+                self._connection.send_bytes(cloudpickle.dumps(None))
+                self._connection.poll(10)
+            for path in leftovers:
+                Path(path).unlink(missing_ok=True)
         self._kill()
+
+    def _shared_memory(self):
+        paths = set()
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self.pid).children(recursive=True):
+                paths.update(region.path for region in process.memory_maps())
+        return [path for path in paths if path.startswith("/dev/shm/vllm_dist_")]
 
     def log_tail(self, lines=60):
         return "\n".join(self._log.read_text(errors="replace").splitlines()[-lines:])

@@ -10,6 +10,8 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
+import threading
 import time
 import warnings
 from multiprocessing.connection import Connection
@@ -98,11 +100,18 @@ def _build(engine):
 
 def _usable(llm):
     """Whether the next test would find a live, idle engine."""
-    try:
-        llm.collective_rpc("check_health", timeout=20)
-        return not llm.llm_engine.has_unfinished_requests()
-    except Exception:
-        return False
+    answers = []
+
+    def probe():
+        with contextlib.suppress(Exception):
+            llm.collective_rpc("check_health")
+            answers.append(not llm.llm_engine.has_unfinished_requests())
+
+    # vLLM's client waits for ever for the reply of a core that dies during the call.
+    thread = threading.Thread(target=probe, daemon=True)
+    thread.start()
+    thread.join(5)
+    return answers == [True]
 
 
 def _failure():
@@ -160,6 +169,8 @@ def _become_host(handle, log_path):
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    # A host is killed rather than left to tidy up, so its files go where the client deletes them.
+    os.environ["TMPDIR"] = tempfile.tempdir = os.path.dirname(log_path)
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     os.set_inheritable(handle, False)
