@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Without cached bytecode, every process compiles vLLM and torch from source again.
+unexport PYTHONDONTWRITEBYTECODE
+export VLLM_NO_USAGE_STATS := 1
+export VLLM_HOST_IP ?= 127.0.0.1
+# torch looks for ninja on the path.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help setup demo test lint format matrix check-install pins
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
+
+setup: ## Make .venv, or bring it up to date
+	@$(PYTHON) scripts/setup_venv.py
+
+demo: setup ## Capture a real MoE into out/ (ARGS="--model NAME")
+	$(BIN)/python examples/quickstart.py $(ARGS)
+
+test: setup ## Run the tests (ARGS="tests/store -x")
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: setup ## Fix what ruff can
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+matrix: setup ## Measure the support matrix on real engines
+	$(BIN)/python -m tests.matrix $(ARGS)
+
+check-install: setup ## Install as docs/install.md says, in scratch environments, and capture
+	$(BIN)/python -m scripts.check_install $(ARGS)
+
+COMPILE = $(BIN)/uv pip compile pyproject.toml --quiet --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_34 --extra notebooks --extra dev
+
+# The GPU takes the same vLLM release as the CPU: it has both model runners, so fewer tests skip.
+pins: setup ## Rewrite requirements/ from pyproject.toml (ARGS=--upgrade)
+	$(COMPILE) $(ARGS) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
+	$(COMPILE) $(ARGS) --extra gpu --upgrade-package vllm==0.32.0 -o requirements/gpu.txt
