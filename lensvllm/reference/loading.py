@@ -64,7 +64,7 @@ def load_model(
     if missing := sorted(report["missing_keys"]):
         raise UnsupportedError(
             f"{name} lacks {len(missing)} weights that {type(model).__name__} needs, such as "
-            f"{missing[0]}, so it cannot be the reference. Use a checkpoint in Transformers' format."
+            f"{missing[0]}, so it cannot be the reference. Use one saved by Transformers."
         )
     return model.eval()
 
