@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
+from lensvllm.analysis import checks
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.sites import SITES
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.summary import model_name, ranges, row_count
+from lensvllm.views.summary import ranges, row_count
 
 
 def require_rows(snapshot: Snapshot) -> None:
@@ -23,28 +24,18 @@ def require_rows(snapshot: Snapshot) -> None:
         )
 
 
-def require_site(snapshot: Snapshot, site: str, view: str) -> None:
+def require_site(snapshot: Snapshot, site: str, view: str, layered: bool = False) -> None:
     """Raise unless ``site`` was recorded, for at least one row."""
-    held = snapshot.layout.sites
-    if site not in held:
-        advice = f"Capture again with sites={[*held, site]!r}."
-        if site.startswith(("expert", "router")):
-            advice = (
-                "On a mixture-of-experts model, capture with 'router' among the sites. A dense "
-                "model has no routing: try trace.plot.norms() or trace.explore()."
-            )
-        raise UsageError(
-            f"{view} needs {site}, but this trace of {model_name(snapshot)} holds only "
-            f"{', '.join(held)}. {advice}"
-        )
     require_rows(snapshot)
+    checks.require(snapshot, view, site)
+    if layered and "layer" not in SITES[site].dims:
+        raise UsageError(f"{view} runs over layers, and {site} has none. Give site='resid_post'.")
 
 
 def whole_number(name: str, value: Any) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise WrongTypeError(f"{name}={value!r} must be a whole number.") from None
+    if not checks.is_integer(checks.plain(value)):
+        raise WrongTypeError(f"{name}={value!r} must be a whole number.")
+    return int(value)
 
 
 def one_of(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:

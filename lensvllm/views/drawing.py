@@ -83,6 +83,19 @@ def round_ticks(low: float, high: float, most: int = 6) -> np.ndarray:
     return np.arange(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1) * step + 0.0
 
 
+def log_ticks(low: float, high: float) -> np.ndarray:
+    """Round numbers between two powers of ten.
+
+    >>> log_ticks(0, 1.4).tolist()
+    [1.0, 2.0, 5.0, 10.0, 20.0]
+    """
+    if high - low < 1:
+        return round_ticks(10**low, 10**high)
+    decades = np.arange(math.floor(low), math.ceil(high) + 1.0)
+    ticks = np.outer(10**decades, (1, 2, 5) if high - low < 3 else (1,)).ravel()
+    return ticks[(ticks >= 10**low) & (ticks <= 10**high)]
+
+
 def stride(count: int, most: float) -> int:
     """The smallest power of two that leaves at most ``most`` of ``count`` labels.
 

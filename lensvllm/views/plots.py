@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec
 import plotly.graph_objects as go
 
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.figures import experts
+from lensvllm.views.figures import activations, experts, tokens
 
 P = ParamSpec("P")
 
@@ -31,6 +31,18 @@ class Plots:
     """
 
     expert_utilization = _figure(experts.expert_utilization)
+    load = _figure(experts.load)
+    coactivation = _figure(experts.coactivation)
+    transitions = _figure(experts.transitions)
+    routing_map = _figure(tokens.routing_map)
+    token_path = _figure(tokens.token_path)
+    token_norms = _figure(tokens.token_norms)
+    norms = _figure(activations.norms)
+    layer_similarity = _figure(activations.layer_similarity)
+    outlier_channels = _figure(activations.outlier_channels)
+    pca = _figure(activations.pca)
+    projection = _figure(activations.projection)
+    token_projection = _figure(tokens.token_projection)
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot

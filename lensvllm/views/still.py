@@ -109,9 +109,9 @@ class _Axis:
         self.categories = list(dict.fromkeys(values.tolist())) if style.type == "category" else []
         places = self._places(values)
         places = places[np.isfinite(places)]
-        low, high = (places.min(), places.max()) if len(places) else (0, 1)
+        low, high = (float(places.min()), float(places.max())) if len(places) else (0.0, 1.0)
         pad = 0.5 if traces[0].type == "heatmap" else (high - low) * 0.04 or 0.5
-        self.low, self.high = style.range or (low - pad, high + pad)
+        self.low, self.high = map(float, style.range or (low - pad, high + pad))
         if style.autorange == "reversed":
             self.low, self.high = self.high, self.low
 
@@ -128,8 +128,7 @@ class _Axis:
         elif self.categories:
             values = self.categories[:: int(style.dtick or 1)]
         elif style.type == "log":
-            decades = np.arange(np.floor(self.low), np.ceil(self.high) + 1)
-            values = np.outer(10**decades, (1, 2, 5) if len(decades) < 5 else (1,)).ravel()
+            values = drawing.log_ticks(self.low, self.high)
         else:
             values = drawing.round_ticks(self.low, self.high, most)
         texts = style.ticktext if style.ticktext is not None else _formatted(values, style)

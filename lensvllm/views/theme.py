@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from lensvllm.errors import UsageError
 
 FONT = "Inter, system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
+# Paul Tol's "light" and "muted" schemes, interleaved so that neighbours differ in lightness.
+_IDS = (
+    *("#77aadd", "#882255", "#eedd88", "#117733", "#ffaabb", "#332288", "#bbcc33", "#aa4499"),
+    *("#99ddff", "#cc6677", "#dddddd", "#999933", "#44bb99", "#ee8866", "#ddcc77", "#44aa99"),
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,8 @@ class Theme:
     """From far below the centre to far above it. The middle one is close to the paper."""
     sequential: tuple[str, ...]
     series: tuple[str, ...]
+    ids: tuple[str, ...] = _IDS
+    """For experts' numbers, of which there are too many to tell apart by colour alone."""
 
 
 THEMES = {
@@ -53,3 +62,9 @@ def resolve_theme(name: str | None) -> Theme:
     if not isinstance(name, str) or name not in THEMES:
         raise UsageError(f"theme={name!r} is not known. Use 'light' or 'dark'.")
     return THEMES[name]
+
+
+def chance_ceiling(shares: np.ndarray, chance: float) -> float:
+    """Where a scale of shares ends. It does not stretch noise, nor yield to a few outliers."""
+    known = shares[np.isfinite(shares)]
+    return min(max(2 * chance, float(np.quantile(known, 0.995)) if known.size else 0), 1)

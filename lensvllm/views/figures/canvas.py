@@ -13,9 +13,9 @@ from lensvllm.views import drawing
 from lensvllm.views.markup import columns, count, for_plotly, percent, shorten, token_name
 from lensvllm.views.still import with_still
 from lensvllm.views.summary import model_name, row_count
-from lensvllm.views.theme import FONT, Theme
+from lensvllm.views.theme import FONT, Theme, chance_ceiling
 
-_TOP, _BOTTOM = 84, 56
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 140, 84, 56
 _LONGEST_TOKEN = 14
 
 
@@ -58,7 +58,7 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
             "yanchor": "top",
         },
         "height": round(plot_height + _TOP + _BOTTOM),
-        "margin": {"l": 64, "r": 140, "t": _TOP, "b": _BOTTOM},
+        "margin": {"l": _LEFT, "r": _RIGHT, "t": _TOP, "b": _BOTTOM},
         "showlegend": False,
         "legend": {"itemsizing": "constant"},
     }
@@ -134,12 +134,6 @@ def evenly(colours: Sequence[str]) -> list[tuple[float, str]]:
     return list(zip(np.linspace(0, 1, len(colours)).tolist(), colours, strict=True))
 
 
-def chance_ceiling(shares: np.ndarray, chance: float) -> float:
-    """Where a scale of shares ends. It does not stretch noise, nor yield to a few outliers."""
-    known = shares[np.isfinite(shares)]
-    return min(max(2 * chance, float(np.quantile(known, 0.995)) if known.size else 0), 1)
-
-
 def around_chance(
     shares: np.ndarray, chance: float, theme: Theme, title: str, pixels: float
 ) -> dict[str, Any]:
@@ -176,18 +170,55 @@ def around_zero(
     }
 
 
+def faded(colour: str, opacity: float) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity})"
+
+
 def add_band(
     figure: go.Figure, x: Any, low: Any, high: Any, colour: str, name: str | None = None
 ) -> None:
-    red, green, blue = bytes.fromhex(colour[1:])
     figure.add_scatter(
         x=np.concatenate([x, x[::-1]]),
         y=np.concatenate([low, high[::-1]]),
         mode="lines",
         fill="toself",
-        fillcolor=f"rgba({red},{green},{blue},0.18)",
+        fillcolor=faded(colour, 0.18),
         line_width=0,
         hoverinfo="skip",
         name=name,
         showlegend=name is not None,
     )
+
+
+def add_level(figure: go.Figure, x: np.ndarray, level: float, theme: Theme, name: str) -> None:
+    """A dashed line to compare against."""
+    figure.add_scatter(
+        x=[x.min(), x.max()],
+        y=[level, level],
+        mode="lines",
+        name=name,
+        line={"color": theme.faint, "width": 1, "dash": "dash"},
+        hoverinfo="skip",
+    )
+
+
+def square_width(plot_height: int) -> int:
+    return plot_height + _LEFT + _RIGHT
+
+
+def on_log_scale(values: np.ndarray, theme: Theme, title: str, pixels: float) -> dict[str, Any]:
+    """Heatmap settings for sizes that span decades; plotly has no logarithmic colour axis."""
+    logs = np.log10(np.where(np.isfinite(values) & (values > 0), values, np.nan))
+    known = logs[np.isfinite(logs)]
+    low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
+    high = max(high, low + 0.01)
+    ticks = np.log10(drawing.log_ticks(low, high))
+    names = [drawing.number(10**tick) for tick in ticks]
+    return {
+        "z": logs.astype(np.float32),
+        "zmin": low,
+        "zmax": high,
+        "colorscale": evenly(theme.sequential),
+        "colorbar": colour_bar(title, pixels, tickvals=ticks.tolist(), ticktext=names),
+    }

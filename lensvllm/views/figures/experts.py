@@ -8,14 +8,16 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+import xarray as xr
 
 from lensvllm.analysis.experts import Experts
+from lensvllm.analysis.groups import By
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.checks import require_site
+from lensvllm.views.checks import one_of, require_site
 from lensvllm.views.figures import canvas
-from lensvllm.views.figures.groups import By, require_few, split
-from lensvllm.views.markup import for_plotly, percent
+from lensvllm.views.figures.groups import by_words, require_few, split
+from lensvllm.views.markup import count, for_plotly, percent
 from lensvllm.views.theme import resolve_theme
 
 MOST_FACETS = 12
@@ -55,7 +57,7 @@ def expert_utilization(
     each = canvas.rows_height(len(layout.moe_layers), 15 if len(facets) == 1 else 11)
     each = each if down == 1 else min(each, 300)
     height = down * (each + 34) - 34
-    title = "Expert utilization" + (f" by {for_plotly(_joined(by))}" if by else "")
+    title = f"Expert utilization{by_words(by)}"
     everything = np.stack(list(facets.values()))
     if difference is False:
         meaning = f"share of the {what} that each expert gets; chance is {percent(chance)}"
@@ -117,8 +119,110 @@ def expert_utilization(
     return figure
 
 
-def _joined(by: By) -> str:
-    return by if isinstance(by, str) else " and ".join(by or ())
+def load(
+    snapshot: Snapshot, ranks: int | None = None, placement: Any = None, *, theme: str | None = None
+) -> go.Figure:
+    """By layer: the load of the busiest, the middle and the idlest experts, over the mean load.
+
+    ``ranks`` or ``placement`` shows expert-parallel ranks instead, as ``trace.experts.rank_load``.
+
+    >>> trace.plot.load(ranks=8)  # doctest: +SKIP
+    """
+    require_site(snapshot, "expert_ids", "load")
+    colours, experts = resolve_theme(theme), Experts(snapshot)
+    unit = "expert" if ranks is None and placement is None else "rank"
+    counts = experts.counts() if unit == "expert" else experts.rank_load(ranks, placement)
+    loads = (counts / counts.mean(unit)).transpose("moe_layer", unit).to_numpy()
+    layers = np.array(snapshot.layout.moe_layers)
+    subtitle = f"{canvas.source(snapshot)} · {count(loads.shape[1], unit)}; 1 is an even load"
+    figure = canvas.new_figure(colours, f"Load on the {unit}s, by layer", subtitle, 280)
+    low, high = np.quantile(loads, [0.25, 0.75], axis=1)
+    canvas.add_band(figure, layers, low, high, colours.faint, "middle half")
+    canvas.add_level(figure, layers, 1, colours, "even load")
+    for name, places, colour in (
+        ("busiest", loads.argmax(1), colours.series[1]),
+        ("idlest", loads.argmin(1), colours.series[0]),
+    ):
+        figure.add_scatter(
+            x=layers,
+            y=loads[np.arange(len(layers)), places],
+            customdata=counts[unit].to_numpy()[places],
+            mode="lines+markers",
+            name=name,
+            line_color=colour,
+            hovertemplate=f"<b>Layer %{{x}}, {unit} %{{customdata}}</b><br>"
+            f"the {name}: %{{y:.2f}} times the mean load<extra></extra>",
+        )
+    return figure.update_layout(
+        showlegend=True,
+        xaxis=canvas.whole_axis(layers, "Layer"),
+        yaxis={"title": "Load / mean load", "range": [0, loads.max() * 1.06]},
+    )
+
+
+def coactivation(snapshot: Snapshot, layer: int, *, theme: str | None = None) -> go.Figure:
+    """Expert by expert: how often one layer chooses two of them for the same token.
+
+    >>> trace.plot.coactivation(layer=12)  # doctest: +SKIP
+    """
+    require_site(snapshot, "expert_ids", "coactivation")
+    layer = one_of("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
+    return _pairs(
+        snapshot,
+        Experts(snapshot).coactivation(layer),
+        f"Co-activation in layer {layer}",
+        ("Other expert", "Expert"),
+        "Of the tokens that visit expert %{y},<br><b>%{z:.1%}</b> also visit expert %{x}",
+        theme,
+    )
+
+
+def transitions(
+    snapshot: Snapshot, layer: int, *, to: int | None = None, theme: str | None = None
+) -> go.Figure:
+    """Expert by expert: where each one's tokens go in the next recorded layer, or in ``to``.
+
+    >>> trace.plot.transitions(layer=12)  # doctest: +SKIP
+    """
+    require_site(snapshot, "expert_ids", "transitions")
+    layer = one_of("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
+    shares = Experts(snapshot).transitions(layer, to=to)
+    after = int(shares["next_layer"])
+    return _pairs(
+        snapshot,
+        shares,
+        f"Transitions from layer {layer} to layer {after}",
+        (f"Expert in layer {after}", f"Expert in layer {layer}"),
+        f"Of the tokens that visit expert %{{y}} in layer {layer},<br>"
+        f"<b>%{{z:.1%}}</b> visit expert %{{x}} in layer {after}",
+        theme,
+    )
+
+
+def _pairs(
+    snapshot: Snapshot,
+    shares: xr.DataArray,
+    title: str,
+    axes: tuple[str, str],
+    hover: str,
+    theme: str | None,
+) -> go.Figure:
+    colours, chance = resolve_theme(theme), float(shares.attrs["chance"])
+    values, experts = shares.to_numpy().astype(np.float32), np.arange(snapshot.layout.experts)
+    figure = canvas.new_figure(colours, title, canvas.source(snapshot), 440)
+    figure.add_heatmap(
+        z=values,
+        x=experts,
+        y=experts,
+        hovertemplate=f"{hover}<br>(chance is {percent(chance)})<extra></extra>",
+        hoverongaps=False,
+        **canvas.around_chance(values, chance, colours, "Share of the row", 440),
+    )
+    return figure.update_layout(
+        width=canvas.square_width(440),
+        xaxis=canvas.whole_axis(experts, axes[0], 8),
+        yaxis=canvas.whole_axis(experts, axes[1], 8) | {"autorange": "reversed", "showgrid": False},
+    )
 
 
 def _differences(facets: dict[str, np.ndarray], difference: Any, by: By) -> dict[str, np.ndarray]:

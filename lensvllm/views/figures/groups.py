@@ -6,24 +6,20 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
-import pandas as pd
 import xarray as xr
 
+from lensvllm.analysis.groups import By, Column
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-
-By = str | Sequence[str] | None
+from lensvllm.views.markup import for_plotly
 
 
 def require_few(snapshot: Snapshot, by: By, most: int) -> None:
     """Refuse more groups than can be told apart, before any site is read."""
-    names = [by] if isinstance(by, str) else by if isinstance(by, Sequence) else []
-    rows = snapshot.rows
-    # The analysis names what is wrong with any other name.
-    known = [
-        n for n in names if isinstance(n, str) and n in rows.coords and "token" in rows[n].dims
-    ]
-    groups = math.prod(pd.Series(rows[name].to_numpy()).nunique() for name in known)
+    names = [by] if isinstance(by, str) else list(by) if isinstance(by, list | tuple) else []
+    # The analysis says what is wrong with anything else.
+    known = [name for name in names if isinstance(name, str)]
+    groups = math.prod(len(Column.read(snapshot, n).along_rows(snapshot).values) for n in known)
     if groups > most:
         raise UsageError(
             f"by={by!r} makes {groups:,} groups, and this figure shows at most {most}. Narrow the "
@@ -41,3 +37,8 @@ def split(array: xr.DataArray, keep: Sequence[str]) -> dict[str, xr.DataArray]:
         if not dims or part.notnull().any():
             parts[", ".join(map(str, values))] = part
     return parts
+
+
+def by_words(by: By) -> str:
+    """The end of a title, as plotly markup."""
+    return f" by {for_plotly(by if isinstance(by, str) else ' and '.join(by))}" if by else ""

@@ -1,0 +1,120 @@
+"""A trace as text to read: what it can be filtered by, its passages, and samples of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.store.snapshot import Snapshot
+
+PASSAGE_ROWS = 160
+MOST_VALUES = 40
+_SAMPLED_PLACES = 64
+_WORDS = {"generated": ("prompt", "generated"), "special": ("ordinary", "special")}
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A label or coordinate with few enough values for a menu."""
+
+    name: str
+    values: list[Any]
+    codes: np.ndarray
+    """For each row, an index into ``values``, or -1."""
+
+    def word(self, value: Any) -> str:
+        return _WORDS[self.name][value] if self.name in _WORDS else str(value)
+
+
+class Corpus:
+    """Holds a few bytes a row, and no site."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        lengths = snapshot.requests["rows"].to_numpy()
+        pieces = -(-lengths // PASSAGE_ROWS)
+        nth = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
+        starts = np.repeat(lengths.cumsum() - lengths, pieces) + nth * PASSAGE_ROWS
+        self.size = int(lengths.sum())
+        self.bounds = np.append(starts, self.size)
+        """Passage ``i`` is the rows from ``bounds[i]`` to ``bounds[i + 1]``, all of one request."""
+        self.owners = np.repeat(snapshot.requests.index.to_numpy(), pieces)
+        self.requests = np.unique(self.owners)
+        self.positions = snapshot.rows["position"].to_numpy()
+        self.token_ids = snapshot.rows["token_id"].to_numpy()
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        fields = {}
+        for name in (*self.snapshot.labels, "role", "generated", "special"):
+            codes, values = pd.factorize(self.snapshot.rows[name].to_numpy(), sort=True)
+            divides = len(values) > 1 or (codes < 0).any()
+            if divides and 0 < len(values) <= MOST_VALUES:
+                fields[name] = Field(name, values.tolist(), codes.astype(np.int8))
+        return fields
+
+    def check_filters(self, filters: Mapping[str, Any]) -> None:
+        for name, value in filters.items():
+            if name not in self.fields:
+                raise UsageError(
+                    f"The explorer cannot filter by {name!r}.{did_you_mean(name, self.fields)} It "
+                    f"offers {', '.join(self.fields) or 'no filter'} here: those with 2 to "
+                    f"{MOST_VALUES} values. For others use trace.select(...).explore()."
+                )
+            if not np.isscalar(value) or value not in self.fields[name].values:
+                raise UsageError(
+                    f"{name}={value!r} is not one of {self.fields[name].values}. "
+                    "For several values use trace.select(...).explore()."
+                )
+
+    def mask(self, filters: Mapping[str, Any], request: int | None = None) -> np.ndarray:
+        """Which rows pass the filters."""
+        mask = np.full(self.size, request is None)
+        if request is not None:
+            mask[self.snapshot.row_span(request)] = True
+        for name, value in filters.items():
+            mask &= self.fields[name].codes == self.fields[name].values.index(value)
+        return mask
+
+    def passages(self, mask: np.ndarray) -> np.ndarray:
+        """The passages that have a row in the mask."""
+        return np.flatnonzero(np.logical_or.reduceat(mask, self.bounds[:-1]))
+
+    def passage_of(self, rows: Any) -> np.ndarray:
+        return np.asarray(np.searchsorted(self.bounds, rows, "right") - 1)
+
+    def rows_of(self, passages: Any) -> np.ndarray:
+        spans = [np.arange(self.bounds[i], self.bounds[i + 1]) for i in passages]
+        return np.concatenate(spans) if spans else np.empty(0, int)
+
+    def find(self, request: int, position: int) -> int | None:
+        """The row of a token, if it was kept."""
+        span = self.snapshot.row_span(request)
+        found = np.flatnonzero(self.positions[span] == position)
+        return span.start + int(found[0]) if len(found) else None
+
+    def address(self, row: int) -> tuple[int, int]:
+        return int(self.owners[self.passage_of(row)]), int(self.positions[row])
+
+    def sample(self, mask: np.ndarray, budget: int, places: int = _SAMPLED_PLACES) -> np.ndarray:
+        """About ``budget`` rows: whole passages of the mask, from places all over the trace.
+
+        Neighbours share chunks, so a few runs of passages cost far less than scattered ones.
+        """
+        passages = self.passages(mask)
+        lengths = np.diff(self.bounds)[passages]
+        if lengths.sum() <= budget:
+            return self.rows_of(passages)
+        wanted = max(int(budget / lengths.mean()), 1)
+        parts = np.array_split(passages, min(places, wanted))
+        run = wanted // len(parts)
+        # Even steps would keep meeting one label where the labels take turns.
+        random = np.random.default_rng(0)
+        runs = [part[random.integers(max(len(part) - run, 0) + 1) :][:run] for part in parts]
+        return self.rows_of(np.concatenate(runs))

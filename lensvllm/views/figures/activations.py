@@ -1,0 +1,229 @@
+"""Activations over a whole trace."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from lensvllm.analysis import checks
+from lensvllm.analysis.activations import Activations
+from lensvllm.analysis.groups import By, Groups
+from lensvllm.errors import UsageError
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views import drawing
+from lensvllm.views.checks import one_of, require_site
+from lensvllm.views.figures import canvas
+from lensvllm.views.figures.groups import by_words, require_few, split
+from lensvllm.views.markup import count, for_plotly, percent, token_name
+from lensvllm.views.theme import Theme, resolve_theme
+
+MOST_COLOURS = 7
+MOST_POINTS = 4000
+MOST_CHANNELS = 64
+
+
+def norms(
+    snapshot: Snapshot, by: By = None, *, site: str = "resid_post", theme: str | None = None
+) -> go.Figure:
+    """By layer: the median length of the vectors, their spread, and the largest.
+
+    With ``by``, a line for each group's mean.
+
+    >>> trace.plot.norms(by="generated")  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "norms", layered=True)
+    colours = resolve_theme(theme)
+    require_few(snapshot, by, MOST_COLOURS)
+    found = Activations(snapshot).norms(site, by=by or None)
+    figure = _by_layer(snapshot, found, by, colours, f"Norm of {site}", "norm")
+    shown = np.concatenate([trace.y for trace in figure.data])
+    shown = np.log10(shown[np.isfinite(shown) & (shown > 0)])
+    if len(shown) and np.ptp(shown) > 1:
+        ticks = drawing.log_ticks(shown.min() - 0.1, shown.max() + 0.1)
+        figure.update_yaxes(type="log", tickvals=ticks, ticktext=[*map(drawing.number, ticks)])
+    return figure
+
+
+def projection(
+    snapshot: Snapshot,
+    direction: Any,
+    by: By = None,
+    *,
+    cosine: bool = False,
+    site: str = "resid_post",
+    theme: str | None = None,
+) -> go.Figure:
+    """By layer: the vectors' signed length along a direction, or their ``cosine`` with it.
+
+    The direction is one vector, or one for each layer.
+
+    >>> trace.plot.projection(code_less_prose, by="domain", cosine=True)  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "projection", layered=True)
+    colours = resolve_theme(theme)
+    require_few(snapshot, by, MOST_COLOURS)
+    found = Activations(snapshot).project(direction, site=site, cosine=cosine, by=by or None)
+    found = found if "layer" in found.dims else found.expand_dims("layer")
+    title = f"Cosine of {site} with" if cosine else f"Projection of {site} on"
+    return _by_layer(snapshot, found, by, colours, f"{title} a direction", str(found.name))
+
+
+def layer_similarity(
+    snapshot: Snapshot, *, center: bool = False, site: str = "resid_post", theme: str | None = None
+) -> go.Figure:
+    """Layer by layer: the mean cosine between a token's vectors. ``center`` removes layers' means.
+
+    >>> trace.plot.layer_similarity(center=True)  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "layer_similarity", layered=True)
+    colours, layers = resolve_theme(theme), list(snapshot.layout.layers)
+    values = Activations(snapshot).layer_similarity(site, center=center).to_numpy()
+    title = f"Similarity of {'centred ' * center}{site} between layers"
+    figure = canvas.new_figure(colours, title, canvas.source(snapshot), 400)
+    signed = bool((values < -0.05).any())
+    figure.add_heatmap(
+        z=values.astype(np.float32),
+        x=layers,
+        y=layers,
+        zmin=-1 if signed else 0,
+        zmax=1,
+        colorscale=canvas.evenly(colours.diverging if signed else colours.sequential),
+        colorbar=canvas.colour_bar("Mean cosine", 400),
+        hovertemplate="<b>Layers %{y} and %{x}</b><br>a token's two vectors have a mean cosine "
+        "of %{z:.3f}<extra></extra>",
+    )
+    axis = canvas.layer_axis(layers, 300)
+    return figure.update_layout(
+        width=canvas.square_width(400), yaxis=axis, xaxis=axis | {"autorange": True}
+    )
+
+
+def outlier_channels(
+    snapshot: Snapshot, n: int = 24, *, site: str = "resid_post", theme: str | None = None
+) -> go.Figure:
+    """Layer by channel: the ``n`` channels that stand highest above their layer's median one.
+
+    >>> trace.plot.outlier_channels(n=12)  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "outlier_channels", layered=True)
+    colours, layers = resolve_theme(theme), list(snapshot.layout.layers)
+    if checks.at_least("n", n, 1) > MOST_CHANNELS:
+        raise UsageError(
+            f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
+            "trace.activations.outlier_channels() has them all."
+        )
+    found = Activations(snapshot).outlier_channels(site)
+    order = np.argsort(-found["ratio"].fillna(np.inf).max("layer").to_numpy(), kind="stable")[:n]
+    found, height = found.isel(hidden=order), canvas.rows_height(len(layers))
+    subtitle = f"{canvas.source(snapshot)} · each channel's RMS over the median channel's"
+    figure = canvas.new_figure(colours, f"Outlier channels of {site}", subtitle, height)
+    details = ("ratio", "rms", "peak", "peak_request", "peak_position")
+    figure.add_heatmap(
+        x=order.tolist(),
+        y=layers,
+        customdata=np.stack([found[name] for name in details], -1).astype(np.float32),
+        hovertemplate="<b>Layer %{y}, channel %{x}</b><br>RMS %{customdata[1]:.3g}, "
+        "%{customdata[0]:.1f} times the median channel's<br>peak %{customdata[2]:.4g} in request "
+        "%{customdata[3]:d}, position %{customdata[4]:d}<extra></extra>",
+        **canvas.on_log_scale(found["ratio"].to_numpy().clip(1), colours, "Times median", height),
+    )
+    return figure.update_layout(
+        xaxis={
+            "title": "Channel, largest first",
+            "type": "category",
+            "dtick": 1,
+            "tickangle": -90 if len(order) > 24 else 0,
+        },
+        yaxis=canvas.layer_axis(layers, height),
+    )
+
+
+def pca(
+    snapshot: Snapshot,
+    layer: int | None = None,
+    by: By = None,
+    *,
+    normalize: bool = False,
+    site: str = "resid_post",
+    theme: str | None = None,
+) -> go.Figure:
+    """The tokens on one layer's first two principal components, coloured by group.
+
+    The layer defaults to the middle one recorded. Every row shapes the components, and at most
+    4,000 are drawn. ``normalize`` first scales each vector to length 1.
+
+    >>> trace.select(position=slice(1, None)).plot.pca(12, by="domain")  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "pca")
+    colours, layers = resolve_theme(theme), snapshot.layout.layers
+    require_few(snapshot, by, MOST_COLOURS)
+    if "layer" in snapshot.rows[site].dims:
+        layer = layers[len(layers) // 2] if layer is None else one_of("layer", layer, layers)
+    groups = Groups.of(snapshot, by or None)
+    found = Activations(snapshot).pca(layer, site=site, normalize=normalize)
+    rows = np.flatnonzero(groups.codes >= 0)
+    subtitle = canvas.source(snapshot) + ", each at length 1" * normalize
+    if len(rows) > MOST_POINTS:
+        rows = np.sort(np.random.default_rng(0).choice(rows, MOST_POINTS, replace=False))
+        subtitle += f" · a random {MOST_POINTS:,} are drawn"
+    place = "" if layer is None else f" in layer {layer}"
+    title = f"Principal components of {site}{place}{by_words(by)}"
+    figure = canvas.new_figure(colours, title, subtitle, 420)
+    points = found["projection"].to_numpy().astype(np.float32)
+    ids, *address = (snapshot.rows[n].to_numpy() for n in ("token_id", "request", "position"))
+    numbered = groups.array(np.arange(groups.count), {}, "group", "", np.nan)
+    drawn = [(n, rows[groups.codes[rows] == int(code)]) for n, code in split(numbered, ()).items()]
+    for (name, members), colour in zip(
+        ((name, members) for name, members in drawn if len(members)), colours.series, strict=False
+    ):
+        figure.add_scatter(
+            x=points[members, 0],
+            y=points[members, 1],
+            text=[for_plotly(token_name(t)) for t in snapshot.vocabulary.texts(ids[members])],
+            customdata=np.column_stack([values[members] for values in address]).astype(np.int32),
+            mode="markers",
+            name=for_plotly(name, 18),
+            marker={"size": 5, "color": colour, "opacity": 0.7},
+            hovertemplate="<b>%{text}</b><br>request %{customdata[0]}, position %{customdata[1]}"
+            f"<extra>{for_plotly(name)}</extra>",
+        )
+    first, second = (percent(share) for share in found["explained"].fillna(0).to_numpy())
+    return figure.update_layout(
+        showlegend=bool(by),
+        width=canvas.square_width(560),
+        xaxis_title=f"Component 1 ({first} of the variance)",
+        yaxis_title=f"Component 2 ({second})",
+    )
+
+
+def _by_layer(
+    snapshot: Snapshot, found: xr.DataArray, by: By, theme: Theme, title: str, name: str
+) -> go.Figure:
+    """A line for each group's mean; without groups, the spread over tokens."""
+    layers = found["layer"].to_numpy()
+    note = "each group's mean" if by else f"spread over the tokens in {count(len(layers), 'layer')}"
+    subtitle = f"{canvas.source(snapshot)} · {note}"
+    figure = canvas.new_figure(theme, f"{title}{by_words(by)}", subtitle, 280)
+    if by:
+        lines = {group: part.to_numpy() for group, part in split(found, ("layer",)).items()}
+    else:
+        values = found.transpose("token", "layer").to_numpy()
+        low, median, high = np.nanquantile(values, [0.05, 0.5, 0.95], axis=0)
+        canvas.add_band(figure, layers, low, high, theme.series[0], "5% to 95%")
+        lines = {"median": median} | ({"largest": values.max(0)} if name == "norm" else {})
+    for (group, values), colour in zip(lines.items(), theme.series, strict=False):
+        figure.add_scatter(
+            x=layers,
+            y=values,
+            mode="lines+markers",
+            name=for_plotly(group, 18),
+            line_color=colour,
+            hovertemplate=f"<b>Layer %{{x}}</b><br>{'mean ' * bool(by)}{name} %{{y:.4g}}"
+            f"<extra>{for_plotly(group)}</extra>",
+        )
+    return figure.update_layout(
+        showlegend=True, xaxis=canvas.whole_axis(layers, "Layer"), yaxis_title=name.title()
+    )

@@ -1,0 +1,291 @@
+"""Figures of one request, token by token."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+import xarray as xr
+
+from lensvllm.analysis import checks
+from lensvllm.analysis.activations import Activations
+from lensvllm.analysis.experts import Experts
+from lensvllm.analysis.text import display_texts, in_context
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.checks import one_of, require_site
+from lensvllm.views.figures import canvas
+from lensvllm.views.markup import count, for_plotly, token_name
+from lensvllm.views.theme import Theme, resolve_theme
+
+DEFAULT_TOKENS = 64
+MOST_TOKENS = 1024
+_MOST_WRITTEN = 40
+_COLOURINGS = {
+    "expert": "the first-choice expert",
+    "weight": "the first choice's weight",
+    "entropy": "the router's entropy",
+    "margin": "the margin to the first expert left out",
+}
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some rows of one request."""
+
+    snapshot: Snapshot
+    request: int
+    positions: np.ndarray
+    texts: list[str]
+    caption: str
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, request: int | None, positions: slice | None) -> Stretch:
+        request, span = _request(snapshot, request)
+        held = snapshot.rows["position"][span].to_numpy()
+        if positions is not None and not isinstance(positions, slice):
+            raise WrongTypeError(f"positions={positions!r} must be a slice, as in slice(10, 50).")
+        places = np.arange(min(len(held), DEFAULT_TOKENS))
+        if positions is not None:
+            bounds = (positions.start, positions.stop)
+            start, stop = (
+                b + held[-1] + 1 if checks.is_integer(b) and b < 0 else b for b in bounds
+            )
+            wanted = slice(start, stop, positions.step)
+            places = np.flatnonzero(checks.in_slice(held, wanted, "positions"))
+        if not 0 < len(places) <= MOST_TOKENS:
+            raise UsageError(
+                f"positions={positions!r} keeps {len(places):,} tokens, and a figure shows 1 to "
+                f"{MOST_TOKENS:,}. Request {request} has positions {held[0]} to {held[-1]}."
+            )
+        texts = display_texts(snapshot.vocabulary, snapshot.token_ids(request), repeat=True)
+        amount = count(len(held), "token")
+        if len(places) < len(held):
+            amount = f"{len(places)} of {amount}" + " (positions= shows others)" * (not positions)
+        return cls(
+            snapshot.take(span.start + places, np.array([request])),
+            request,
+            held[places],
+            [texts[position] for position in held[places]],
+            f"{canvas.short_model(snapshot)} · request {request}, {amount}",
+        )
+
+    def heatmap(
+        self, theme: Theme, title: str, note: str, layers: Any, cells: Any, **settings: Any
+    ) -> go.Figure:
+        """Layer by token. ``cells`` is each one's hover text."""
+        height = canvas.rows_height(len(layers))
+        figure = canvas.new_figure(theme, title, f"{self.caption} · {note}", height)
+        names = [
+            f"<b>{for_plotly(token_name(text))}</b> at position {position}"
+            for text, position in zip(self.texts, self.positions, strict=True)
+        ]
+        figure.add_heatmap(
+            x=np.arange(len(names)),
+            y=[int(layer) for layer in layers],
+            hovertext=[[f"{n}<br>{c}" for n, c in zip(names, line, strict=True)] for line in cells],
+            hovertemplate="%{hovertext}<extra>Layer %{y}</extra>",
+            **settings,
+        )
+        figure.update_yaxes(canvas.layer_axis(layers, height))
+        canvas.set_token_axis(figure, self.texts, self.positions)
+        return figure
+
+
+def routing_map(
+    snapshot: Snapshot,
+    request: int | None = None,
+    *,
+    positions: slice | None = None,
+    color: str = "expert",
+    theme: str | None = None,
+) -> go.Figure:
+    """Layer by token: each token's first-choice expert, with all of its experts on hover.
+
+    It shows the first 64 tokens of the first request unless told otherwise. ``color`` may also be
+    ``"weight"`` (of the first choice), ``"entropy"`` or ``"margin"``.
+
+    >>> trace.plot.routing_map(request=3, positions=slice(-40, None))  # doctest: +SKIP
+    """
+    require_site(snapshot, "expert_ids", "routing_map")
+    colours, layout = resolve_theme(theme), snapshot.layout
+    if checks.one_of("color", color, list(_COLOURINGS)) == "weight":
+        require_site(snapshot, "expert_weights", "color='weight'")
+    stretch = Stretch.of(snapshot, request, positions)
+    ids, weights = _routing(stretch.snapshot.rows)
+    ids, weights = ids.swapaxes(0, 1), None if weights is None else weights.swapaxes(0, 1)
+    cells = [
+        [
+            _listed(ids[layer, token], None if weights is None else weights[layer, token])
+            for token in range(ids.shape[1])
+        ]
+        for layer in range(len(ids))
+    ]
+    settings: dict[str, Any]
+    if color == "expert":
+        settings = {"z": ids[..., 0], "showscale": False, **_by_id(layout.experts, colours)}
+    else:
+        measure = getattr(Experts(stretch.snapshot), color, None)
+        values = measure().to_numpy().T if measure else np.asarray(weights)[..., 0]
+        cells = [
+            [f"{color} {value:.3g}<br>{cell}" for value, cell in zip(*line, strict=True)]
+            for line in zip(values, cells, strict=True)
+        ]
+        settings = {
+            "z": values.astype(np.float32),
+            "colorscale": canvas.evenly(colours.sequential),
+            "colorbar": canvas.colour_bar(color.title(), canvas.rows_height(len(ids))),
+        }
+    note = f"colour is {_COLOURINGS[color]}"
+    if ids.shape[1] <= _MOST_WRITTEN and len(ids) <= 48:
+        settings |= {"text": ids[..., 0], "texttemplate": "%{text}", "textfont": {"size": 9}}
+        note = "each cell names the first-choice expert" if color == "expert" else note
+    figure = stretch.heatmap(colours, "Routing map", note, layout.moe_layers, cells, **settings)
+    return figure.update_layout(margin_r=24) if color == "expert" else figure
+
+
+def token_path(
+    snapshot: Snapshot,
+    request: int | None = None,
+    position: int = -1,
+    *,
+    theme: str | None = None,
+) -> go.Figure:
+    """One token's experts in every layer, sized by weight, with a line through its first choices.
+
+    >>> trace.plot.token_path(request=0, position=5)  # doctest: +SKIP
+    """
+    require_site(snapshot, "expert_ids", "token_path")
+    colours, layout = resolve_theme(theme), snapshot.layout
+    request, span = _request(snapshot, request)
+    held = snapshot.rows["position"][span].to_numpy().tolist()
+    position = one_of("position", position, held, f"request {request}")
+    ids, weights = _routing(snapshot.rows.isel(token=span.start + held.index(position)))
+    before, own, _ = in_context(snapshot.vocabulary, snapshot.token_ids(request), position, 8)
+    subtitle = f"{canvas.short_model(snapshot)} · request {request}, position {position}"
+    subtitle += f", after “{for_plotly(before[-32:])}”" if before else ""
+    subtitle += "" if weights is None else " · area is weight"
+    height = canvas.rows_height(len(ids))
+    title = f"The path of “{for_plotly(token_name(own), 32)}” through the experts"
+    figure = canvas.new_figure(colours, title, subtitle, height)
+    shares = np.full(ids.shape, 0.4) if weights is None else weights / (np.nanmax(weights) or 1)
+    sizes = np.maximum(np.sqrt(np.nan_to_num(shares)) * min(height / len(ids) * 1.2, 22), 2)
+    layers = np.broadcast_to(np.array(layout.moe_layers)[:, None], ids.shape)
+    for name, slots, colour in (
+        ("first choice", slice(1), colours.series[1]),
+        ("other choices", slice(1, None), colours.series[0]),
+    )[: min(layout.top_k, 2)]:
+        figure.add_scatter(
+            x=ids[:, slots].ravel(),
+            y=layers[:, slots].ravel().tolist(),
+            customdata=None if weights is None else weights[:, slots].ravel(),
+            mode="lines+markers" if slots.stop else "markers",
+            name=name,
+            line={"color": canvas.faded(colour, 0.35), "width": 1.2},
+            marker={
+                "size": sizes[:, slots].ravel(),
+                "color": colour,
+                "opacity": 0.9,
+                "line_width": 0,
+            },
+            hovertemplate="<b>Layer %{y}, expert %{x}</b>"
+            + ("" if weights is None else "<br>weight %{customdata:.3f}")
+            + f"<extra>{name}</extra>",
+        )
+    return figure.update_layout(
+        showlegend=True,
+        xaxis=canvas.whole_axis(range(layout.experts), "Expert") | {"range": [-1, layout.experts]},
+        yaxis=canvas.layer_axis(layout.moe_layers, height) | {"showgrid": True},
+    )
+
+
+def token_norms(
+    snapshot: Snapshot,
+    request: int | None = None,
+    *,
+    positions: slice | None = None,
+    site: str = "resid_post",
+    theme: str | None = None,
+) -> go.Figure:
+    """Layer by token: the length of each vector, on a logarithmic scale.
+
+    >>> trace.plot.token_norms(request=0)  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "token_norms", layered=True)
+    colours, stretch = resolve_theme(theme), Stretch.of(snapshot, request, positions)
+    values = Activations(stretch.snapshot).norms(site).to_numpy().T
+    return stretch.heatmap(
+        colours,
+        f"Norm of {site}, token by token",
+        "logarithmic colours",
+        snapshot.layout.layers,
+        [[f"norm {value:.4g}" for value in line] for line in values],
+        **canvas.on_log_scale(values, colours, "Norm", canvas.rows_height(len(values))),
+    )
+
+
+def token_projection(
+    snapshot: Snapshot,
+    direction: Any,
+    request: int | None = None,
+    *,
+    positions: slice | None = None,
+    cosine: bool = True,
+    site: str = "resid_post",
+    theme: str | None = None,
+) -> go.Figure:
+    """Layer by token: each vector's cosine with a direction, or else its length along it.
+
+    >>> trace.plot.token_projection(code_less_prose, request=3)  # doctest: +SKIP
+    """
+    require_site(snapshot, site, "token_projection", layered=True)
+    colours, stretch = resolve_theme(theme), Stretch.of(snapshot, request, positions)
+    found = Activations(stretch.snapshot).project(direction, site=site, cosine=cosine)
+    found = found if "layer" in found.dims else found.expand_dims("layer")
+    values = found.transpose("layer", "token").to_numpy()
+    name = "Cosine" if cosine else "Projection"
+    return stretch.heatmap(
+        colours,
+        f"{name} of {site} {'with' if cosine else 'on'} a direction",
+        "orange points along it",
+        found["layer"].to_numpy(),
+        [[f"{name.lower()} {value:.3g}" for value in line] for line in values],
+        z=values.astype(np.float32),
+        **canvas.around_zero(values, colours, name, canvas.rows_height(len(values))),
+    )
+
+
+def _request(snapshot: Snapshot, request: int | None) -> tuple[int, slice]:
+    table = snapshot.requests
+    held = table.index[table["rows"] > 0].tolist()
+    request = (
+        held[0] if request is None else one_of("request", request, held, "this trace, with rows,")
+    )
+    return request, snapshot.row_span(request)
+
+
+def _routing(rows: xr.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
+    weights = rows["expert_weights"].to_numpy() if "expert_weights" in rows else None
+    return rows["expert_ids"].to_numpy(), weights
+
+
+def _listed(ids: np.ndarray, weights: np.ndarray | None) -> str:
+    listed = "experts " + ", ".join(map(str, ids.tolist()))
+    if weights is None:
+        return listed
+    return (
+        listed + "<br>weights " + " ".join(f"{w:.2f}".removeprefix("0") for w in weights.tolist())
+    )
+
+
+def _by_id(experts: int, theme: Theme) -> dict[str, Any]:
+    """A flat colour for each id. Ids have no order, so neighbours get unlike colours."""
+    palette = theme.ids
+    stops = [
+        ((expert + side) / experts, palette[expert % len(palette)])
+        for expert in range(experts)
+        for side in (0, 1)
+    ]
+    return {"zmin": -0.5, "zmax": experts - 0.5, "colorscale": stops, "xgap": 1, "ygap": 1}

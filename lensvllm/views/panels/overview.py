@@ -1,0 +1,79 @@
+"""The heatmap from which everything else is reached."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lensvllm.views import drawing
+from lensvllm.views.drawing import element, label
+from lensvllm.views.lenses import ExpertLens
+from lensvllm.views.markup import count, percent
+from lensvllm.views.panels.parts import GREEN, SIGNED, Grid, chart, faint, head, packed
+from lensvllm.views.scene import Scene
+from lensvllm.views.theme import chance_ceiling
+
+_WIDTH = 640
+
+
+def heatmap(scene: Scene) -> str:
+    """Layer by expert, or by channel. A click chooses a cell."""
+    if not scene.size:
+        return head("No token passes these filters") + faint("Set one of them back to all.")
+    lens = scene.lens
+    grid = Grid(lens, 36, 4, _WIDTH - 116, min(max(len(lens.layers) * 12, 84), 300))
+    return _experts(scene, lens, grid) if isinstance(lens, ExpertLens) else _values(scene, grid)
+
+
+def _experts(scene: Scene, lens: ExpertLens, grid: Grid) -> str:
+    shares = lens.counts(scene.focus.filters, scene.focus.request) / scene.size
+    top = max(chance_ceiling(shares, lens.chance), lens.chance + 1e-9)
+
+    def shade(values: np.ndarray) -> np.ndarray:
+        return drawing.paint(np.interp(values, [0, lens.chance, top], [0, 0.5, 1]), SIGNED)
+
+    ticks = {0: "0%", 1: percent(top), lens.chance / top: f"{percent(lens.chance)} chance"}
+    body = (
+        grid.axes("Expert")
+        + drawing.picture(shade(shares), grid.left, grid.top, grid.width, grid.height)
+        + _key(grid, shade(np.linspace(top, 0, 64)[:, None]), ticks)
+        + grid.marker(*scene.cell)
+        + grid.area(chance=lens.chance, **packed(shares))
+    )
+    note = "share of the tokens that visit each expert · click a cell"
+    return head("Expert utilization", note) + chart(
+        body, _WIDTH, grid.height + 38, "Heatmap of expert utilization"
+    )
+
+
+def _values(scene: Scene, grid: Grid) -> str:
+    values = scene.sample.values[:, scene.mask[scene.sample.rows]]
+    known = np.isfinite(values)
+    means = np.where(known, values, 0).sum(1) / np.maximum(known.sum(1), 1)
+    reach = float(np.quantile(np.abs(means[:, 1:]), 0.98)) or 1
+    colours = drawing.paint(0.5 + means / (2 * reach), SIGNED)
+    norms = means[:, 0] / (means[:, 0].max() or 1)
+    colours[:, 0] = drawing.paint(norms, [(0, (*GREEN, 40)), (1, (*GREEN, 255))])
+    means[:, 0] = 0
+    noun = scene.lens.noun
+    ticks = {0: f"{-reach:.2g} RMS", 0.5: "0", 1: f"+{reach:.2g} RMS"}
+    body = (
+        grid.axes(f"The largest {noun}s", name_every_column=True)
+        + drawing.picture(colours, grid.left, grid.top, grid.width, grid.height)
+        + _key(grid, drawing.paint(np.linspace(1, 0, 64)[:, None], SIGNED), ticks)
+        + grid.marker(*scene.cell)
+        + grid.area(unit="times the token's RMS", **packed(means))
+    )
+    sampled = "a sample of " if len(scene.rows) < scene.size else ""
+    note = f"mean over {sampled}{count(len(scene.rows), 'token')} · click a cell"
+    return head(f"Largest {noun}s of {scene.lens.name}", note) + chart(
+        body, _WIDTH, grid.height + 54, f"Heatmap of {scene.lens.name}"
+    )
+
+
+def _key(grid: Grid, ramp: np.ndarray, ticks: dict[float, str]) -> str:
+    left, top, height = grid.left + grid.width + 8, grid.top + 4, min(grid.height - 8, 150)
+    names = "".join(
+        label(left + 12, top + height * (1 - share), text, "start", font_size=10)
+        for share, text in ticks.items()
+    )
+    return drawing.picture(ramp, left, top, 8, height) + element("g", names, opacity="0.68")

@@ -1,0 +1,212 @@
+"""``trace.report``: one page that needs no kernel, no network and no other file."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from lensvllm import __version__
+from lensvllm.analysis.groups import By
+from lensvllm.errors import LensWarning, StorePermissionError, UsageError, WrongTypeError
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views import page, summary
+from lensvllm.views.drawing import element
+from lensvllm.views.figures.activations import MOST_COLOURS
+from lensvllm.views.figures.groups import require_few
+from lensvllm.views.lenses import ExpertLens, strengths
+from lensvllm.views.markup import count, for_html
+from lensvllm.views.panels import overview, parts, text
+from lensvllm.views.plots import Plots
+from lensvllm.views.scene import Scene
+from lensvllm.views.still import to_svg
+from lensvllm.views.theme import resolve_theme
+
+_MOST_PASSAGES = 36
+_MOST_CARRIED = 250_000
+_ACTIVATION_BYTES = 1 << 29
+_ACTIVATION_ROWS = 1 << 14
+# The browser itself then refuses any request that a figure or a prompt might cause.
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
+)
+
+
+def write_report(
+    snapshot: Snapshot,
+    path: str | os.PathLike[str],
+    *,
+    by: By = None,
+    title: str | None = None,
+    theme: str = "light",
+    interactive: bool = True,
+) -> Path:
+    """Write a page of the summary, a small explorer and the figures, and return its path.
+
+    ``by`` defaults to the first label with 2 to 7 values. ``interactive=False`` draws the figures
+    as stills, which saves the 5 MB of plotly. The page holds a sample of the prompts and outputs.
+
+    >>> trace.report("run.html", by="domain", theme="dark")  # doctest: +SKIP
+    """
+    target, colours = _target(path), resolve_theme(theme)
+    require_few(snapshot, by, MOST_COLOURS)
+    scene = Scene.open(snapshot)
+    if by is None:
+        few = [f.name for f in scene.corpus.fields.values() if 2 <= len(f.values) <= MOST_COLOURS]
+        by = next((name for name in few if name in snapshot.labels), None)
+    heading = for_html(summary.model_name(snapshot) if title is None else title)
+    body = [
+        f"<h1>{heading}</h1><p>{summary.size(snapshot)} · made with lensvllm {__version__}</p>",
+        summary.html(snapshot, in_notebook=False),
+        _explorer(scene),
+    ]
+    for name, note, figures in _sections(scene, by, theme):
+        drawn = "".join(_figure(figure, interactive) for figure in figures)
+        body.append(f'<h2>{name}</h2><p>{note}</p><div class="figures">{drawn}</div>')
+    palette = (
+        f":root {{ color-scheme: {'dark' if theme == 'dark' else 'light'}; "
+        f"--jp-layout-color0: {colours.paper}; --jp-content-font-color1: {colours.ink} }}"
+    )
+    document = (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        f'<meta name="viewport" content="width=device-width"><title>{heading}</title>'
+        f"<style>{palette}{page.asset('panels.css')}{page.asset('report.css')}</style>"
+        + (f"<script>{get_plotlyjs()}</script>" if interactive else "")
+        + f"</head><body>{''.join(body)}</body></html>\n"
+    )
+    _write(target, document)
+    return target
+
+
+def _sections(scene: Scene, by: By, theme: str) -> Iterator[tuple[str, str, list[go.Figure]]]:
+    corpus, snapshot = scene.corpus, scene.corpus.snapshot
+    layout = snapshot.layout
+    if "expert_ids" in layout.sites:
+        plot = Plots(snapshot)
+        figures = [plot.expert_utilization(by, theme=theme)] if by else []
+        figures += [plot.load(theme=theme), plot.routing_map(theme=theme)]
+        if layout.top_k > 1:
+            figures.append(plot.coactivation(scene.cell[0], theme=theme))
+        yield "Routing", for_html(summary.facts(snapshot)["routing"].capitalize()), figures
+    if "resid_post" in layout.sites:
+        budget = min(_ACTIVATION_BYTES // layout.site_bytes("resid_post"), _ACTIVATION_ROWS)
+        rows = corpus.sample(corpus.mask({}), budget)
+        note = f"From {'a sample of ' * (len(rows) < corpus.size)}{count(len(rows), 'token')}."
+        plot = _plots_of(scene, rows)
+        figures = [plot.outlier_channels(theme=theme)]
+        if len(layout.layers) > 1:
+            figures = [plot.norms(theme=theme), *figures, plot.layer_similarity(theme=theme)]
+        try:
+            # First tokens are so large that the components would describe only them.
+            later = _plots_of(scene, rows[corpus.positions[rows] > 0])
+            with warnings.catch_warnings(action="ignore", category=LensWarning):
+                figures.append(later.pca(by=by, normalize=True, theme=theme))
+            note += " The principal components leave out each request's first token."
+        except UsageError as error:
+            note += f" No principal components: {for_html(error)}"
+        yield "Activations", note, figures
+
+
+def _plots_of(scene: Scene, rows: np.ndarray) -> Plots:
+    requests = np.unique(scene.corpus.owners[scene.corpus.passage_of(rows)])
+    return Plots(scene.corpus.snapshot.take(rows, requests))
+
+
+def _explorer(scene: Scene) -> str:
+    corpus, lens = scene.corpus, scene.lens
+    routed = isinstance(lens, ExpertLens)
+    slots = corpus.snapshot.layout.top_k if routed else len(lens.columns)
+    budget = min(_MOST_CARRIED // (len(lens.layers) * slots), 3000)
+    numbers = np.unique(corpus.passage_of(corpus.sample(scene.mask, budget)))
+    numbers = numbers[np.unique(np.linspace(0, len(numbers) - 1, _MOST_PASSAGES).astype(int))]
+    sample = lens.read(corpus.rows_of(numbers))
+    if sample.columns is None:
+        cells = [[lens.shade(sample, layer, c) for c in lens.columns] for layer in lens.layers]
+        shades = np.array(cells).swapaxes(1, 2)
+    else:
+        shades = strengths(sample.values)
+    data = {
+        "layers": lens.layers,
+        "columns": lens.columns,
+        "slots": slots,
+        "noun": lens.noun,
+        "weighted": isinstance(lens, ExpertLens) and lens.has_weights,
+        "strengths": _encoded((shades * 127).round(), "i1"),
+        "values": parts.packed(sample.values if routed else np.zeros(1)),
+        "ids": None if sample.columns is None else _encoded(sample.columns, "<u2"),
+        "warm": parts.WARM,
+        "cool": parts.COOL,
+        "opacity": parts.OPACITY,
+    }
+    shown = f"{len(numbers):,} of {count(len(corpus.owners), 'passage')}"
+    panels = {
+        "heatmap": overview.heatmap(scene),
+        "text": parts.head(f"{parts.cell_name(lens, *scene.cell)} in the text", shown)
+        + text.passages(scene, numbers.tolist(), linked=False)
+        + text.key(scene),
+    }
+    advice = "Click a cell to colour the text by it."
+    advice += " Click a token to see its experts as dots on the heatmap." * routed
+    return (
+        f"<h2>Explore</h2><p>{advice}</p>{page.frame(list(panels), panels)}"
+        + element("script", _inert(json.dumps(data)), id="lens-data", type="application/json")
+        + f"<script>{page.asset('pointer.js')}{page.asset('report.js')}</script>"
+    )
+
+
+def _figure(figure: go.Figure, interactive: bool) -> str:
+    width = figure.layout.width
+    if interactive:
+        call = (
+            "Plotly.newPlot(document.currentScript.previousElementSibling, "
+            f"{{...{_inert(figure.to_json())}, config: {{responsive: true, displaylogo: false}}}})"
+        )
+        body = f'<div style="height:{figure.layout.height}px"></div><script>{call}</script>'
+    else:
+        body = to_svg(figure)
+    return element("figure", body, class_="narrow" if width else None)
+
+
+def _inert(json_text: str) -> str:
+    """JSON that cannot end its script element, or open a comment in it."""
+    return json_text.replace("<", "\\u003c")
+
+
+def _encoded(values: np.ndarray, dtype: str) -> str:
+    return base64.b64encode(values.astype(dtype).tobytes()).decode()
+
+
+def _target(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise WrongTypeError(f"path={path!r} must be a file's path, such as 'run.html'.")
+    target = Path(path).expanduser()
+    if "://" in str(path) or target.suffix.lower() not in (".html", ".htm") or target.is_dir():
+        raise UsageError(
+            f"Cannot write a report to {str(path)!r}: it must be a local file whose name ends in "
+            ".html, such as 'run.html'."
+        )
+    return target
+
+
+def _write(target: Path, document: str) -> None:
+    unfinished = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            unfinished.write_text(document, "utf-8")
+            unfinished.replace(target)
+        finally:
+            unfinished.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorePermissionError(
+            f"Cannot write the report to {target} ({error.strerror}). Choose another place."
+        ) from error

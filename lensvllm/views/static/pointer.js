@@ -1,0 +1,82 @@
+// Turns clicks, keys and hovering on panels into changes of focus. The panels come as markup.
+
+const grids = new WeakMap();
+
+function gridOf(area) {
+  if (!grids.has(area)) {
+    const grid = JSON.parse(area.dataset.grid);
+    if (grid.values) grid.values = new Uint16Array(bytesOf(grid.values).buffer);
+    grids.set(area, grid);
+  }
+  return grids.get(area);
+}
+
+function bytesOf(base64) {
+  return Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
+}
+
+function cellAt(area, event) {
+  const grid = gridOf(area);
+  const box = area.getBoundingClientRect();
+  const place = (offset, length, items) =>
+    Math.min(Math.max(Math.floor((offset / length) * items.length), 0), items.length - 1);
+  const row = place(event.clientY - box.top, box.height, grid.layers);
+  return { grid, row, place: place(event.clientX - box.left, box.width, grid.columns) };
+}
+
+function describe({ grid, row, place }) {
+  const column = grid.columns[place];
+  const name = `Layer ${grid.layers[row]}, ${column < 0 ? "norm" : `${grid.noun} ${column}`}`;
+  const code = grid.values?.[row * grid.columns.length + place];
+  if (code === undefined || column < 0) return name;
+  const value = grid.low + code * grid.step;
+  if (!grid.chance) return `${name}\nmean ${value.toFixed(2)} ${grid.unit}`;
+  const times = (value / grid.chance).toFixed(2);
+  return `${name}\n${(value * 100).toFixed(1)}% of the tokens, ${times} times chance`;
+}
+
+function tokenAt(span) {
+  const request = Number(span.closest("[data-request]").dataset.request);
+  return { token: [request, Number(span.dataset.position)] };
+}
+
+function listen(root, send) {
+  const tip = root.appendChild(document.createElement("div"));
+  tip.className = "lens-tip";
+  root.tabIndex = 0;
+
+  root.addEventListener("click", (event) => {
+    const target = event.target.closest("[data-set], [data-position], [data-grid]");
+    if (!target || target.disabled) return;
+    root.focus({ preventScroll: true });
+    if (target.dataset.set) return send(JSON.parse(target.dataset.set));
+    if (target.dataset.position) return send(tokenAt(target));
+    const { grid, row, place } = cellAt(target, event);
+    send({ lens: grid.lens, layer: grid.layers[row], column: grid.columns[place] });
+  });
+
+  root.addEventListener("change", ({ target }) => {
+    if (target.matches("select")) send(JSON.parse(target.value));
+    else send({ request: target.value === "" ? null : Number(target.value) });
+  });
+
+  root.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!step || event.target !== root) return;
+    const spans = [...root.querySelectorAll("[data-position]")];
+    const next = spans[spans.indexOf(root.querySelector(".lens-chosen")) + step];
+    if (next) send(tokenAt(next));
+    event.preventDefault();
+    event.stopPropagation();
+  });
+
+  root.addEventListener("mousemove", (event) => {
+    const target = event.target.closest("[data-tip], [data-grid]");
+    tip.textContent = !target ? "" : (target.dataset.tip ?? describe(cellAt(target, event)));
+    const box = root.getBoundingClientRect();
+    const left = Math.min(event.clientX - box.left + 12, box.width - tip.offsetWidth);
+    tip.style.left = `${Math.max(left, 0)}px`;
+    tip.style.top = `${Math.max(event.clientY - box.top - tip.offsetHeight - 10, 0)}px`;
+  });
+  root.addEventListener("mouseleave", () => (tip.textContent = ""));
+}
