@@ -15,25 +15,29 @@ def register() -> None:
     try:
         from vllm.v1.worker.worker_base import WorkerBase
 
-        setattr(WorkerBase, METHOD, _call)
+        setattr(WorkerBase, METHOD, call)
         # The core loads plugins from its own constructor, so where there is one it is imported.
         core = getattr(sys.modules.get("vllm.v1.engine.core"), "EngineCore", None)
         if core is not None:
-            setattr(core, METHOD, _call)
+            setattr(core, METHOD, call)
     except Exception:
         # vLLM does not guard its plugins, and an engine must start whatever happens here.
         logging.getLogger(__name__).debug("lensvllm cannot attach to this vLLM", exc_info=True)
 
 
-def _call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
     # An exception would leave the other ranks' replies unread, so errors travel as values.
     try:
         from lensvllm.engine.operations import perform
 
         return {"value": perform(owner, operation, arguments)}
     except Exception as error:
-        return {
-            "error": str(error),
-            "kind": type(error).__name__,
-            "traceback": traceback.format_exc(),
-        }
+        return as_value(error)
+
+
+def as_value(error: Exception) -> dict[str, str]:
+    return {
+        "error": str(error),
+        "kind": type(error).__name__,
+        "traceback": "".join(traceback.format_exception(error)),
+    }

@@ -58,7 +58,7 @@ class Request:
             "finish_reason": self.finish_reason,
             "rows": count,
             "lora": self.lora,
-            "settings": json.dumps(self.settings),
+            "settings": json.dumps(self.settings, default=repr, skipkeys=True),
         }
         for name, unset in _SETTINGS.items():
             line[name] = unset if self.settings.get(name) is None else self.settings[name]

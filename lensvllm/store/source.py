@@ -34,6 +34,9 @@ class Source:
     def open(cls, location: Location) -> Source:
         return cls(StoredArrays(location, Manifest.read(location)))
 
+    def show(self, stored: StoredArrays) -> None:
+        self._snapshot = Snapshot(stored)
+
     def snapshot(self) -> Snapshot:
         return self._snapshot
 

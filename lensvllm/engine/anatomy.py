@@ -1,0 +1,85 @@
+"""Finding a model's decoder layers and MoE routers from its structure."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lensvllm.errors import UnsupportedError
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One of vLLM's fused MoE layers."""
+
+    runner: Any
+    block: nn.Module
+    """The module around the runner, which may hold the gate."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    model: nn.Module
+    layer_count: int
+    hidden: int
+    layers: dict[int, nn.Module]
+    """The layers that this pipeline stage holds, by their number in the whole model."""
+    experts: dict[int, list[Experts]]
+
+    @classmethod
+    def of(cls, worker: Any) -> Anatomy:
+        from vllm.model_executor.models.utils import PPMissingLayer
+
+        model, config = worker.get_model(), worker.vllm_config
+        count = config.model_config.get_total_num_hidden_layers()
+        # Attention, Mamba and MoE layers register here; a vision tower's layers do not.
+        registered = set(map(id, config.compilation_config.static_forward_context.values()))
+        stacks = [
+            stack
+            for stack in model.modules()
+            if isinstance(stack, nn.ModuleList | nn.Sequential)
+            and len(stack) == count
+            and any(id(module) in registered for module in stack.modules())
+        ]
+        if len(stacks) != 1:
+            raise UnsupportedError(
+                f"lensvllm cannot tell which modules are the decoder layers of "
+                f"{type(model).__name__}: it has {len(stacks)} lists of {count} layers with "
+                "attention, not one. Try LLM(..., model_impl='transformers')."
+            )
+        layers = {i: m for i, m in enumerate(stacks[0]) if not isinstance(m, PPMissingLayer)}
+        experts = {i: found for i, layer in layers.items() if (found := _experts_in(layer))}
+        return cls(model, count, config.model_config.get_hidden_size(), layers, experts)
+
+
+def is_norm(module: nn.Module) -> bool:
+    is_named_so = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
+    return is_named_so and all(weight.ndim <= 1 for weight in module.parameters())
+
+
+def as_items(output: Any) -> tuple[Any, ...]:
+    return tuple(output) if isinstance(output, tuple | list) else (output,)
+
+
+def as_rows(value: Any, rows: int, width: int) -> torch.Tensor | None:
+    """``value`` as a (rows, width) tensor, if it is one. Transformers adds a batch of 1."""
+    if not isinstance(value, torch.Tensor):
+        return None
+    if value.shape == (rows, width):
+        return value
+    return value[0] if value.shape == (1, rows, width) else None
+
+
+def _experts_in(layer: nn.Module) -> list[Experts]:
+    found = {}
+    for name, module in layer.named_modules():
+        router = getattr(module, "router", None)
+        if hasattr(router, "_compute_routing"):
+            block = layer.get_submodule(name.rpartition(".")[0])
+            # A LoRA wrapper shows its runner's router too, and comes first.
+            outer = found.get(id(router))
+            found[id(router)] = Experts(module, outer.block if outer else block)
+    return list(found.values())

@@ -1,0 +1,143 @@
+"""What the plugin's one method can be asked to do, in a worker or in the engine core.
+
+The method exists in every vLLM process, servers included. So operations take and return plain
+data, never a path or code, and see only requests that carry the caller's own mark.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import lensvllm
+from lensvllm.engine.plugin import METHOD
+from lensvllm.engine.probe import Probe
+from lensvllm.engine.recorder import Recorder
+from lensvllm.engine.stage import StagePlan
+from lensvllm.engine.steps import StepWatcher
+
+PIECE_BYTES = 16 << 20
+_STATE = "_lensvllm_state"
+
+
+@dataclass
+class _State:
+    owner: Any
+    changes: ExitStack = field(default_factory=ExitStack)
+    """Everything that was changed on vLLM's objects."""
+    spool: ExitStack = field(default_factory=ExitStack)
+    probe: Probe | None = None
+    watcher: StepWatcher | None = None
+
+    @property
+    def recorder(self) -> Recorder | None:
+        return self.watcher if isinstance(self.watcher, Recorder) else None
+
+
+def perform(owner: Any, operation: str, arguments: dict[str, Any]) -> Any:
+    if _STATE not in vars(owner):
+        setattr(owner, _STATE, _State(owner))
+    return _OPERATIONS[operation](getattr(owner, _STATE), **arguments)
+
+
+def _version(state: _State) -> str:
+    return lensvllm.__version__
+
+
+def _roll_call(state: _State) -> list[str | None]:
+    """In the core: each worker's version of lensvllm, or ``None`` where it has none."""
+    executor = state.owner.model_executor
+    # Asked together, a rank that lacks the method would leave later ranks' replies unread.
+    ranks = range(len(getattr(executor, "response_mqs", ())))
+    versions: list[str | None] = []
+    for options in [{"unique_reply_rank": rank} for rank in ranks] or [{}]:
+        try:
+            reply = executor.collective_rpc(METHOD, args=("version", {}), **options)
+            versions += [r.get("value") for r in (reply if isinstance(reply, list) else [reply])]
+        except Exception:
+            versions.append(None)
+    return versions
+
+
+def _shield(state: _State, client: int) -> None:
+    """Jupyter and terminals interrupt the whole process group, and vLLM would shut down."""
+    if os.getpid() != client and threading.current_thread() is threading.main_thread():
+        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        state.changes.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
+
+
+def _start_probe(state: _State, mark: str) -> None:
+    _discard(state)
+    state.watcher = state.probe = Probe(state.owner, mark)
+    state.watcher.install(state.changes)
+
+
+def _findings(state: _State) -> dict[str, Any] | None:
+    from vllm.distributed import get_pp_group
+
+    probe = state.probe
+    if probe is None or not probe.done or probe.anatomy.model is not state.owner.get_model():
+        return None
+    place = {"rank": state.owner.rank, "stage": get_pp_group().rank_in_group}
+    return {**probe.findings(), **place, "device": str(probe.runner.runner.device)}
+
+
+def _start(state: _State, mark: str, tokens: str, stages: list[dict[str, Any]]) -> Any:
+    _discard(state)
+    assert state.probe is not None
+    worker = state.owner
+    plan = next((StagePlan.from_dict(s) for s in stages if s["rank"] == worker.rank), None)
+    if plan is None:
+        state.watcher = StepWatcher(worker, mark, tokens)
+    else:
+        state.watcher = Recorder(worker, mark, tokens, plan, state.probe, state.spool)
+    state.watcher.install(state.changes)
+    return state.recorder and state.recorder.address()
+
+
+def _sync(state: _State, release: list[list[int]]) -> dict[str, Any]:
+    """Spool every step so far, drop segments that the client is done with, and report."""
+    extent = None
+    if recorder := state.recorder:
+        recorder.drain()
+        recorder.spool.release(dict(release).get(state.owner.rank, 0))  # type: ignore[arg-type]
+        extent = recorder.spool.extent()
+    return {"fault": state.watcher and state.watcher.fault, "extent": extent}
+
+
+def _read(state: _State, rank: int, segment: int, part: str, offset: int, size: int) -> Any:
+    if state.recorder is None or rank != state.owner.rank:
+        return None
+    return state.recorder.spool.read(segment, part, offset, max(0, min(size, PIECE_BYTES)))
+
+
+def _stop(state: _State) -> None:
+    state.changes.close()
+
+
+def _discard(state: _State) -> None:
+    state.watcher = None
+    with state.spool:
+        _stop(state)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    function.__name__.lstrip("_"): function
+    for function in (
+        _version,
+        _roll_call,
+        _shield,
+        _start_probe,
+        _findings,
+        _start,
+        _sync,
+        _read,
+        _stop,
+        _discard,
+    )
+}

@@ -1,0 +1,57 @@
+"""What a store records of the engine, so that a run can be repeated."""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+from lensvllm.engine.client import Client
+from lensvllm.engine.facts import ModelFacts
+
+_LIBRARIES = ("lensvllm", "vllm", "torch", "transformers", "zarr")
+_NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
+
+
+def model_provenance(client: Client) -> dict[str, Any]:
+    """What must stay the same for all rows of a store."""
+    model = client.config.model_config
+    config = {k: v for k, v in model.hf_config.to_dict().items() if k not in _NOT_OF_THE_MODEL}
+    return {
+        "model": client.model,
+        "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        # Infinities are not JSON, and a store must open anywhere.
+        "config": json.loads(json.dumps(config, default=str), parse_constant=str),
+        "interventions": [],
+    }
+
+
+def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
+    """What may differ between the captures that went into a store."""
+    config, worker = client.config, facts.workers[0]
+    parallel, speculation = config.parallel_config, config.speculative_config
+    versions = {n: str(sys.modules[n].__version__) for n in _LIBRARIES if n in sys.modules}
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": {**versions, "python": platform.python_version()},
+        "parallel": {
+            "tensor": parallel.tensor_parallel_size,
+            "pipeline": parallel.pipeline_parallel_size,
+            "expert": bool(parallel.enable_expert_parallel),
+        },
+        "engine": {
+            "runner": worker["runner"],
+            "model_class": worker["model_class"],
+            "device": worker["device"].split(":")[0],
+            "enforce_eager": bool(config.model_config.enforce_eager),
+            "seed": config.model_config.seed,
+            "max_model_len": config.model_config.max_model_len,
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "kv_cache_dtype": str(config.cache_config.cache_dtype),
+            "speculation": speculation and str(speculation.method),
+        },
+    }

@@ -1,0 +1,105 @@
+"""``describe``: what can be recorded from an engine, and what it would take."""
+
+from __future__ import annotations
+
+import html
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from lensvllm.disk import format_bytes
+from lensvllm.engine.client import Client
+from lensvllm.engine.facts import ModelFacts
+from lensvllm.engine.provenance import model_provenance, run_provenance
+from lensvllm.engine.survey import survey
+from lensvllm.errors import UsageError
+from lensvllm.plan.layers import format_layers
+from lensvllm.plan.sites import SITES
+from lensvllm.recording.planning import plan_layout
+
+
+@dataclass(frozen=True, repr=False)
+class Description:
+    """What ``describe`` returns. It prints as three tables."""
+
+    summary: pd.Series
+    """The model, its layers, experts and routing rule, the engine, and the bytes a token."""
+    sites: pd.DataFrame
+    """For each site: ``available``, ``bytes_per_token`` over all layers, and ``why_not``."""
+    workers: pd.DataFrame
+    """For each rank: its pipeline stage, device and layers."""
+
+    def __repr__(self) -> str:
+        width = max(map(len, self.summary.index))
+        summary = "\n".join(f"{name:{width}}  {value}" for name, value in self.summary.items())
+        with pd.option_context("display.max_colwidth", None):
+            return "\n\n".join([summary, self.sites.to_string(), self.workers.to_string()])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(str(value))}</td></tr>"
+            for name, value in self.summary.items()
+        )
+        with pd.option_context("display.max_colwidth", None):
+            tables = f"<table>{rows}</table>{self.sites.to_html()}{self.workers.to_html()}"
+        return f"<div class='tex2jax_ignore mathjax_ignore'>{tables}</div>"
+
+
+def describe(llm: Any) -> Description:
+    """An engine's layers, experts, routing rule and workers, and the sites that it offers.
+
+    The first call on an engine runs one short request, to learn the model numerically.
+
+    >>> describe(llm).sites.loc["resid_post", "bytes_per_token"]  # doctest: +SKIP
+    98304
+    """
+    client = Client(llm)
+    facts = survey(client)
+    sites = pd.DataFrame([_site(facts, site) for site in SITES]).set_index("site")
+    workers = pd.DataFrame(
+        {
+            "rank": worker["rank"],
+            "stage": worker["stage"],
+            "device": worker["device"],
+            "layers": format_layers([layer["number"] for layer in worker["stream"]["layers"]]),
+        }
+        for worker in facts.workers
+    ).set_index("rank")
+    return Description(_summary(client, facts), sites, workers)
+
+
+def _site(facts: ModelFacts, site: str) -> dict[str, Any]:
+    try:
+        size, why_not = plan_layout(facts, (site,)).bytes_per_token, ""
+    except UsageError as error:
+        size, why_not = 0, facts.problem(site) or str(error)
+    return {"site": site, "available": not why_not, "bytes_per_token": size, "why_not": why_not}
+
+
+def _summary(client: Client, facts: ModelFacts) -> pd.Series:
+    model, run = model_provenance(client), run_provenance(client, facts)
+    parallel, rules = run["parallel"], defaultdict(list)
+    for layer, rule in sorted(facts.rules.items()):
+        rules[str(rule)].append(layer)
+    try:
+        size = f"{format_bytes(plan_layout(facts, None).bytes_per_token)} with the default sites"
+    except UsageError:
+        size = "the default sites are not all available"
+    lines = {
+        "model": f"{facts.model} ({run['engine']['model_class']})",
+        "dtype": ", ".join(filter(None, (model["dtype"], model["quantization"]))),
+        "layers": f"{facts.layer_count}, of width {facts.hidden}",
+        "MoE layers": format_layers(sorted(facts.rules)),
+        "experts": ", ".join(sorted({str(rule.experts) for rule in facts.rules.values()})),
+        "routing": "; ".join(
+            rule if len(rules) == 1 else f"layers {format_layers(layers)}: {rule}"
+            for rule, layers in rules.items()
+        ),
+        "engine": f"vLLM {run['versions']['vllm']}, model runner {run['engine']['runner']}",
+        "workers": f"{len(facts.workers)}: tensor parallel {parallel['tensor']}, pipeline "
+        f"parallel {parallel['pipeline']}{', expert parallel' if parallel['expert'] else ''}",
+        "bytes a token": size,
+    }
+    return pd.Series({name: value for name, value in lines.items() if value})

@@ -1,0 +1,208 @@
+"""One capture from entry to exit: it joins the engine's watch, the spools and the store."""
+
+from __future__ import annotations
+
+import secrets
+import time
+import warnings
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing
+from typing import Any
+
+from lensvllm.disk import SCRATCH_VARIABLE, format_bytes
+from lensvllm.engine.client import Client
+from lensvllm.engine.facts import ModelFacts
+from lensvllm.engine.interrupts import deferred_interrupt
+from lensvllm.engine.provenance import model_provenance, run_provenance
+from lensvllm.engine.spools import Spools
+from lensvllm.engine.tokenizer import engine_vocabulary
+from lensvllm.engine.watch import Watch
+from lensvllm.errors import DiskFullError, LensError, LensWarning
+from lensvllm.plan.layout import Layout
+from lensvllm.progress import progress_bar
+from lensvllm.recording.assembly import Assembler
+from lensvllm.recording.index import SpoolIndex
+from lensvllm.recording.scribe import Scribe
+from lensvllm.store.header import Header
+from lensvllm.store.location import Location
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.store.source import LabelEdits, Source, apply_edits
+from lensvllm.store.writer import Writer
+
+SYNC_SECONDS = 1.0
+"""How often a busy engine is asked to settle its spool, which stalls it for a moment."""
+
+_WHY_NO_ROWS = {
+    "generated": "a request has such rows only if it generates two tokens or more, since the "
+    "last one is never fed back. Raise max_tokens, or use tokens='sampling'",
+    "sampling": "no token was sampled. Use tokens='last'",
+}
+
+
+class LiveSource(Source):
+    """A trace's source that follows a running capture, and outlives it without the engine."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.writer.committed())
+        self.session: Session | None = session
+
+    def snapshot(self) -> Snapshot:
+        if self.session is not None and self.session.has_news():
+            self.show(self.session.flush())
+        return self._snapshot
+
+    def write_labels(self, edits: LabelEdits) -> None:
+        if self.session is None:
+            super().write_labels(edits)
+        else:
+            self.session.write_labels(edits)
+            self.show(self.session.flush())
+
+
+class Session:
+    def __init__(
+        self,
+        client: Client,
+        facts: ModelFacts,
+        layout: Layout,
+        location: Location,
+        mode: str,
+        progress: bool,
+    ) -> None:
+        run, mark = run_provenance(client, facts), secrets.token_hex(8)
+        provenance = model_provenance(client) | {key: run[key] for key in ("versions", "parallel")}
+        rules = {layer: facts.rules[layer] for layer in layout.moe_layers}
+        self._header = header = Header(layout, provenance, engine_vocabulary(client.engine), rules)
+        self._progress = progress
+        self._failure: LensError | None = None
+        self._reported: LensError | None = None
+        self._synced = time.monotonic()
+        self._unread = False
+        self.watch = Watch(client, mark, header.vocabulary)
+        with deferred_interrupt(), ExitStack() as files, ExitStack() as changes:
+            plans = facts.stage_plans(layout)
+            self._spools = Spools(client, mark, layout.tokens, plans, changes, files)
+            self.writer = files.enter_context(closing(Writer(location, header, mode, run)))
+            indexes = [
+                SpoolIndex(reader, plan.fields)
+                for reader, plan in zip(self._spools.readers, plans, strict=True)
+            ]
+            assembler = Assembler(layout, indexes, facts.stream_scale)
+            self.source = LiveSource(self)
+            self._scribe = Scribe(self.writer, header, assembler, self.watch.live)
+            files.callback(self._scribe.close)
+            self.watch.next_prompt = self.writer.next_prompt
+            self.watch.install(changes, self._raise_failure, self._after_step)
+            self._changes, self._files = changes.pop_all(), files.pop_all()
+
+    def has_news(self) -> bool:
+        if self.watch.has_finished and not self._failure:
+            with deferred_interrupt():
+                self._hand_over(self._spools.sync())
+        return self._unread
+
+    def flush(self) -> Any:
+        """Commit all that has finished, and return the store as it then is."""
+        self._wait(self._scribe.commit())
+        self._unread = False
+        if not self._reported:
+            self._raise_failure()
+        return self._scribe.call(self.writer.committed).result()
+
+    def write_labels(self, edits: LabelEdits) -> None:
+        writer = self.writer
+        self._scribe.call(
+            lambda: writer.commit_labels(apply_edits(writer.committed(), edits))
+        ).result()
+
+    def close(self, error: BaseException | None) -> None:
+        """Restore the engine, then finish the store. ``error`` is what ended the block."""
+        scribe = self._scribe
+        try:
+            with deferred_interrupt(), self._changes:
+                self.watch.abandon()
+                if not self._failure:
+                    self._hand_over(self._spools.sync())
+            self._wait(scribe.commit(complete=error is None and not self._failure))
+        except BaseException:
+            scribe.hurry = True
+            raise
+        finally:
+            with deferred_interrupt():
+                scribe.commit().result()
+                self._release()
+        if error is None:
+            self._raise_failure()
+            self._warn()
+        elif (self._failure or scribe.failure) and error is not self._reported:
+            error.add_note(f"The capture had failed too: {self._report()}")
+
+    def _release(self) -> None:
+        stored = self.writer.committed()
+        self.source.session = None
+        self._files.close()
+        if stored.location != self.writer.target:
+            # The old trace was not replaced, so this empty one needs a place of its own.
+            with closing(Writer(Location.temporary(), self._header, "w-")) as empty:
+                stored = empty.committed()
+        self.source.show(stored)
+
+    def _after_step(self, failure: LensError | None) -> None:
+        is_due = self.watch.is_idle or time.monotonic() - self._synced > SYNC_SECONDS
+        if (failure or is_due) and not self._failure:
+            self._hand_over(failure or self._spools.sync())
+        self._raise_failure()
+
+    def _hand_over(self, failure: LensError | None) -> None:
+        """Give the scribe the requests that have finished, once their rows are in the spool."""
+        if failure:
+            self._failure = failure
+            self.watch.abandon()
+        finished = self.watch.take_finished()
+        self._scribe.store(finished, spool_is_whole=failure is None)
+        self._unread |= bool(finished)
+        self._synced = time.monotonic()
+
+    def _raise_failure(self) -> None:
+        if self._failure or self._scribe.failure:
+            self.watch.abandon()
+            if self.source.session is not None:
+                self._wait(self._scribe.commit())
+            raise self._report()
+
+    def _report(self) -> LensError:
+        """The first failure, with what became of the trace."""
+        if self._reported is None:
+            failure = self._failure = self._failure or self._scribe.failure
+            assert failure is not None
+            message = str(failure)
+            if isinstance(failure, DiskFullError):
+                message += (
+                    f" This capture takes {format_bytes(self._header.layout.bytes_per_token)} a "
+                    "token before compression. Narrow it with layers=, sites= or tokens=, or put "
+                    f"the store and {SCRATCH_VARIABLE} on a larger disk."
+                )
+            count = self.writer.committed().manifest.nodes["requests/request"]["shape"][0]
+            self._reported = type(failure)(
+                f"{message}\nThe capture has stopped. The trace keeps {count:,} whole requests."
+            )
+            self._reported.__cause__ = failure.__cause__
+        return self._reported
+
+    def _wait(self, future: Future[Any]) -> None:
+        scribe = self._scribe
+        if wait([future], timeout=0.1).done:
+            return
+        start = scribe.written_bytes
+        with progress_bar(scribe.queued_bytes - start, "Writing the trace", self._progress) as bar:
+            while not wait([future], timeout=0.1).done:
+                bar.update(scribe.written_bytes - start - bar.n)
+
+    def _warn(self) -> None:
+        scribe, tokens, notes = self._scribe, self._header.layout.tokens, []
+        if scribe.stored_requests and not scribe.stored_rows:
+            notes.append(f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}.")
+        if self.watch.errored:
+            notes.append(f"vLLM ended {self.watch.errored} requests in error; none is stored.")
+        for note in notes:
+            warnings.warn(note, LensWarning, stacklevel=5)

@@ -1,0 +1,126 @@
+"""The spool: numbered segments, each a file of blocks and a log with a line for every step.
+
+A step's line is written after its block, so a reader that sees the line can trust the block.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from lensvllm.disk import require_space
+
+SEGMENT_BYTES = 64 << 20
+PARTS = ("rows", "log")
+"""In the order in which a copy must be made."""
+
+Entry = dict[str, Any]
+
+
+def part_path(folder: Path, segment: int, part: str) -> Path:
+    return folder / f"{int(segment):d}.{PARTS[PARTS.index(part)]}"
+
+
+def remove_segments(folder: Path, segments: range) -> None:
+    for segment in segments:
+        for part in PARTS:
+            part_path(folder, segment, part).unlink(missing_ok=True)
+
+
+class SpoolWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._first = 0
+        self._segment = -1
+        self._files: dict[str, int] = {}
+        self._sizes: dict[int, dict[str, int]] = {}
+        self._block_bytes = 0
+        self._next_segment()
+
+    def begin(self, block_bytes: int) -> None:
+        if block_bytes:
+            # The store must still have room for the finished requests when this stops.
+            require_space(self._folder, block_bytes, reserves=2)
+        if sum(self._sizes[self._segment].values()) >= SEGMENT_BYTES:
+            self._next_segment()
+        self._block_bytes = block_bytes
+
+    def write(self, offset: int, data: memoryview) -> None:
+        _write_all(self._files["rows"], data, self._sizes[self._segment]["rows"] + offset)
+
+    def end(self, entry: Entry) -> None:
+        sizes = self._sizes[self._segment]
+        line = json.dumps({**entry, "offset": sizes["rows"]}).encode() + b"\n"
+        end = sizes["rows"] + self._block_bytes
+        os.ftruncate(self._files["rows"], end)
+        _write_all(self._files["log"], memoryview(line), sizes["log"])
+        self._sizes[self._segment] = {"rows": end, "log": sizes["log"] + len(line)}
+
+    def extent(self) -> list[tuple[int, dict[str, int]]]:
+        """How much of each part of each segment is complete."""
+        return list(self._sizes.items())
+
+    def read(self, segment: int, part: str, offset: int, size: int) -> bytes:
+        with part_path(self._folder, segment, part).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def release(self, before: int) -> None:
+        """Remove the segments below ``before``."""
+        done = range(self._first, min(before, self._segment))
+        remove_segments(self._folder, done)
+        for segment in done:
+            del self._sizes[segment]
+            self._first = segment + 1
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def _next_segment(self) -> None:
+        self.close()
+        for part in PARTS:
+            path = part_path(self._folder, self._segment + 1, part)
+            self._files[part] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        self._segment += 1
+        self._sizes[self._segment] = dict.fromkeys(PARTS, 0)
+
+
+class SpoolReader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.segment = 0
+        self.first = 0
+        """The lowest segment that is still on disk."""
+        self._offset = 0
+
+    def new_entries(self) -> Iterator[Entry]:
+        """The steps logged since the last call."""
+        while True:
+            # Once the next log exists this one is final, so look for it before reading.
+            is_final = part_path(self.folder, self.segment + 1, "log").exists()
+            with part_path(self.folder, self.segment, "log").open("rb") as log:
+                log.seek(self._offset)
+                for line in log:
+                    if not line.endswith(b"\n"):
+                        break
+                    self._offset += len(line)
+                    yield {**json.loads(line), "segment": self.segment}
+            if not is_final:
+                return
+            self.segment, self._offset = self.segment + 1, 0
+
+    def trim(self, before: int) -> None:
+        """Remove the segments below ``before`` that have been read."""
+        before = min(before, self.segment)
+        remove_segments(self.folder, range(self.first, before))
+        self.first = max(self.first, before)
+
+
+def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while len(data):
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written

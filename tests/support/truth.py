@@ -1,0 +1,90 @@
+"""Holding a trace against Transformers and against vLLM's own outputs."""
+
+from functools import cache
+
+import numpy as np
+
+from lensvllm.reference import load_model, reference_sites
+
+TOLERANCE = 1e-4
+PROMPTS = ["The cat sat on the mat.", "Hi", "def add(a, b):\n    return a + b"]
+
+reference = cache(load_model)
+
+
+def greedy(max_tokens, **options):
+    from vllm import SamplingParams
+
+    return SamplingParams(
+        **{"temperature": 0, "ignore_eos": True, **options}, max_tokens=max_tokens
+    )
+
+
+def generate(llm, prompts=PROMPTS, max_tokens=4, **options):
+    return llm.generate(prompts, greedy(max_tokens, **options), use_tqdm=False)
+
+
+def token_prompt(length, seed=0):
+    """Ordinary tokens of any tiny checkpoint."""
+    return {"prompt_token_ids": np.random.default_rng(seed).integers(20, 250, length).tolist()}
+
+
+def sequences(outputs):
+    """(prompt ids, output ids) for each request, in the order that a trace must have."""
+    return [
+        (list(output.prompt_token_ids), list(getattr(sample, "token_ids", [])))
+        for output in outputs
+        for sample in (output.outputs if isinstance(output.outputs, list) else [None])
+    ]
+
+
+def relative_error(values, truth):
+    return np.linalg.norm(values - truth, axis=-1) / np.linalg.norm(truth, axis=-1)
+
+
+def assert_rows(trace, outputs):
+    """Every request has each of its rows once, with vLLM's own token ids."""
+    expected = sequences(outputs)
+    assert list(trace.requests.index) == list(range(len(expected)))
+    for rows, (prompt, output) in zip(trace, expected, strict=True):
+        ids, count = prompt + output, len(prompt) + max(len(output) - 1, 0)
+        assert rows.position.values.tolist() == list(range(count))
+        assert rows.token_id.values.tolist() == ids[:count]
+        assert rows.next_token_id.values.tolist() == [*ids[1:], -1][:count]
+        assert rows.generated.values.tolist() == [p >= len(prompt) for p in range(count)]
+
+
+def assert_values(trace, path):
+    """Every stored value matches Transformers in float32."""
+    assert len(trace)
+    for number, rows in zip(trace.requests.index, trace, strict=True):
+        assert_request_values(rows.compute(), trace.token_ids(number), path)
+
+
+def assert_request_values(rows, ids, path):
+    truth, at = reference_sites(reference(path), ids.tolist()), rows.position.values
+    if not len(at):
+        return
+    for site in rows.data_vars:
+        expected, values = truth[site][at], rows[site].values
+        if "layer" in rows[site].dims:
+            expected = expected[:, rows.layer.values]
+        if "moe_layer" in rows[site].dims:
+            expected = expected[:, np.searchsorted(truth["moe_layer"], rows.moe_layer.values)]
+        assert values.shape == expected.shape, site
+        if site == "expert_ids":
+            np.testing.assert_array_equal(np.sort(values, -1), np.sort(expected, -1))
+        else:
+            assert relative_error(values, expected).max() < TOLERANCE, site
+    if "expert_ids" in rows and "expert_weights" in rows:
+        # Sorted by id, each weight must still be its own expert's.
+        layers = np.searchsorted(truth["moe_layer"], rows.moe_layer.values)
+        theirs = (truth[site][at][:, layers] for site in ("expert_ids", "expert_weights"))
+        ours = rows.expert_ids.values, rows.expert_weights.values
+        by_id = [np.take_along_axis(w, np.argsort(i, -1), -1) for i, w in (ours, theirs)]
+        assert relative_error(*by_id).max() < TOLERANCE
+
+
+def assert_matches(trace, outputs, path):
+    assert_rows(trace, outputs)
+    assert_values(trace, path)
