@@ -179,7 +179,8 @@ class Trace:
 
         ``spans`` holds (request, start, stop) or (request, start, stop, value), or is a dict of
         such lists by request, a DataFrame with those columns, or a compiled regular expression.
-        Without values the label is true inside the spans and false elsewhere.
+        Without values the label is true inside the spans and false elsewhere. A second call
+        replaces the spans in the texts that it names, and keeps those in other texts.
 
         >>> trace.label_spans("entity", [(0, 4, 16, "city")])                # doctest: +SKIP
         >>> trace.label_spans("number", re.compile("[0-9]+"), text="output")  # doctest: +SKIP

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
 
 import dask
 import numpy as np
 import xarray as xr
+from dask.sizeof import sizeof
 from dask.system import CPU_COUNT
 
 from lensvllm.store.schema import SHARD_BYTES, rows_within
@@ -18,35 +19,37 @@ T = TypeVar("T")
 Rows = xr.Variable | np.ndarray
 """Values whose first dimension is ``token``: a lazy site, or a small array in memory."""
 
-BLOCK_BYTES = SHARD_BYTES
 LONGEST_BLOCK = 1 << 13
+_WAVE_BYTES = 128 << 20
+_LONGEST_WAVE = 4096
 # Each thread holds a block, so without a cap memory would grow with the number of cores.
 _MOST_THREADS = 8
-_FAN_IN = 4
 
 
-def fold(work: Callable[..., T], merge: Callable[[T, T], T], *inputs: Rows) -> T:
-    """``work`` on each block of the inputs, and the results merged in the order of the rows.
+def each_block(work: Callable[..., T], *inputs: Rows) -> Iterator[T]:
+    """``work`` on each block of the inputs, in the order of the rows, on the active scheduler.
 
-    A task reads its own block, so no scheduler can read far ahead of the work.
+    A task reads its own block, so reading cannot run ahead of the work. Tasks go out in waves
+    whose results together stay small, whatever order the scheduler picks.
     """
-    row_bytes = sum(
-        math.prod(rows.shape[1:]) * rows.dtype.itemsize for rows in inputs if rows.ndim > 1
-    )
-    step = min(rows_within(BLOCK_BYTES, row_bytes), LONGEST_BLOCK)
-    tasks = [
-        dask.delayed(partial(_read_and_work, work, [rows[at : at + step] for rows in inputs]))()
-        for at in range(0, len(inputs[0]), step)
-    ]
-    merge_all = dask.delayed(partial(reduce, merge))
-    while len(tasks) > 1:
-        tasks = [merge_all(tasks[at : at + _FAN_IN]) for at in range(0, len(tasks), _FAN_IN)]
-    return compute(tasks[0])
-
-
-def compute(lazy: Any) -> Any:
+    sites = [rows for rows in inputs if isinstance(rows, xr.Variable)]
+    row_bytes = sum(math.prod(site.shape[1:]) * site.dtype.itemsize for site in sites)
+    step = min(rows_within(SHARD_BYTES, row_bytes), LONGEST_BLOCK)
     threads = dask.config.get("num_workers", None) or min(CPU_COUNT, _MOST_THREADS)
-    return lazy.compute(num_workers=threads)
+    starts, wave, largest = range(0, len(inputs[0]), step), 2, 1
+    while starts:
+        blocks = ([rows[at : at + step] for rows in inputs] for at in starts[:wave])
+        tasks = [dask.delayed(partial(_read_and_work, work, block))() for block in blocks]
+        results = list(dask.compute(*tasks, num_workers=threads))
+        starts, largest = starts[wave:], max(largest, *map(sizeof, results))
+        wave = max(min(8 * wave, _WAVE_BYTES // largest, _LONGEST_WAVE), 2)
+        while results:
+            yield results.pop(0)
+
+
+def each_row(work: Callable[..., np.ndarray], *inputs: Rows) -> np.ndarray:
+    """The results of ``work``, which has a small one for each row, joined."""
+    return np.concatenate(list(each_block(work, *inputs)))
 
 
 def _read_and_work(work: Callable[..., T], inputs: Sequence[Rows]) -> T:
@@ -58,43 +61,30 @@ def _read_and_work(work: Callable[..., T], inputs: Sequence[Rows]) -> T:
     )
 
 
-class Sums(NamedTuple):
-    """Sums for just the groups that some blocks have met, so that many groups stay cheap."""
-
-    groups: np.ndarray
-    values: np.ndarray
-
-    def merge(self, other: Sums) -> Sums:
-        if np.array_equal(self.groups, other.groups):
-            return Sums(self.groups, self.values + other.values)
-        groups = np.union1d(self.groups, other.groups)
-        values = np.zeros((len(groups), *self.values.shape[1:]), self.values.dtype)
-        values[np.searchsorted(groups, self.groups)] = self.values
-        values[np.searchsorted(groups, other.groups)] += other.values
-        return Sums(groups, values)
-
-
 def sum_groups(
     work: Callable[..., np.ndarray], codes: np.ndarray, count: int, *inputs: Rows
 ) -> np.ndarray:
     """The sum over blocks of ``work(codes, groups, *blocks)``, which has a line for each group.
 
-    ``codes`` gives each row's group below ``count``, or -1 to leave the row out unread.
+    ``codes`` gives each row's group below ``count``, or -1 to leave the row out unread. ``work``
+    sees only the groups in its block, renumbered, so that many groups stay cheap.
     """
     if codes.min() < 0:
         kept = np.flatnonzero(codes >= 0)
         codes, inputs = codes[kept], tuple(rows[kept] for rows in inputs)
-    sums = fold(partial(_sum_block, work), Sums.merge, codes, *inputs)
-    if len(sums.groups) == count:
-        return sums.values
-    whole = np.zeros((count, *sums.values.shape[1:]), sums.values.dtype)
-    whole[sums.groups] = sums.values
+    whole = np.empty(0)
+    for groups, sums in each_block(partial(_sum_block, work), codes, *inputs):
+        if not whole.size:
+            whole = np.zeros((count, *sums.shape[1:]), sums.dtype)
+        whole[slice(None) if len(groups) == count else groups] += sums
     return whole
 
 
-def _sum_block(work: Callable[..., np.ndarray], codes: np.ndarray, *blocks: np.ndarray) -> Sums:
+def _sum_block(
+    work: Callable[..., np.ndarray], codes: np.ndarray, *blocks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     groups, local = np.unique(codes, return_inverse=True)
-    return Sums(groups, work(local, len(groups), *blocks))
+    return groups, work(local, len(groups), *blocks)
 
 
 def sum_rows(codes: np.ndarray, groups: int, values: np.ndarray) -> np.ndarray:

@@ -82,7 +82,7 @@ def layer_numbers(snapshot: Snapshot, dim: str, layers: Any, argument: str = "la
     elif callable(layers):
         chosen = [n for n in recorded if layers(n)]
     else:
-        several = isinstance(layers, Iterable) and getattr(layers, "ndim", 1)
+        several = isinstance(layers, Iterable) and getattr(layers, "ndim", None) != 0
         asked = layers if several and not isinstance(layers, str) else [layers]
         chosen = [layer_number(snapshot, dim, plain(n), argument) for n in asked]
     if not chosen:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import checks
-from lensvllm.analysis.blocks import fold
+from lensvllm.analysis.blocks import each_block, each_row
 from lensvllm.analysis.groups import ratio, warn
 from lensvllm.analysis.vectors import unit_vectors, vectors
 from lensvllm.errors import UsageError
@@ -40,8 +39,8 @@ def pca(snapshot: Snapshot, layer: Any, components: int, site: str, normalize: b
         )
     checks.require_room("pca()", [count, components], "Select fewer rows or components.")
 
-    def over_rows(work: Callable[..., np.ndarray], origin: Any, merge: Any = operator.add) -> Any:
-        return fold(partial(_centred, work, origin, normalize), merge, rows.variable)
+    def over_rows(work: Callable[..., np.ndarray], origin: Any) -> Any:
+        return sum(each_block(partial(_centred, work, origin, normalize), rows.variable))
 
     mean = over_rows(partial(np.sum, axis=0), 0.0) / count
     if not np.isfinite(mean).all():
@@ -58,7 +57,8 @@ def pca(snapshot: Snapshot, layer: Any, components: int, site: str, normalize: b
         )
     # An eigenvector's sign is arbitrary; fixing it makes runs comparable.
     directions = directions * np.sign(directions[np.abs(directions).argmax(0), range(components)])
-    found = over_rows(partial(_coordinates, directions), mean, partial(np.append, axis=0))
+    work = partial(_centred, partial(_coordinates, directions), mean, normalize)
+    found = each_row(work, rows.variable)
     squares = found[:, -1]
     if count >= 100 and (share := _largest_share(squares)) > 0.5:
         warn(

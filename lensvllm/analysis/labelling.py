@@ -25,7 +25,7 @@ _RESERVED = frozenset(
         *("tokens", "prompts", "rank", "component", "direction", "token_string"),
         *("other_expert", "next_expert", "next_layer", "other_layer"),
         *("specialization", "low", "high", "lift", "utilization", "visits"),
-        *("first_expert", "any_expert", "projection", "explained"),
+        *("first_expert", "any_expert", "projection", "explained", "center"),
     ]
 )
 

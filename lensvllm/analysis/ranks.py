@@ -119,7 +119,7 @@ def _from_lists(placement: Mapping[Any, Any], experts: int, ranks: int | None) -
     for rank, held in placement.items():
         if not checks.is_integer(rank) or not 0 <= rank < count:
             raise UsageError(f"placement= names rank {rank!r}; number the ranks 0 to {count - 1}.")
-        for expert in held if np.iterable(held) else [None]:
+        for expert in held if np.iterable(held) else [-1]:
             if not checks.is_integer(expert) or not 0 <= expert < experts:
                 raise UsageError(
                     f"placement= gives rank {rank} {held!r}. Give each rank a list of experts "

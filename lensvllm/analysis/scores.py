@@ -154,5 +154,7 @@ def _loss_terms(
     ids: np.ndarray,
 ) -> np.ndarray:
     firsts = tally(rules[0].experts, codes, groups, ids[:, :, :1])
-    shares = sum_rows(codes, groups, _each_layer(_probabilities, rules, logits))
+    shares = _each_layer(
+        lambda rule, layer: sum_rows(codes, groups, _probabilities(rule, layer)), rules, logits
+    )
     return np.stack([firsts, shares], 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits
 
-Spans = (
+Spans: TypeAlias = (
     Iterable[tuple[Any, ...]]
     | Mapping[int, Iterable[tuple[Any, ...]]]
     | pd.DataFrame
@@ -57,12 +57,14 @@ def span_edits(snapshot: Snapshot, name: str, spans: Spans, text: str) -> LabelE
             values[rows], inside[rows] = value, True
     if not inside.any():
         warn(f"The spans of {name!r} cover no row: their tokens were not kept or not selected.")
+    # Running a cell again with other spans must not leave the old ones behind.
+    named = texts.index if isinstance(spans, re.Pattern) else list(by_request)
+    replaced = np.isin(snapshot.rows["request"].values, named)
+    replaced &= snapshot.rows["generated"].values == (text == "output")
     if all(value is True for found in by_request.values() for *_, value in found):
-        # Rows that an earlier call marked stay marked, so that prompt and output can add up.
-        unset = pd.isna(snapshot.rows[name].values) if name in snapshot.labels else True
         values[~inside] = False
-        inside |= unset
-    rows = np.flatnonzero(inside)
+        replaced |= pd.isna(snapshot.rows[name].values) if name in snapshot.labels else True
+    rows = np.flatnonzero(replaced)
     return {name: row_edit(snapshot, name, rows, values[rows])}
 
 

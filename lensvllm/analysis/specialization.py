@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import numbers
+from statistics import NormalDist
 
 import numpy as np
 import xarray as xr
@@ -47,7 +49,10 @@ def specialization(
         share[group] = sums[own].sum(0) / groups.tokens[group]
         if prompts[group] > 1:
             bounds = _interval(sums[own], units.tokens[own], confidence, resamples, random)
-            low[group], high[group] = bounds
+            stretch = _small_sample_factor(own.stop - own.start, confidence)
+            low[group], high[group] = np.clip(
+                share[group] + stretch * (bounds - share[group]), 0, 1
+            )
     chance, dims = layout.top_k / layout.experts, expert_dims(snapshot)
     parts = {
         "specialization": (share, "The share of the group's tokens that visit the expert", chance),
@@ -85,6 +90,18 @@ def _units(
     codes[kept] = unit_of_pair[pair_of_row]
     units = Groups(codes, {"unit": np.arange(sizes.sum())})
     return units, np.repeat(np.arange(groups.count), sizes), prompts
+
+
+def _small_sample_factor(count: int, confidence: float) -> float:
+    """How much too narrow a percentile interval from this few units is.
+
+    Resampling understates the variance by (n - 1)/n, and takes it as known, with z in place of t.
+    """
+    # Student's t is sqrt(df) tan(angle), where the angle has a density of cos^(df - 1).
+    angles = np.linspace(0, math.pi / 2, 1 << 14)
+    area = np.append(0, (np.cos(angles[:-1] + angles[1] / 2) ** (count - 2)).cumsum())
+    t = math.sqrt(count - 1) * math.tan(np.interp(confidence, area / area[-1], angles))
+    return math.sqrt(count / (count - 1)) * t / NormalDist().inv_cdf((1 + confidence) / 2)
 
 
 def _interval(

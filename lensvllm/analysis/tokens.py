@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis import checks
-from lensvllm.analysis.blocks import fold
+from lensvllm.analysis.blocks import each_row
 from lensvllm.analysis.groups import By, Column, Groups
 from lensvllm.analysis.tally import check_ids, expert_dims, routing, visits
 from lensvllm.analysis.text import in_context
@@ -28,7 +28,7 @@ def vocabulary_specialization(
     layers = checks.layer_numbers(snapshot, "moe_layer", layer)
     ids = _token_ids(snapshot, of)
     chosen = _frequent(ids, n, min_count) if token_ids is None else _given(ids, token_ids)
-    groups = Groups.of(snapshot, by, [len(chosen), len(layers), layout.experts] if by else ())
+    groups = Groups.of(snapshot, by)
     if "token_id" in groups.coords:
         raise UsageError("by='token_id' is not needed: the result already has that dimension.")
     column = Column(False, pd.Index(chosen).get_indexer(ids), chosen)
@@ -61,7 +61,7 @@ def top_tokens(
     checks.one_of("order", order, ("evidence", "visits", "share"))
     ids, layout = _token_ids(snapshot, of), snapshot.layout
     work = partial(_visits_expert, layout.experts, expert)
-    visited = fold(work, np.append, routing(snapshot, "expert_ids", [layer]))
+    visited = each_row(work, routing(snapshot, "expert_ids", [layer]))
     hits = np.bincount(ids[visited & (ids >= 0)])
     seen = np.flatnonzero(hits)
     table = pd.DataFrame(
@@ -91,14 +91,14 @@ def examples(
     keys = None if distinct is None else Column.read(snapshot, distinct).along_rows(snapshot).codes
     inputs = [routing(snapshot, site, [layer]) for site in ("expert_ids", "expert_weights")]
     work = partial(_weights_of, layout.experts, expert)
-    weights, slots, means = fold(work, partial(np.append, axis=1), *inputs)
+    weights, slots, means = each_row(work, *inputs).T
     rows = np.flatnonzero(slots >= 0)
     rows = rows[np.argsort(-weights[rows], kind="stable")]
     if keys is not None:
         rows = rows[np.sort(np.unique(keys[rows], return_index=True)[1])]
     rows = rows[:n]
-    found = snapshot.rows.coords.to_dataset()[["request", "position", "token_id"]].isel(token=rows)
-    table = pd.DataFrame({name: found[name].values for name in ("request", "position", "token_id")})
+    names = ("request", "position", "token_id")
+    table = pd.DataFrame({name: snapshot.rows[name].values[rows] for name in names})
     table["weight"], table["slot"] = weights[rows], slots[rows].astype(np.int64)
     whole = {request: snapshot.token_ids(request) for request in set(table["request"])}
     texts = [
@@ -152,7 +152,8 @@ def _weights_of(experts: int, expert: int, ids: np.ndarray, weights: np.ndarray)
     check_ids(ids, experts)
     hit, weights = ids[:, 0] == expert, weights[:, 0]
     slots = np.where(hit.any(-1), hit.argmax(-1), -1)
-    return np.array([np.where(hit, weights, 0).sum(-1), slots, weights.mean(-1)], np.float32)
+    columns = [np.where(hit, weights, 0).sum(-1), slots, weights.mean(-1)]
+    return np.stack(columns, 1, dtype=np.float32)
 
 
 def _wilson_low(share: np.ndarray, count: np.ndarray, z: float = 1.96) -> np.ndarray:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import checks
-from lensvllm.analysis.blocks import fold
+from lensvllm.analysis.blocks import each_block
 from lensvllm.analysis.groups import By, Groups, ratio
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.sites import SITES
@@ -67,7 +67,7 @@ def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.
 
 def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
     rows, above = vectors(snapshot, "outlier_channels()", site), checks.factor("above", above)
-    found = fold(_Channels.of, _Channels.merge, rows.variable, np.arange(len(rows)))
+    found = reduce(_Channels.merge, each_block(_Channels.of, rows.variable, np.arange(len(rows))))
     rms = np.sqrt(found.squares / len(rows))
     multiple = ratio(rms, np.median(rms, -1, keepdims=True))
     request, position = (snapshot.rows[n].values[found.peak_row] for n in ("request", "position"))
