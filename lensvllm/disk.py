@@ -103,7 +103,7 @@ def scratch_root() -> Path:
     if chosen := os.environ.get(SCRATCH_VARIABLE):
         return Path(chosen).expanduser().absolute()
     for folder in (Path(tempfile.gettempdir()), Path("/var/tmp")):
-        if os.access(folder, os.W_OK) and not _is_in_memory(folder):
+        if os.access(folder, os.W_OK) and not is_in_memory(folder):
             return folder
     return Path.home() / ".cache" / "lensvllm"
 
@@ -118,7 +118,7 @@ def machine_id() -> str:
         return platform.node()
 
 
-def _is_in_memory(folder: Path) -> bool:
+def is_in_memory(folder: Path) -> bool:
     try:
         mounts = [line.split() for line in Path("/proc/mounts").read_text().splitlines()]
     except OSError:
