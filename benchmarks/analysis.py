@@ -36,7 +36,7 @@ DOMAINS = ("code", "math", "prose", "chat")
 
 
 def large_trace(tokens: int = TOKENS) -> Trace:
-    """The synthetic trace, written under ``out/`` on first use (about 2.5 GB).
+    """The synthetic trace, written under ``out/`` on first use (about 2 GB).
 
     Requests have 1,000 rows each and a ``domain`` label. Routing is uniformly random.
     """
@@ -78,6 +78,9 @@ JOBS: dict[str, Callable[[Trace], object]] = {
     READ: lambda trace: trace.dataset.expert_ids.data.max().compute(),
     "utilization()": lambda trace: trace.experts.utilization(),
     "utilization(by='domain')": lambda trace: trace.experts.utilization(by="domain"),
+    "select(position=slice(1, None)), utilization()": lambda trace: trace.select(
+        position=slice(1, None)
+    ).experts.utilization(),
     "utilization(weighted=True)": lambda trace: trace.experts.utilization(weighted=True),
     "specialization('domain')": lambda trace: trace.experts.specialization("domain"),
     "vocabulary_specialization()": lambda trace: trace.experts.vocabulary_specialization(),

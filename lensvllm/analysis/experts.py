@@ -120,8 +120,11 @@ class Experts:
 
         The variables are ``specialization`` (chance is k/E), its bootstrap interval over prompts
         ``low`` and ``high`` (NaN for a single prompt), and ``lift``, the multiple of chance.
+        ``contrast``, with ``contrast_low`` and ``contrast_high``, is the share minus the other
+        groups' mean: it tells a specialist from an expert that every token visits.
 
-        >>> trace.experts.specialization("domain").sel(domain="code").low  # doctest: +SKIP
+        >>> table = trace.experts.specialization("domain").to_dataframe()  # doctest: +SKIP
+        >>> table.loc["code"].nlargest(5, "contrast_low")                  # doctest: +SKIP
         """
         return specialization.specialization(self._snapshot, by, confidence, resamples, seed)
 

@@ -24,6 +24,7 @@ _RESERVED = frozenset(
         *("token", "layer", "moe_layer", "hidden", "expert", "slot", "where", *SITES),
         *("tokens", "prompts", "rank", "component", "direction", "token_string"),
         *("other_expert", "next_expert", "next_layer", "other_layer"),
+        *("contrast", "contrast_low", "contrast_high"),
         *("specialization", "low", "high", "lift", "utilization", "visits"),
         *("first_expert", "any_expert", "projection", "explained", "center"),
     ]

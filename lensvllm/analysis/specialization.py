@@ -54,16 +54,41 @@ def specialization(
                 share[group] + stretch * (bounds - share[group]), 0, 1
             )
     chance, dims = layout.top_k / layout.experts, expert_dims(snapshot)
+    contrast, contrast_low, contrast_high = _against_the_others(share, low, high)
     parts = {
         "specialization": (share, "The share of the group's tokens that visit the expert", chance),
         "low": (low, f"The lower end of its {confidence:.0%} interval over prompts", chance),
         "high": (high, f"The upper end of its {confidence:.0%} interval over prompts", chance),
         "lift": (share / chance, "The share as a multiple of chance", 1.0),
+        "contrast": (contrast, "The share minus the mean of the other groups' shares", 0.0),
+        "contrast_low": (contrast_low, "The lower end of the contrast's interval", 0.0),
+        "contrast_high": (contrast_high, "The upper end of the contrast's interval", 0.0),
     }
     result = xr.Dataset({n: groups.array(v, dims, n, *rest) for n, (v, *rest) in parts.items()})
     result.coords["prompts"] = (tuple(groups.coords), prompts.reshape(groups.shape))
     settings = {"confidence": confidence, "resamples": resamples, "seed": seed}
     return result.assign_attrs(result["specialization"].attrs, **settings)
+
+
+def _against_the_others(
+    share: np.ndarray, low: np.ndarray, high: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An expert that every token visits has the largest share of each group, but no contrast.
+
+    The groups are taken as independent, so the arms of their intervals add in quadrature.
+    """
+    has_rows = ~np.isnan(share)
+    others = has_rows.sum(0) - 1
+
+    def sum_of_others(values: np.ndarray) -> np.ndarray:
+        return values.sum(0, where=has_rows) - values
+
+    def arm(own: np.ndarray, opposite: np.ndarray) -> np.ndarray:
+        return np.sqrt(own**2 + ratio(sum_of_others(opposite**2), others**2))
+
+    contrast = share - ratio(sum_of_others(share), others)
+    down, up = share - low, high - share
+    return contrast, contrast - arm(down, up), contrast + arm(up, down)
 
 
 def _units(

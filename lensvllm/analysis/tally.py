@@ -22,7 +22,6 @@ def routing(snapshot: Snapshot, site: str, layers: Sequence[int] | None = None) 
     if layers is None or tuple(layers) == recorded:
         return whole
     places = np.searchsorted(recorded, layers)
-    # zarr reads a slice several times quicker than a list of indexes.
     is_run = (np.diff(places) == 1).all()
     return whole[:, slice(places[0], places[-1] + 1) if is_run else places]
 

@@ -72,17 +72,33 @@ class StoredArrays:
     def read_rows(self, path: str, key: tuple[Any, ...]) -> np.ndarray:
         """Like ``read``, but quick and in bounded memory for scattered ascending rows."""
         rows = key[0]
+        document = self.manifest.nodes[path]
+        if any(isinstance(part, np.ndarray) for part in key[1:]) and isinstance(rows, slice):
+            # The slices that stand in for a list read more than it, so take a shard at a time.
+            rows = np.arange(*rows.indices(document["shape"][0]))
         if not isinstance(rows, np.ndarray) or not len(rows):
             return self.read(path, key)
-        document = self.manifest.nodes[path]
         skips_a_chunk = np.diff(rows // chunk_shape(document)[0]) > 1
         cuts = np.flatnonzero(skips_a_chunk | (np.diff(rows // file_rows(document)) > 0)) + 1
         return np.concatenate(
             [
-                self.read(path, (slice(run[0], run[-1] + 1), *key[1:]))[run - run[0]]
+                self._read_slices(path, (slice(run[0], run[-1] + 1), *key[1:]))[run - run[0]]
                 for run in np.split(rows, cuts)
             ]
         )
+
+    def _read_slices(self, path: str, key: tuple[Any, ...]) -> np.ndarray:
+        """Inside a shard, zarr reads an ascending list of layers ten times slower than slices."""
+        for dim, wanted in enumerate(key):
+            if isinstance(wanted, np.ndarray) and len(wanted):
+                chunks = wanted // chunk_shape(self.manifest.nodes[path])[dim]
+                axis = sum(isinstance(part, slice) for part in key[:dim])
+                parts = []
+                for run in np.split(wanted, np.flatnonzero(np.diff(chunks) > 1) + 1):
+                    span = (*key[:dim], slice(run[0], run[-1] + 1), *key[dim + 1 :])
+                    parts.append(self._read_slices(path, span).take(run - run[0], axis))
+                return np.concatenate(parts, axis)
+        return self.read(path, key)
 
     def verify(self) -> None:
         """Read every chunk, and name each file that is damaged."""

@@ -65,6 +65,14 @@ def test_layers_narrow_by_their_numbers(uniform, layers, expected):
     assert np.array_equal(part[3].resid_post, uniform[3].resid_post.sel(layer=expected))
 
 
+@pytest.mark.parametrize("site", ["resid_post", "router_logits"])
+@pytest.mark.parametrize("rows", [slice(3, 9000, 7), slice(5, 5), [9000, 2, 2], 4])
+@pytest.mark.parametrize("rest", [([0, 2],), ([2, 0, 2], [9, 1]), (1, [3, 4, 11]), ([],)])
+def test_lists_along_any_dimension_read_what_numpy_would(uniform, site, rows, rest):
+    lazy = uniform._snapshot.rows[site].variable
+    assert np.array_equal(lazy[rows, *rest], lazy.compute()[rows, *rest])
+
+
 def test_a_selection_of_layers_saves_with_its_layout_and_rules(uniform, tmp_path):
     part = uniform.select(request=[5, 7], layer=1, moe_layer=[0, 2])
     saved = part.save(tmp_path / "t", progress=False)

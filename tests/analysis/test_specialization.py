@@ -13,6 +13,7 @@ def test_shares_match_the_hand_count_and_one_prompt_has_no_interval(small):
     result = small.experts.specialization("domain").sel(moe_layer=1, domain="x")
     assert result.specialization.values.tolist() == [0.75, 0.75, 0.5, 0]
     assert result.lift.values.tolist() == [1.5, 1.5, 1, 0]
+    assert result.contrast.values.tolist() == [-0.25, 0.25, 0, 0]
     assert result.prompts == 1
     assert result.low.isnull().all()
 
@@ -26,6 +27,22 @@ def test_intervals_cover_chance_as_often_as_stated_under_random_routing(tmp_path
     result = trace.experts.specialization("generated")
     covered = (result.low <= result.chance) & (result.chance <= result.high)
     assert covered.mean() == pytest.approx(0.95, abs=0.025)
+
+
+def test_contrast_intervals_cover_zero_as_often_as_stated_under_random_routing(tmp_path):
+    rule = RoutingRule(32, 8)
+    ids, _ = rule.choose(np.random.default_rng(0).standard_normal((24 * 50, 40, 32)))
+    requests = [request("a" * 50, prompt_index=i) for i in range(24)]
+    trace = write_trace(tmp_path / "t", requests, {"expert_ids": ids}, rule=rule)
+    result = trace.label(domain=list("abc") * 8).experts.specialization("domain")
+    covered = (result.contrast_low <= 0) & (result.contrast_high >= 0)
+    assert covered.mean() == pytest.approx(0.95, abs=0.025)
+
+
+def test_contrast_ignores_combinations_without_rows_and_needs_a_second_group(small):
+    result = small.experts.specialization(["domain", "generated"]).sel(moe_layer=1, expert=0)
+    assert_allclose(result.contrast, [[1 - 0.5, 0 - 1], [1 - 0.5, np.nan]])
+    assert small.experts.specialization("special").contrast.isnull().all()
 
 
 def test_prompts_are_resampled_and_not_their_tokens_or_samples(tmp_path):
