@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,11 @@ import pandas as pd
 
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.markup import value_word
 
 PASSAGE_ROWS = 160
 MOST_VALUES = 40
 _SAMPLED_PLACES = 64
-_WORDS = {"generated": ("prompt", "generated"), "special": ("ordinary", "special")}
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +29,7 @@ class Field:
     """For each row, an index into ``values``, or -1."""
 
     def word(self, value: Any) -> str:
-        return _WORDS[self.name][value] if self.name in _WORDS else str(value)
+        return value_word(self.name, value)
 
 
 class Corpus:
@@ -48,6 +48,8 @@ class Corpus:
         self.requests = np.unique(self.owners)
         self.positions = snapshot.rows["position"].to_numpy()
         self.token_ids = snapshot.rows["token_id"].to_numpy()
+        self.sequence = lru_cache(32)(snapshot.token_ids)
+        """A request's whole prompt and output."""
 
     @cached_property
     def fields(self) -> dict[str, Field]:

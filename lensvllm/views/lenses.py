@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,13 @@ class Lens(ABC):
         return self._marks(sample, self.layers.index(layer), layer, column)[1]
 
     def token(self, row: int) -> Sample:
-        return self.read(np.array([row]))
+        """One row, in every layer."""
+        rows = np.array([row])
+        for sample in (self.base, self._recent):
+            if sample is not None and (at := sample.places(rows)) is not None:
+                columns = None if sample.columns is None else sample.columns[:, at]
+                return Sample(rows, sample.values[:, at], columns)
+        return self.read(rows)
 
 
 class ExpertLens(Lens):
@@ -194,6 +200,8 @@ class ValueLens(Lens):
         self.name, self.noun = site, "channel" if dims[-1] == "hidden" else dims[-1]
         self.layers = {"layer": layout.layers, "moe_layer": layout.moe_layers}.get(dims[0], (0,))
         self.width = layout.sizes[dims[-1]]
+        # A token's vectors lie in one chunk a layer, and most clicks keep the token.
+        self.token_vectors = lru_cache(8)(partial(self.vectors, index=slice(None)))
 
     def vectors(self, rows: Any, index: int | slice) -> np.ndarray:
         """Whole vectors, as (row, layer, channel) less any dimension given by a number."""

@@ -6,9 +6,12 @@ import html
 import re
 import unicodedata
 
+import numpy as np
+
 NO_MATH = "tex2jax_ignore mathjax_ignore"
 """Classes that keep Jupyter and nbconvert from typesetting ``$x$``."""
 
+_TRUTHS = {"generated": ("prompt", "generated"), "special": ("ordinary", "special")}
 _STAND_INS = {"\n": "↵", "\t": "⇥", "\r": "␍"}
 # Direction overrides would reorder the page's own text around them.
 _UNPRINTABLE = re.compile(
@@ -37,6 +40,17 @@ def token_name(text: str) -> str:
     ('␣cat', '␣␣')
     """
     return re.sub("^ +| +$", lambda found: "␣" * len(found[0]), visible(text)) or "∅"
+
+
+def value_word(name: str, value: object) -> str:
+    """A label's or coordinate's value for a legend, where a bare True would say nothing.
+
+    >>> value_word("generated", False), value_word("toxic", False), value_word("domain", "code")
+    ('prompt', 'not toxic', 'code')
+    """
+    if isinstance(value, bool | np.bool_):
+        return _TRUTHS.get(name, (f"not {name}", name))[int(value)]
+    return str(value)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -123,15 +123,17 @@ class _Axis:
         style, length = self.style, abs(self.end - self.start)
         most = int(length / (60 if self.horizontal else 45))
         values: Any
+        texts = style.ticktext
         if style.tickvals is not None:
             values = style.tickvals
         elif self.categories:
             values = self.categories[:: int(style.dtick or 1)]
+            texts = [str(value) for value in values]
         elif style.type == "log":
             values = drawing.log_ticks(self.low, self.high)
         else:
             values = drawing.round_ticks(self.low, self.high, most)
-        texts = style.ticktext if style.ticktext is not None else _formatted(values, style)
+        texts = _formatted(values, style) if texts is None else texts
         low, high = sorted((self.start, self.end))
         pairs = zip(self(values), map(_plain, texts), strict=True)
         return [(place, text) for place, text in pairs if low - 1 <= place <= high + 1]

@@ -8,11 +8,11 @@ import numpy as np
 
 from lensvllm.errors import UsageError
 
-FONT = "Inter, system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
-# Paul Tol's "light" and "muted" schemes, interleaved so that neighbours differ in lightness.
+FONT = "Inter, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
+# All light, so that a number can be written on any of them.
 _IDS = (
-    *("#77aadd", "#882255", "#eedd88", "#117733", "#ffaabb", "#332288", "#bbcc33", "#aa4499"),
-    *("#99ddff", "#cc6677", "#dddddd", "#999933", "#44bb99", "#ee8866", "#ddcc77", "#44aa99"),
+    *("#77aadd", "#eedd88", "#ee8866", "#99ddff", "#44bb99", "#ffaabb", "#bbcc33", "#dddddd"),
+    *("#b8a9e0", "#f7b977", "#cceeff", "#cc99bb", "#bbe4c8", "#c2a878", "#fff3c4", "#9fb0bd"),
 )
 
 

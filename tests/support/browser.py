@@ -92,7 +92,7 @@ class Lab:
 
     def use_theme(self, page, theme):
         self.command(page, "apputils:change-theme", theme=f"JupyterLab {theme.title()}")
-        page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {theme.title()}"]')
+        page.wait_for_selector(f'[data-jp-theme-name$="{theme.title()}"]', state="attached")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
 
 

@@ -43,7 +43,9 @@ def norms(
     shown = np.log10(shown[np.isfinite(shown) & (shown > 0)])
     if len(shown) and np.ptp(shown) > 1:
         ticks = drawing.log_ticks(shown.min() - 0.1, shown.max() + 0.1)
-        figure.update_yaxes(type="log", tickvals=ticks, ticktext=[*map(drawing.number, ticks)])
+        figure.update_yaxes(
+            type="log", tickvals=ticks.tolist(), ticktext=[*map(drawing.number, ticks)]
+        )
     return figure
 
 
@@ -97,7 +99,7 @@ def layer_similarity(
     )
     axis = canvas.layer_axis(layers, 300)
     return figure.update_layout(
-        width=canvas.square_width(400), yaxis=axis, xaxis=axis | {"autorange": True}
+        width=canvas.square_width(400), yaxis=axis, xaxis=axis | {"range": axis["range"][::-1]}
     )
 
 
@@ -106,7 +108,7 @@ def outlier_channels(
 ) -> go.Figure:
     """Layer by channel: the ``n`` channels that stand highest above their layer's median one.
 
-    >>> trace.plot.outlier_channels(n=12)  # doctest: +SKIP
+    >>> trace.select(position=slice(1, None)).plot.outlier_channels(n=12)  # doctest: +SKIP
     """
     require_site(snapshot, site, "outlier_channels", layered=True)
     colours, layers = resolve_theme(theme), list(snapshot.layout.layers)
@@ -119,9 +121,12 @@ def outlier_channels(
     order = np.argsort(-found["ratio"].fillna(np.inf).max("layer").to_numpy(), kind="stable")[:n]
     found, height = found.isel(hidden=order), canvas.rows_height(len(layers))
     subtitle = f"{canvas.source(snapshot)} · each channel's RMS over the median channel's"
+    if (found["peak_position"] == 0).mean() > 0.5:
+        subtitle += " · most peaks lie in first tokens"
     figure = canvas.new_figure(colours, f"Outlier channels of {site}", subtitle, height)
     details = ("ratio", "rms", "peak", "peak_request", "peak_position")
     figure.add_heatmap(
+        z=canvas.logarithms(found["ratio"].to_numpy()),
         x=order.tolist(),
         y=layers,
         customdata=np.stack([found[name] for name in details], -1).astype(np.float32),
@@ -193,6 +198,7 @@ def pca(
     first, second = (percent(share) for share in found["explained"].fillna(0).to_numpy())
     return figure.update_layout(
         showlegend=bool(by),
+        legend_itemsizing="constant",
         width=canvas.square_width(560),
         xaxis_title=f"Component 1 ({first} of the variance)",
         yaxis_title=f"Component 2 ({second})",
@@ -204,7 +210,11 @@ def _by_layer(
 ) -> go.Figure:
     """A line for each group's mean; without groups, the spread over tokens."""
     layers = found["layer"].to_numpy()
-    note = "each group's mean" if by else f"spread over the tokens in {count(len(layers), 'layer')}"
+    note = "each group's mean" if by else "spread over the tokens"
+    found = found.compute()
+    if lost := int((~np.isfinite(found)).sum()) if not by else 0:
+        note += f" · {count(lost, 'value')} {'is' if lost == 1 else 'are'} not finite, and left out"
+        found = found.where(np.isfinite(found))
     subtitle = f"{canvas.source(snapshot)} · {note}"
     figure = canvas.new_figure(theme, f"{title}{by_words(by)}", subtitle, 280)
     if by:
@@ -213,7 +223,7 @@ def _by_layer(
         values = found.transpose("token", "layer").to_numpy()
         low, median, high = np.nanquantile(values, [0.05, 0.5, 0.95], axis=0)
         canvas.add_band(figure, layers, low, high, theme.series[0], "5% to 95%")
-        lines = {"median": median} | ({"largest": values.max(0)} if name == "norm" else {})
+        lines = {"median": median} | ({"largest": np.fmax.reduce(values)} if name == "norm" else {})
     for (group, values), colour in zip(lines.items(), theme.series, strict=False):
         figure.add_scatter(
             x=layers,

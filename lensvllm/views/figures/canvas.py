@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,8 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
         "gridcolor": theme.grid,
         "linecolor": theme.grid,
         "zeroline": False,
+        "ticks": "",
+        "ticklabelstandoff": 3,
         "automargin": True,
         "title": {"standoff": 8, "font": {"size": 12}},
         "tickfont": {"size": 11, "color": theme.faint},
@@ -52,7 +55,7 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
             "font": {"size": 16, "weight": 600},
             "xref": "container",
             "x": 0,
-            "pad": {"l": 14, "t": 30},
+            "pad": {"l": 14, "t": 14},
             "yref": "container",
             "y": 1,
             "yanchor": "top",
@@ -60,7 +63,6 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
         "height": round(plot_height + _TOP + _BOTTOM),
         "margin": {"l": _LEFT, "r": _RIGHT, "t": _TOP, "b": _BOTTOM},
         "showlegend": False,
-        "legend": {"itemsizing": "constant"},
     }
     return with_still(go.Figure(layout=layout))
 
@@ -83,7 +85,7 @@ def layer_axis(layers: Sequence[int], pixels: float, title: str = "Layer") -> di
     return {
         "title": {"text": title},
         "type": "category",
-        "autorange": "reversed",
+        "range": [len(layers) - 0.5, -0.5],
         "dtick": drawing.stride(len(layers), pixels / 22),
         "tick0": 0,
         "showgrid": False,
@@ -104,20 +106,24 @@ def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarra
         names = [str(position) for position in positions[places]]
         figure.update_xaxes(title_text="Position", tickvals=places, ticktext=names, tickangle=0)
         return
-    names = [shorten(token_name(text), _LONGEST_TOKEN) for text in texts[::every]]
+    # Marking the space before every word would bury the words; the hover text has it.
+    bare = [re.sub(r"^ (?=\S)", "", text) for text in texts[::every]]
+    names = [shorten(token_name(text), _LONGEST_TOKEN) for text in bare]
     room = round(max(map(columns, names)) * 6.6) - 10
     figure.update_xaxes(
         title_text="Token" if every == 1 else "Token (every second one is named)",
         tickvals=list(range(0, len(texts), every)),
         ticktext=[for_plotly(name) for name in names],
         tickangle=-90,
+        tickfont_color=figure.layout.template.layout.font.color,
     )
     figure.update_layout(height=figure.layout.height + room, margin_b=_BOTTOM + room)
 
 
 def colour_bar(title: str, pixels: float, **ticks: Any) -> dict[str, Any]:
     return {
-        "title": {"text": title, "font": {"size": 12}},
+        # The blank line keeps the title off the top tick.
+        "title": {"text": f"{title}<br><sup> </sup>", "font": {"size": 12}},
         "thickness": 12,
         "outlinewidth": 0,
         "lenmode": "pixels",
@@ -207,16 +213,19 @@ def square_width(plot_height: int) -> int:
     return plot_height + _LEFT + _RIGHT
 
 
+def logarithms(values: np.ndarray) -> np.ndarray:
+    return np.log10(np.where(np.isfinite(values) & (values > 0), values, np.nan)).astype(np.float32)
+
+
 def on_log_scale(values: np.ndarray, theme: Theme, title: str, pixels: float) -> dict[str, Any]:
-    """Heatmap settings for sizes that span decades; plotly has no logarithmic colour axis."""
-    logs = np.log10(np.where(np.isfinite(values) & (values > 0), values, np.nan))
+    """Heatmap settings for the ``logarithms`` of sizes; plotly has no logarithmic colour axis."""
+    logs = logarithms(values)
     known = logs[np.isfinite(logs)]
     low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
     high = max(high, low + 0.01)
     ticks = np.log10(drawing.log_ticks(low, high))
     names = [drawing.number(10**tick) for tick in ticks]
     return {
-        "z": logs.astype(np.float32),
         "zmin": low,
         "zmax": high,
         "colorscale": evenly(theme.sequential),

@@ -17,7 +17,7 @@ from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.checks import one_of, require_site
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
-from lensvllm.views.markup import count, for_plotly, percent
+from lensvllm.views.markup import count, for_plotly, percent, value_word
 from lensvllm.views.theme import resolve_theme
 
 MOST_FACETS = 12
@@ -34,7 +34,7 @@ def expert_utilization(
     """Layer by expert: the share of tokens that visit each expert, coloured around chance.
 
     ``by`` gives a facet for each value of a label or coordinate. ``difference=True`` shows each
-    value less the mean of the others, and a pair of values shows the first less the second.
+    value minus the mean of the others, and a pair of values shows the first minus the second.
     ``weighted`` shows the share of the mixing weight instead.
 
     >>> trace.plot.expert_utilization("domain", difference=("code", "prose"))  # doctest: +SKIP
@@ -234,13 +234,15 @@ def _differences(facets: dict[str, np.ndarray], difference: Any, by: By) -> dict
     if difference is True:
         total = np.sum(list(facets.values()), 0)
         return {
-            f"{name} less the others": values - (total - values) / (len(facets) - 1)
+            f"{name} minus the others": values - (total - values) / (len(facets) - 1)
             for name, values in facets.items()
         }
-    pair = [str(value) for value in difference] if isinstance(difference, list | tuple) else []
+    pair = (
+        [value_word(str(by), v) for v in difference] if isinstance(difference, list | tuple) else []
+    )
     if len(pair) != 2 or not set(pair) <= facets.keys():
         raise UsageError(
             f"difference={difference!r} must be True, or two values of {by!r}. "
             f"Its values are {', '.join(list(facets)[:20])}."
         )
-    return {f"{pair[0]} less {pair[1]}": facets[pair[0]] - facets[pair[1]]}
+    return {f"{pair[0]} minus {pair[1]}": facets[pair[0]] - facets[pair[1]]}

@@ -11,7 +11,7 @@ import xarray as xr
 from lensvllm.analysis.groups import By, Column
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import for_plotly
+from lensvllm.views.markup import for_plotly, value_word
 
 
 def require_few(snapshot: Snapshot, by: By, most: int) -> None:
@@ -33,9 +33,9 @@ def split(array: xr.DataArray, keep: Sequence[str]) -> dict[str, xr.DataArray]:
     parts = {}
     for places in product(*(range(array.sizes[dim]) for dim in dims)):
         part = array.isel(dict(zip(dims, places, strict=True)))
-        values = [part[dim].item() for dim in dims]
+        values = [value_word(str(dim), part[dim].item()) for dim in dims]
         if not dims or part.notnull().any():
-            parts[", ".join(map(str, values))] = part
+            parts[", ".join(values)] = part
     return parts
 
 

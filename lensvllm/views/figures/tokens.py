@@ -20,9 +20,8 @@ from lensvllm.views.figures import canvas
 from lensvllm.views.markup import count, for_plotly, token_name
 from lensvllm.views.theme import Theme, resolve_theme
 
-DEFAULT_TOKENS = 64
+DEFAULT_TOKENS = 48
 MOST_TOKENS = 1024
-_MOST_WRITTEN = 40
 _COLOURINGS = {
     "expert": "the first-choice expert",
     "weight": "the first choice's weight",
@@ -72,14 +71,21 @@ class Stretch:
             f"{canvas.short_model(snapshot)} · request {request}, {amount}",
         )
 
+    def ordinary(self, values: np.ndarray) -> np.ndarray:
+        """The columns that set a colour scale. A first token is often an attention sink."""
+        return values[:, 1:] if self.positions[0] == 0 and len(self.positions) > 8 else values
+
     def heatmap(
         self, theme: Theme, title: str, note: str, layers: Any, cells: Any, **settings: Any
     ) -> go.Figure:
         """Layer by token. ``cells`` is each one's hover text."""
-        height = canvas.rows_height(len(layers))
+        height, values = canvas.rows_height(len(layers)), settings["z"]
+        low, high = settings["zmin"], settings["zmax"]
+        if self.positions[0] == 0 and ((values[:, 0] < low) | (values[:, 0] > high)).any():
+            note += " · the first token is off the scale"
         figure = canvas.new_figure(theme, title, f"{self.caption} · {note}", height)
         names = [
-            f"<b>{for_plotly(token_name(text))}</b> at position {position}"
+            f"“{for_plotly(token_name(text))}” at position {position}"
             for text, position in zip(self.texts, self.positions, strict=True)
         ]
         figure.add_heatmap(
@@ -104,7 +110,7 @@ def routing_map(
 ) -> go.Figure:
     """Layer by token: each token's first-choice expert, with all of its experts on hover.
 
-    It shows the first 64 tokens of the first request unless told otherwise. ``color`` may also be
+    It shows the first 48 tokens of the first request unless told otherwise. ``color`` may also be
     ``"weight"`` (of the first choice), ``"entropy"`` or ``"margin"``.
 
     >>> trace.plot.routing_map(request=3, positions=slice(-40, None))  # doctest: +SKIP
@@ -135,11 +141,13 @@ def routing_map(
         ]
         settings = {
             "z": values.astype(np.float32),
+            "zmin": float(np.float32(np.fmin.reduce(stretch.ordinary(values), None))),
+            "zmax": float(np.float32(np.fmax.reduce(stretch.ordinary(values), None))),
             "colorscale": canvas.evenly(colours.sequential),
             "colorbar": canvas.colour_bar(color.title(), canvas.rows_height(len(ids))),
         }
     note = f"colour is {_COLOURINGS[color]}"
-    if ids.shape[1] <= _MOST_WRITTEN and len(ids) <= 48:
+    if ids.shape[1] <= DEFAULT_TOKENS and len(ids) <= 48:
         settings |= {"text": ids[..., 0], "texttemplate": "%{text}", "textfont": {"size": 9}}
         note = "each cell names the first-choice expert" if color == "expert" else note
     figure = stretch.heatmap(colours, "Routing map", note, layout.moe_layers, cells, **settings)
@@ -222,7 +230,10 @@ def token_norms(
         "logarithmic colours",
         snapshot.layout.layers,
         [[f"norm {value:.4g}" for value in line] for line in values],
-        **canvas.on_log_scale(values, colours, "Norm", canvas.rows_height(len(values))),
+        z=canvas.logarithms(values),
+        **canvas.on_log_scale(
+            stretch.ordinary(values), colours, "Norm", canvas.rows_height(len(values))
+        ),
     )
 
 
@@ -253,7 +264,9 @@ def token_projection(
         found["layer"].to_numpy(),
         [[f"{name.lower()} {value:.3g}" for value in line] for line in values],
         z=values.astype(np.float32),
-        **canvas.around_zero(values, colours, name, canvas.rows_height(len(values))),
+        **canvas.around_zero(
+            stretch.ordinary(values), colours, name, canvas.rows_height(len(values))
+        ),
     )
 
 

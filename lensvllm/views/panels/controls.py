@@ -28,7 +28,7 @@ def controls(scene: Scene) -> str:
             for v in field.values
         ]
         menus.append(_menu(_TITLES.get(name, name), name, choices, name in focus.filters))
-    return caption(scene) + "".join(menus) + _request_picker(scene)
+    return caption(scene) + element("div", "".join(menus) + _request_picker(scene))
 
 
 def caption(scene: Scene) -> str:

@@ -137,9 +137,7 @@ def _chips(scene: Scene, title: str, chips: list[tuple[int, str]]) -> str:
         request, position = corpus.address(row)
         (text,) = corpus.snapshot.vocabulary.texts([corpus.token_ids[row]])
         if "\\x" in text:
-            (whole,) = texts_of(
-                scene, corpus.snapshot.token_ids(request), position, position + 1, True
-            )
+            (whole,) = texts_of(scene, corpus.sequence(request), position, position + 1, True)
             text = f"part of {whole}" if whole != text else text
         spans.append(
             element(

@@ -17,7 +17,7 @@ from lensvllm.views.markup import for_html, token_name
 from lensvllm.views.theme import FONT
 
 WARM, COOL, GREEN = (232, 112, 26), (43, 131, 198), (0, 158, 115)
-OPACITY = 0.72
+OPACITY = 0.62
 # Colour over whatever lies behind, so that one picture suits a light page and a dark one.
 SIGNED = [(0.0, (*COOL, 255)), (0.5, (*COOL, 0)), (0.5001, (*WARM, 0)), (1.0, (*WARM, 255))]
 

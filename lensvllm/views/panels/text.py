@@ -73,7 +73,7 @@ def _passage(scene: Scene, number: int, linked: bool) -> str:
     is_last = rows[-1] + 1 == snapshot.row_span(request).stop
     rows = rows[scene.mask[rows]]
     values, strengths = scene.lens.marks(rows, *scene.cell)
-    ids, prompt_tokens = snapshot.token_ids(request), snapshot.requests.at[request, "prompt_tokens"]
+    ids, prompt_tokens = corpus.sequence(request), snapshot.requests.at[request, "prompt_tokens"]
     place_of = {position: place for place, position in enumerate(corpus.positions[rows].tolist())}
     words = []
     for position, piece in _with_context(scene, ids, list(place_of), is_last):

@@ -8,7 +8,7 @@ from lensvllm.analysis.text import in_context
 from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label
 from lensvllm.views.lenses import NORM, ExpertLens, scaled
-from lensvllm.views.markup import for_html
+from lensvllm.views.markup import count, for_html
 from lensvllm.views.panels.parts import COOL, GREEN, WARM, Grid, chart, css, faint, head, sets, word
 from lensvllm.views.scene import Scene
 
@@ -58,7 +58,7 @@ def activations(scene: Scene) -> str:
     lens, row = scene.activations, scene.row
     if lens is None or row is None:
         return ""
-    norms, units = scaled(lens.vectors(row, slice(None)))
+    norms, units = scaled(lens.token_vectors(row))
     cosines = np.append(np.nan, (units[1:] * units[:-1]).mean(-1))
     layers = np.array(lens.layers)
     actions = [sets(lens=lens.name, layer=layer, column=NORM) for layer in lens.layers]
@@ -74,6 +74,8 @@ def activations(scene: Scene) -> str:
         element("span", f"{c} <small>{drawing.number(sizes[c])}</small>", class_="lens-word")
         for c in np.argsort(-np.abs(np.nan_to_num(sizes)), kind="stable")[:5]
     )
+    if lost := int(np.isnan(norms).sum()):
+        largest += faint(f" Its vector is not finite in {count(lost, 'layer')}.")
     return (
         _heading(scene, row, "Activations of", with_context=scene.experts is None)
         + chart(body, _WIDTH, 118, "The token's norm in every layer")
@@ -87,7 +89,7 @@ def activations(scene: Scene) -> str:
 
 def _heading(scene: Scene, row: int, title: str, with_context: bool = True) -> str:
     request, position = scene.corpus.address(row)
-    ids = scene.corpus.snapshot.token_ids(request)
+    ids = scene.corpus.sequence(request)
     before, own, _ = in_context(scene.corpus.snapshot.vocabulary, ids, position, 6)
     if own != scene.corpus.snapshot.vocabulary.texts([ids[position]])[0]:
         title += " part of"

@@ -1,0 +1,99 @@
+"""Small traces whose right pictures are known by hand."""
+
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+
+from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.vocabulary import Vocabulary
+from tests.support.traces import random_sites, request, row_count, write_trace
+
+WORDS = ["the", " cat", " saw", " the", " x", " =", " 1", " 2"]
+AWKWARD = [
+    "<b>",
+    "</script>",
+    "<script>window.pwned=1</script>",
+    "<img src=x onerror=window.pwned=1>",
+    "$x$",
+    "%{x}",
+    "\n",
+    "&amp;",
+    '"',
+    "你好",
+    "😀",
+]
+AWKWARD_LABEL = "<i>$y$%{y}</i>"
+CAT_BYTES = [b"\xe7", b"\x8c", b"\xab"]
+VOCABULARY = Vocabulary.from_pieces([text.encode() for text in WORDS + AWKWARD] + CAT_BYTES)
+LAYERS = (2, 5, 11)
+RULE = RoutingRule(4, 2)
+
+
+def by_hand(store, sites=("resid_post", "expert_ids", "expert_weights")):
+    """Request 0 is prose, "the cat saw the cat saw the cat"; 1 is code, " x = 1" and " 2 2".
+
+    Layer 2 sends every token to experts 0 and 1. Layer 5 sends " cat" to 3 and 0, the rest of the
+    prose to 1 and 0, and code to 2 and 0. Layer 11 sends prompts to 2 and 1, and the one generated
+    row to 3 and 1. Weights are 0.75 and 0.25. A row's norm is (its layer + 1) * (its position + 1).
+    """
+    requests = [request([0, 1, 2, 3, 1, 2, 3, 1]), request([4, 5, 6], [7, 7], prompt_index=1)]
+    ids = np.zeros((12, 3, 2), np.int16)
+    ids[:, 0] = 0, 1
+    ids[:, 1, 0] = [1, 3, 1, 1, 3, 1, 1, 3, 2, 2, 2, 2]
+    ids[:, 2] = 2, 1
+    ids[11, 2] = 3, 1
+    stream = np.zeros((12, 3, 4), np.float32)
+    norms = np.outer(np.r_[1:9, 1:5], np.add(LAYERS, 1))
+    stream[:8, :, 0], stream[8:, :, 1] = norms[:8], norms[8:]
+    arrays = {
+        "embed": stream[:, 0],
+        "resid_post": stream,
+        "router_logits": np.random.default_rng(0).standard_normal((12, 3, 4), np.float32),
+        "expert_ids": ids,
+        "expert_weights": np.broadcast_to(np.float32([0.75, 0.25]), ids.shape),
+    }
+    routed = any(site.startswith(("expert", "router")) for site in sites)
+    trace = write_trace(
+        store,
+        requests,
+        {site: arrays[site] for site in sites},
+        layers=LAYERS if "resid_post" in sites else (),
+        moe_layers=LAYERS if routed else (),
+        rule=RULE if routed else None,
+        vocabulary=VOCABULARY,
+    )
+    return trace.label(domain=["prose", "code"])
+
+
+def awkward(store):
+    """Markup in the tokens, a label and the model's name; the last three tokens spell 猫."""
+    requests = [request(range(len(WORDS), len(VOCABULARY))), request([0, 1, 2], prompt_index=1)]
+    sites = random_sites(sum(map(row_count, requests)), rule=RULE)
+    trace = write_trace(store, requests, sites, rule=RULE, vocabulary=VOCABULARY, model="<u>$m$")
+    return trace.label(domain=[AWKWARD_LABEL, "plain"])
+
+
+class Markup(HTMLParser):
+    """The elements of some HTML or SVG, each as a dict of its attributes, ``tag`` and ``text``."""
+
+    def __init__(self, markup):
+        super().__init__()
+        self.elements, self._open, self.text = [], [], ""
+        self.feed(re.sub("<style>.*?</style>", "", markup, flags=re.DOTALL))
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append({**dict(attributes), "tag": tag, "text": ""})
+        if tag not in ("br", "img", "input"):
+            self._open.append(self.elements[-1])
+
+    def handle_endtag(self, tag):
+        assert self._open.pop()["tag"] == tag
+
+    def handle_data(self, data):
+        self.text += data
+        for element in self._open:
+            element["text"] += data
+
+    def having(self, attribute, value=None):
+        return [e for e in self.elements if attribute in e and value in (None, e[attribute])]
