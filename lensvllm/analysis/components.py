@@ -88,7 +88,10 @@ def _iterate(
     basis = images = np.empty((width, 0))
     fresh = np.random.default_rng(0).standard_normal((width, size))
     for _ in range(_MOST_PASSES):
-        fresh = np.linalg.qr(np.hstack([basis, fresh]))[0][:, basis.shape[1] :]
+        fresh = fresh[:, : width - basis.shape[1]]
+        # Twice, because what is left of a direction that the basis already holds is rounding.
+        for _ in range(2):
+            fresh = np.linalg.qr(fresh - basis @ (basis.T @ fresh))[0]
         basis, fresh = np.hstack([basis, fresh]), scatter_times(fresh)
         images = np.hstack([images, fresh])
         values, mixes = np.linalg.eigh(basis.T @ images)

@@ -88,9 +88,10 @@ def test_pca_matches_the_hand_values(tmp_path, any_blocks):
 
 
 @pytest.mark.parametrize("widest_exact", [2048, 8])
-def test_pca_agrees_with_a_full_svd_by_either_solver(tmp_path, monkeypatch, widest_exact):
+@pytest.mark.parametrize("shape", [(900, 400), (10, 400), (900, 100)])
+def test_pca_agrees_with_a_full_svd_by_either_solver(tmp_path, monkeypatch, widest_exact, shape):
     monkeypatch.setattr(components, "WIDEST_EXACT", widest_exact)
-    rows = np.random.default_rng(0).standard_normal((900, 400)) / np.arange(1, 401) ** 0.3
+    rows = np.random.default_rng(0).standard_normal(shape) / np.arange(1, shape[1] + 1) ** 0.3
     result = one_layer(tmp_path / "t", rows).activations.pca(0, 3)
     _, sizes, directions = np.linalg.svd(rows - rows.mean(0), full_matrices=False)
     assert_allclose(result.explained, sizes[:3] ** 2 / (sizes**2).sum(), 1e-6)

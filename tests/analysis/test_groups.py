@@ -66,6 +66,20 @@ def test_rows_without_a_label_are_left_out_with_a_warning_at_the_caller(tmp_path
         trace.select(request=1).experts.counts(by="level")
 
 
+def test_a_row_that_lacks_one_of_two_labels_is_in_no_group(tmp_path):
+    trace = random_trace(tmp_path / "t", ["a", "bc", "def"])
+    trace.label(one=["p", "q", "q"], two=["r", None, "s"])
+    with pytest.warns(LensWarning, match="leaves out 2 of 6 rows"):
+        assert trace.experts.counts(["one", "two"]).tokens.values.tolist() == [[1, 0], [0, 3]]
+
+
+def test_a_request_without_rows_makes_no_group_and_no_pooled_vector(tmp_path):
+    trace = random_trace(tmp_path / "t", ["a", "", "bc"]).label(kind=["p", "q", "r"])
+    assert trace.experts.counts("kind").tokens.to_series().to_dict() == {"p": 1, "r": 2}
+    assert np.array_equal(trace.pool(how="last").sel(request=2), trace[2].resid_post[-1])
+    assert trace.pool().request.values.tolist() == [0, 2]
+
+
 def test_a_combination_without_rows_is_nan_and_not_zero(small):
     shares = small.experts.utilization(by=["domain", "generated"])
     assert shares.sel(domain="y", generated=True).isnull().all()

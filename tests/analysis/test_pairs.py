@@ -36,6 +36,11 @@ def test_rows_that_only_a_selection_made_neighbours_are_not_consecutive(small):
         small.select(position=[0, 2]).experts.repetition()
 
 
+def test_successive_positions_of_two_requests_are_not_consecutive(small):
+    with pytest.raises(UsageError, match="no two such rows"):
+        small.select(where=np.isin(np.arange(6), [0, 5])).experts.repetition()
+
+
 def test_a_pair_across_two_groups_counts_for_neither(small):
     result = small.experts.repetition(by="generated")
     assert result.tokens.values.tolist() == [3, 0]
