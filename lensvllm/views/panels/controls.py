@@ -78,10 +78,10 @@ def _request_picker(scene: Scene) -> str:
         class_=None if current is None else "lens-on",
     )
     return element(
-        "label",
-        faint("request")
-        + box.removesuffix("</input>")
+        "span",
+        element("label", faint("request") + box.removesuffix("</input>"))
         + step("◂", "Previous request", before)
         + step("▸", "Next request", after)
         + ("" if current is None else button("all", "All requests", {"request": None})),
+        class_="lens-group",
     )

@@ -61,6 +61,8 @@ function listen(root, send) {
   });
 
   root.addEventListener("keydown", (event) => {
+    // Leaving the box submits it. A notebook may swallow the key before the browser does that.
+    if (event.key === "Enter" && event.target.matches("input")) root.focus({ preventScroll: true });
     const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!step || event.target !== root) return;
     const spans = [...root.querySelectorAll("[data-position]")];

@@ -1,0 +1,104 @@
+"""How long the explorer takes to answer a click, and how much it sends, in a real JupyterLab.
+
+python -m benchmarks.explorer
+
+A click is timed in the page, from the event to the frame after the panels have changed. The same
+clicks on a trace a fiftieth the size show what depends on the number of tokens.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.analysis import TOKENS, large_trace
+from tests.support.browser import chromium, jupyterlab, offline_page
+
+WATCH = """() => {
+  const root = document.querySelector(".lens-live");
+  window.answer = new Promise((resolve) => {
+    let start;
+    for (const kind of ["click", "change"])
+      root.addEventListener(kind, () => (start ??= performance.now()), {once: true, capture: true});
+    const observer = new MutationObserver(() => {
+      observer.disconnect();
+      requestAnimationFrame(() => setTimeout(() => resolve((performance.now() - start) / 1000)));
+    });
+    for (const panel of root.querySelectorAll("[data-panel]"))
+      observer.observe(panel, {childList: true});
+  });
+}"""
+
+
+def actions(page: Any) -> dict[str, Callable[[int], None]]:
+    choose = random.Random(0)
+    live = page.locator(".lens-live")
+
+    def cell(_: int) -> None:
+        place = {"x": choose.uniform(5, 400), "y": choose.uniform(5, 200)}
+        live.locator("[data-panel=heatmap] [data-grid]").click(position=place)
+
+    def token(_: int) -> None:
+        live.locator("[data-position]:not(.lens-chosen)").nth(choose.randrange(100)).click()
+
+    return {
+        "heatmap cell": cell,
+        "token": token,
+        "next page": lambda _: live.get_by_label("Next page").click(),
+        "label filter": lambda n: live.locator("[name=domain]").select_option(index=1 + n % 4),
+        "next request": lambda _: live.locator("button[aria-label='Next request']").click(),
+    }
+
+
+def measure(lab: Any, browser: Any, tokens: int, clicks: int) -> dict[str, tuple[float, ...]]:
+    """For each action: the median and longest seconds, and the most bytes, of an answer."""
+    path, results, received = large_trace(tokens).path, {}, []
+    with offline_page(browser, height=1200) as page:
+        page.on("websocket", lambda s: s.on("framereceived", lambda f: received.append(len(f))))
+        lab.run(page, [f"import lensvllm.views.explorer\ntrace = lensvllm.open_trace({path!r})"])
+        lab.command(page, "notebook:insert-cell-below")
+        lab.command(page, "notebook:replace-selection", text="trace.explore()")
+        received.clear()
+        start = time.perf_counter()
+        lab.command(page, "notebook:run-cell")
+        page.wait_for_selector(".lens-live [data-position]")
+        seconds = time.perf_counter() - start
+        results["opening"] = (seconds, seconds, sum(received))
+        for name, act in actions(page).items():
+            times, sizes = [], []
+            for number in range(clicks):
+                page.evaluate(WATCH)
+                received.clear()
+                act(number)
+                times.append(page.evaluate("window.answer"))
+                page.wait_for_selector(".lens-live:not(.lens-waiting)")
+                sizes.append(sum(received))
+            results[name] = (statistics.median(times), max(times), max(sizes))
+        lab.command(page, "notebook:shutdown-kernel")
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=TOKENS)
+    parser.add_argument("--clicks", type=int, default=12)
+    options = parser.parse_args()
+    sizes = (options.tokens // 50, options.tokens)
+    with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab, chromium() as browser:
+        small, large = (measure(lab, browser, tokens, options.clicks) for tokens in sizes)
+    print(f"{sizes[1]:,} tokens; ratios are to {sizes[0]:,} tokens")
+    print(f"{'':<14}{'median s':>10}{'longest s':>11}{'ratio':>7}{'kB sent':>9}{'ratio':>7}")
+    for name, (median, longest, sent) in large.items():
+        print(
+            f"{name:<14}{median:>10.3f}{longest:>11.3f}{median / small[name][0]:>7.2f}"
+            f"{sent / 1000:>9.0f}{sent / small[name][2]:>7.2f}"
+        )
+
+
+if __name__ == "__main__":
+    main()

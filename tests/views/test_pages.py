@@ -1,0 +1,114 @@
+"""Pages with no kernel behind them: the report, and an exported notebook."""
+
+import nbformat
+import pytest
+from nbconvert import HTMLExporter
+from playwright.sync_api import expect
+
+from lensvllm import LensError
+from lensvllm.views.panels import PANELS
+from tests.support.notebooks import run_notebook
+from tests.support.traces import random_sites, random_trace, write_trace
+from tests.views import cases
+from tests.views.pointing import click_cell, coloured
+from tests.views.test_plots import FIGURES
+
+
+def test_a_report_is_one_file_that_answers_clicks_offline(tmp_path, page, trace):
+    report = trace.report(tmp_path / "new" / "run.html")
+    assert list(report.parent.iterdir()) == [report]
+    assert trace.path not in report.read_text()
+    complaints = []
+    page.on(
+        "console", lambda message: complaints.append(message.text) if message.type == "error" else 0
+    )
+    page.goto(report.as_uri())
+    expect(page.locator(".js-plotly-plot")).to_have_count(8)
+    expect(page.locator(".js-plotly-plot").first.locator(".annotation-text")).to_have_text(
+        ["code", "prose"]
+    )
+
+    click_cell(page.locator("[data-panel=heatmap]"), row=1, column=3)
+    expect(coloured(page)).to_have_text(["cat"] * 3)
+    expect(page.locator(".lens-passage").first).to_contain_text("38% of 8 tokens")
+    coloured(page).first.click()
+    expect(page.locator(".lens-tip")).to_have_text("␣cat · position 1 · weight 0.750")
+    area = page.locator("[data-grid]").bounding_box()
+    dots = [dot.bounding_box() for dot in page.locator(".lens circle").all()]
+    assert [int((dot["x"] - area["x"]) / area["width"] * 4) for dot in dots] == [0, 1, 3, 0, 2, 1]
+    assert page.errors == complaints == []
+
+
+def test_a_dense_report_colours_the_text_by_a_channel(tmp_path, page, dense):
+    page.goto(dense.report(tmp_path / "run.html", interactive=False).as_uri())
+    click_cell(page.locator("[data-panel=heatmap]"), row=0, column=2, columns=5)
+    expect(coloured(page)).to_have_text(["x", "=", "1", "2"])
+    expect(page.locator("figure > svg")).to_have_count(4)
+
+
+@pytest.mark.parametrize("interactive", [True, False])
+def test_markup_stays_text_in_a_report(tmp_path, page, awkward, interactive):
+    title = "</title><script>window.pwned=1</script>"
+    report = awkward.report(tmp_path / "r.html", title=title, theme="dark", interactive=interactive)
+    page.goto(report.as_uri())
+    assert page.title() == page.locator("h1").inner_text() == title
+    words = "".join(cases.AWKWARD).replace("\n", "↵") + "猫"
+    expect(page.locator(".lens-words").first).to_have_text(words)
+    expect(page.locator("figure").first).to_contain_text(cases.AWKWARD_LABEL)
+    expect(page.locator("figure").nth(2)).to_contain_text("<b></script>")
+    assert page.errors == []
+
+
+def test_a_report_does_not_grow_with_the_trace(tmp_path):
+    small, large = (
+        random_trace(tmp_path / f"{n}.zarr", ["abcd" * 120] * n)
+        .report(tmp_path / f"{n}.html", interactive=False)
+        .stat()
+        .st_size
+        for n in (12, 120)
+    )
+    assert large < 1.1 * small < 1e6
+
+
+def test_a_report_that_cannot_be_written_says_why_and_leaves_nothing(tmp_path, trace):
+    (tmp_path / "file").write_text("kept")
+    for path, message in [
+        (trace.path, r"ends in \.html"),
+        (tmp_path / "file", r"ends in \.html"),
+        (tmp_path / "file" / "run.html", "Choose another place"),
+        (None, "must be a file's path"),
+    ]:
+        with pytest.raises(LensError, match=message):
+            trace.report(path, interactive=False)
+    empty = write_trace(tmp_path / "t.zarr", [], random_sites(0))
+    with pytest.raises(LensError, match="no rows"):
+        empty.report(tmp_path / "run.html")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "t.zarr"]
+
+
+def test_an_exported_notebook_shows_every_view_offline_and_is_small(tmp_path, page, trace):
+    arguments = {"coactivation": "5", "transitions": "5"} | dict.fromkeys(
+        ["projection", "token_projection"], "[1, 0, 0, 0]"
+    )
+    figures = [f"trace.plot.{name}({arguments.get(name, '')})" for name in FIGURES]
+    figures.append("trace.plot.load().update_layout(title='Mine').show()")
+    widgets = ["trace.explore()", *(f"trace.widgets.{name}()" for name in PANELS)]
+    opening = f"import lensvllm\ntrace = lensvllm.open_trace({trace.path!r})\ntrace"
+    notebook = run_notebook([opening, *figures, *widgets], tmp_path)
+    assert "widgets" not in notebook.metadata
+    assert len(nbformat.writes(notebook)) < 300_000
+
+    # nbconvert's own template would fetch these three, whatever the notebook holds.
+    blank = "data:text/javascript,"
+    exporter = HTMLExporter(require_js_url=blank, mathjax_url=blank, mermaid_js_url=blank)
+    (tmp_path / "n.html").write_text(exporter.from_notebook_node(notebook)[0])
+    page.goto((tmp_path / "n.html").as_uri())
+    repr_cell, *cells = page.locator(".jp-Cell-outputWrapper").all()
+    expect(repr_cell).to_contain_text("2 requests, 12 rows")
+    for code, cell in zip(figures + widgets, cells, strict=True):
+        widths = cell.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
+        assert all(widths), code
+        assert widths or "Layer 5, expert 2" in cell.locator(".lens").inner_text(), code
+        assert cell.bounding_box()["height"] > 120, code
+    expect(coloured_still := cells[len(figures)].locator(".lens-words [style]")).to_have_count(4)
+    expect(coloured_still.first).to_be_visible()
