@@ -40,7 +40,8 @@ class Corpus:
         lengths = snapshot.requests["rows"].to_numpy()
         pieces = -(-lengths // PASSAGE_ROWS)
         nth = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
-        starts = np.repeat(lengths.cumsum() - lengths, pieces) + nth * PASSAGE_ROWS
+        offsets = nth * np.repeat(lengths, pieces) // np.repeat(pieces, pieces)
+        starts = np.repeat(lengths.cumsum() - lengths, pieces) + offsets
         self.size = int(lengths.sum())
         self.bounds = np.append(starts, self.size)
         """Passage ``i`` is the rows from ``bounds[i]`` to ``bounds[i + 1]``, all of one request."""

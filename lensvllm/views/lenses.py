@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ import pandas as pd
 from lensvllm.analysis.groups import Groups
 from lensvllm.analysis.tally import visits
 from lensvllm.plan.sites import SITES
+from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.corpus import Corpus
 
 NORM = -1
@@ -214,7 +216,7 @@ class ValueLens(Lens):
     def columns(self) -> list[int]:  # type: ignore[override]
         few = self._sampled[:: math.ceil(len(self._sampled) / 1024)]
         sizes = [
-            np.abs(np.nan_to_num(scaled(self.vectors(few, index))[1])).mean(0)
+            np.square(np.nan_to_num(scaled(self.vectors(few, index))[1])).mean(0)
             for index in range(len(self.layers))
         ]
         return [NORM, *sorted(np.argsort(-np.max(sizes, 0), kind="stable")[:_CHANNELS].tolist())]
@@ -261,12 +263,23 @@ def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return norms, vectors / rms[..., None].astype(np.float32)
 
 
-def lenses_for(corpus: Corpus) -> dict[str, Lens]:
+class Lenses(dict[str, Lens]):
     """A lens for the routing and for each other site, the most informative first."""
-    sites = corpus.snapshot.layout.sites
-    routed = "expert_ids" in sites
-    lenses: list[Lens] = [ExpertLens(corpus)] if routed else []
-    for site in sorted(sites, key=lambda site: "layer" not in SITES[site].dims):
-        if len(SITES[site].dims) in (1, 2) and not (routed and SITES[site].is_routing):
-            lenses.append(ValueLens(corpus, site))
-    return {lens.name: lens for lens in lenses}
+
+    _alive: ClassVar[WeakValueDictionary[Snapshot, Lenses]] = WeakValueDictionary()
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.corpus, sites = Corpus(snapshot), snapshot.layout.sites
+        if routed := "expert_ids" in sites:
+            self[ExpertLens.name] = ExpertLens(self.corpus)
+        for site in sorted(sites, key=lambda site: "layer" not in SITES[site].dims):
+            if len(SITES[site].dims) in (1, 2) and not (routed and SITES[site].is_routing):
+                self[site] = ValueLens(self.corpus, site)
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Lenses:
+        """Shared by a trace's views: a notebook keeps every widget alive, and so its sample."""
+        lenses = cls._alive.get(snapshot)
+        if lenses is None:
+            lenses = cls._alive[snapshot] = cls(snapshot)
+        return lenses

@@ -62,6 +62,15 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def tail(text: str, limit: int) -> str:
+    """At most the last ``limit`` characters.
+
+    >>> tail("abcdef", 4)
+    '…def'
+    """
+    return text if len(text) <= limit else "…" + text[1 - limit :]
+
+
 def columns(text: str) -> int:
     """Roughly how many Latin letters wide a text is.
 

@@ -137,6 +137,7 @@ def _explorer(scene: Scene) -> str:
     data = {
         "layers": lens.layers,
         "columns": lens.columns,
+        "cell": scene.cell,
         "slots": slots,
         "noun": lens.noun,
         "weighted": isinstance(lens, ExpertLens) and lens.has_weights,
@@ -147,7 +148,7 @@ def _explorer(scene: Scene) -> str:
         "cool": parts.COOL,
         "opacity": parts.OPACITY,
     }
-    shown = f"{len(numbers):,} of {count(len(corpus.owners), 'passage')}"
+    shown = f"{len(numbers):,} of {count(len(corpus.owners), 'passage')}, strongest first"
     panels = {
         "heatmap": overview.heatmap(scene),
         "text": parts.head(f"{parts.cell_name(lens, *scene.cell)} in the text", shown)

@@ -13,7 +13,7 @@ from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.checks import one_of, require_rows, whole_number
 from lensvllm.views.corpus import Corpus
-from lensvllm.views.lenses import ExpertLens, Lens, Sample, ValueLens, lenses_for
+from lensvllm.views.lenses import ExpertLens, Lens, Lenses, Sample, ValueLens
 
 PAGE_ROWS = 480
 PAGE_PASSAGES = 6
@@ -39,14 +39,14 @@ class Scene:
     """A valid focus on a trace. Every property is worked out on first use."""
 
     corpus: Corpus
-    lenses: dict[str, Lens]
+    lenses: Lenses
     focus: Focus
 
     @classmethod
     def open(cls, snapshot: Snapshot, **changes: Any) -> Scene:
         require_rows(snapshot)
-        corpus = Corpus(snapshot)
-        return cls(corpus, lenses_for(corpus), Focus()).moved(**changes)
+        lenses = Lenses.of(snapshot)
+        return cls(lenses.corpus, lenses, Focus()).moved(**changes)
 
     def moved(self, **changes: Any) -> Scene:
         """The scene after a click or a call. Raises if the trace has no such place."""

@@ -53,7 +53,7 @@ def html(snapshot: Snapshot, *, in_notebook: bool = True) -> str:
     sections = {name: for_html(value) for name, value in known.items()} | {
         "sites": _grid(_sites(snapshot)),
         "labels": _grid(_labels(snapshot)),
-        "requests": _grid(_first_requests(snapshot)),
+        "requests": _grid(_first_requests(snapshot) if in_notebook else []),
         "try": _grid(_suggestions(snapshot) if in_notebook else []),
     }
     rows = "".join(

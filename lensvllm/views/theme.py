@@ -45,7 +45,7 @@ THEMES = {
         ink="#e8eaee",
         faint="#9aa3b2",
         grid="#2c2f36",
-        diverging=("#8fcdf7", "#3f8ac4", "#25496b", "#202226", "#7a431c", "#e07b28", "#ffd9a0"),
+        diverging=("#5fa8e0", "#3675ab", "#25455f", "#202226", "#7a431c", "#e07b28", "#ffd9a0"),
         sequential=("#202226", "#25496b", "#3f8ac4", "#8fcdf7", "#eef8ff"),
         series=("#56b4e9", "#f08a3c", "#2fc79b", "#e39cc4", "#f0e442", "#8f9dff", "#bbbbbb"),
     ),

@@ -163,6 +163,10 @@ def test_each_panel_works_on_its_own_and_leaves_a_picture(trace, name):
     assert not {"script", "button", "select"} & {element["tag"] for element in still.elements}
 
 
+def test_views_of_one_trace_share_their_sample(trace):
+    assert trace.explore()._scene.lens.base is trace.widgets.text()._scene.lens.base
+
+
 def test_panels_can_be_linked_through_their_focus(trace):
     overview, text = trace.widgets.heatmap(), trace.widgets.text()
     traitlets.link((overview, "focus"), (text, "focus"))

@@ -53,7 +53,7 @@ def test_markup_stays_text_in_a_report(tmp_path, page, awkward, interactive):
     page.goto(report.as_uri())
     assert page.title() == page.locator("h1").inner_text() == title
     words = "".join(cases.AWKWARD).replace("\n", "↵") + "猫"
-    expect(page.locator(".lens-words").first).to_have_text(words)
+    expect(page.locator('[data-request="0"]')).to_have_text(words)
     expect(page.locator("figure").first).to_contain_text(cases.AWKWARD_LABEL)
     expect(page.locator("figure").nth(2)).to_contain_text("<b></script>")
     assert page.errors == []

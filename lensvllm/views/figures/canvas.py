@@ -32,6 +32,7 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
         "title": {"standoff": 8, "font": {"size": 12}},
         "tickfont": {"size": 11, "color": theme.faint},
     }
+    height = round(plot_height + _TOP + _BOTTOM)
     # A small template of our own: plotly's add 7 kB to every figure in a notebook.
     template = {
         "paper_bgcolor": theme.paper,
@@ -55,12 +56,12 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
             "font": {"size": 16, "weight": 600},
             "xref": "container",
             "x": 0,
-            "pad": {"l": 14, "t": 14},
+            "pad": {"l": 14},
             "yref": "container",
-            "y": 1,
-            "yanchor": "top",
+            "y": 1 - 28 / height,
+            "yanchor": "bottom",
         },
-        "height": round(plot_height + _TOP + _BOTTOM),
+        "height": height,
         "margin": {"l": _LEFT, "r": _RIGHT, "t": _TOP, "b": _BOTTOM},
         "showlegend": False,
     }

@@ -17,7 +17,7 @@ from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.checks import one_of, require_site
 from lensvllm.views.figures import canvas
-from lensvllm.views.markup import count, for_plotly, token_name
+from lensvllm.views.markup import count, for_plotly, tail, token_name
 from lensvllm.views.theme import Theme, resolve_theme
 
 DEFAULT_TOKENS = 48
@@ -173,7 +173,7 @@ def token_path(
     ids, weights = _routing(snapshot.rows.isel(token=span.start + held.index(position)))
     before, own, _ = in_context(snapshot.vocabulary, snapshot.token_ids(request), position, 8)
     subtitle = f"{canvas.short_model(snapshot)} · request {request}, position {position}"
-    subtitle += f", after “{for_plotly(before[-32:])}”" if before else ""
+    subtitle += f", after “{for_plotly(tail(before, 32))}”" if before else ""
     subtitle += "" if weights is None else " · area is weight"
     height = canvas.rows_height(len(ids))
     title = f"The path of “{for_plotly(token_name(own), 32)}” through the experts"

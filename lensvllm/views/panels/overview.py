@@ -39,7 +39,11 @@ def _experts(scene: Scene, lens: ExpertLens, grid: Grid) -> str:
         + grid.marker(*scene.cell)
         + grid.area(chance=lens.chance, **packed(shares))
     )
-    note = "share of the tokens that visit each expert · click a cell"
+    note = "share of the tokens that visit each expert"
+    if (furthest := np.abs(shares / lens.chance - 1).max()) < 0.25:
+        # Otherwise an even load looks like a picture that failed to draw.
+        note = f"even: each expert is within {percent(furthest)} of its share by chance"
+    note += " · click a cell"
     return head("Expert utilization", note) + chart(
         body, _WIDTH, grid.height + 38, "Heatmap of expert utilization"
     )
@@ -49,13 +53,15 @@ def _values(scene: Scene, grid: Grid) -> str:
     values = scene.sample.values[:, scene.mask[scene.sample.rows]]
     known = np.isfinite(values)
     means = np.where(known, values, 0).sum(1) / np.maximum(known.sum(1), 1)
-    reach = float(np.quantile(np.abs(means[:, 1:]), 0.98)) or 1
-    colours = drawing.paint(0.5 + means / (2 * reach), SIGNED)
-    norms = means[:, 0] / (means[:, 0].max() or 1)
-    colours[:, 0] = drawing.paint(norms, [(0, (*GREEN, 40)), (1, (*GREEN, 255))])
+    reach = float(np.abs(means[:, 1:]).max()) or 1
+    # One or two channels dwarf the rest, which a linear scale would leave blank.
+    colours = drawing.paint(0.5 + np.sign(means) * np.sqrt(np.abs(means) / reach) / 2, SIGNED)
+    norms = np.median(np.nan_to_num(values[..., 0]), 1)
+    greens = [(0, (*GREEN, 40)), (1, (*GREEN, 255))]
+    colours[:, 0] = drawing.paint(norms / (norms.max() or 1), greens)
     means[:, 0] = 0
     noun = scene.lens.noun
-    ticks = {0: f"{-reach:.2g} RMS", 0.5: "0", 1: f"+{reach:.2g} RMS"}
+    ticks = {0.5 + r / 2: f"{r * abs(r) * reach:+.2g} RMS" for r in (-1, -0.5, 0.5, 1)} | {0.5: "0"}
     body = (
         grid.axes(f"The largest {noun}s", name_every_column=True)
         + drawing.picture(colours, grid.left, grid.top, grid.width, grid.height)

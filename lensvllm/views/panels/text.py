@@ -60,7 +60,7 @@ def key(scene: Scene) -> str:
         entries = [(tint(1), "its first choice"), (tint(0.3), "chosen with less weight")]
     else:
         entries = [(tint(1), "visits the expert")]
-    if "generated" in scene.corpus.fields:
+    if scene.corpus.snapshot.rows["generated"].to_numpy().any():
         entries.append(("border-bottom:2px solid #009e73", "generated"))
     spans = (element("span", f"&nbsp;{text}&nbsp;", style=style) for style, text in entries)
     return element("div", " &ensp;".join(spans), class_="lens-key")

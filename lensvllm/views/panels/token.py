@@ -8,7 +8,7 @@ from lensvllm.analysis.text import in_context
 from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label
 from lensvllm.views.lenses import NORM, ExpertLens, scaled
-from lensvllm.views.markup import count, for_html
+from lensvllm.views.markup import count, for_html, tail
 from lensvllm.views.panels.parts import COOL, GREEN, WARM, Grid, chart, css, faint, head, sets, word
 from lensvllm.views.scene import Scene
 
@@ -68,17 +68,20 @@ def activations(scene: Scene) -> str:
             "layer before" if np.ptp(layers) < len(layers) else "last one recorded"
         )
         body += _line(248, title, layers, cosines, actions, scene.cell[0])
+        picture = chart(body, _WIDTH, 118, "The token's norm in every layer")
+    else:
+        picture = faint(f"The norm of {lens.name} is {drawing.number(norms[0])}.", "div")
     index = int(np.abs(layers - scene.cell[0]).argmin())
     sizes = units[index] * norms[index] / np.sqrt(lens.width)
     largest = " ".join(
         element("span", f"{c} <small>{drawing.number(sizes[c])}</small>", class_="lens-word")
-        for c in np.argsort(-np.abs(np.nan_to_num(sizes)), kind="stable")[:5]
+        for c in np.argsort(-np.abs(np.nan_to_num(sizes)), kind="stable")[:4]
     )
     if lost := int(np.isnan(norms).sum()):
         largest += faint(f" Its vector is not finite in {count(lost, 'layer')}.")
     return (
         _heading(scene, row, "Activations of", with_context=scene.experts is None)
-        + chart(body, _WIDTH, 118, "The token's norm in every layer")
+        + picture
         + element(
             "div",
             f"{faint(f'Largest {lens.noun}s in layer {layers[index]}')} {largest}",
@@ -93,7 +96,7 @@ def _heading(scene: Scene, row: int, title: str, with_context: bool = True) -> s
     before, own, _ = in_context(scene.corpus.snapshot.vocabulary, ids, position, 6)
     if own != scene.corpus.snapshot.vocabulary.texts([ids[position]])[0]:
         title += " part of"
-    after = f" · after “{for_html(before[-24:])}”" if before and with_context else ""
+    after = f" · after “{for_html(tail(before, 24))}”" if before and with_context else ""
     return head(f"{title} {word(own)}", f"request {request}, position {position}{after}")
 
 

@@ -6,6 +6,7 @@ function startReport(root, data) {
   const values = new Uint16Array(bytesOf(data.values.values).buffer);
   const ids = data.ids && new Uint16Array(bytesOf(data.ids).buffer);
   const spans = [...root.querySelectorAll("[data-position]")];
+  const passages = [...root.querySelectorAll(".lens-passage")];
   const area = root.querySelector("[data-grid]");
   const marker = root.querySelector(".lens-marker");
   const path = document.createElementNS(area.namespaceURI, "g");
@@ -22,6 +23,7 @@ function startReport(root, data) {
     marker.setAttribute("y", y(row) - number(marker, "height") / 2);
     const name = column < 0 ? "norm" : `${noun} ${column}`;
     root.querySelector('[data-panel="text"] b').textContent = `Layer ${layer}, ${name} in the text`;
+    const totals = new Map(passages.map((passage) => [passage, { sum: 0, hits: 0, size: 0 }]));
     spans.forEach((span, token) => {
       const first = start(row, token);
       const slot = ids ? ids.subarray(first, first + slots).indexOf(column) : place;
@@ -33,12 +35,20 @@ function startReport(root, data) {
       if (!ids) reading = strength > 0 ? "above the median" : "at or below the median";
       else if (slot >= 0 && data.weighted) reading = `weight ${valueAt(first + slot).toFixed(3)}`;
       span.dataset.tip = span.dataset.tip.replace(/[^·]*$/, ` ${reading}`);
+      const total = totals.get(span.closest(".lens-passage"));
+      total.sum += strength;
+      total.hits += slot >= 0;
+      total.size += 1;
     });
-    for (const share of root.querySelectorAll(".lens-passage .lens-end")) {
-      const own = [...share.closest(".lens-passage").querySelectorAll("[data-position]")];
-      const hits = own.filter((span) => span.style.backgroundColor).length;
-      share.textContent = `${Math.round((100 * hits) / own.length)}% of ${own.length} tokens`;
+    const rank = ({ sum, size }) => sum / (size + 8);
+    const list = root.querySelector(".lens-passages");
+    for (const [passage, total] of [...totals].sort((a, b) => rank(b[1]) - rank(a[1]))) {
+      list.append(passage);
+      const share = passage.querySelector(".lens-end");
+      const percent = Math.round((100 * total.hits) / total.size);
+      if (share) share.textContent = `${percent}% of ${total.size} token${total.size > 1 ? "s" : ""}`;
     }
+    list.scrollTop = 0;
   }
 
   function follow([request, position]) {
@@ -58,6 +68,7 @@ function startReport(root, data) {
     });
   }
 
+  colour(...data.cell);
   listen(root, (change) => {
     if (change.token) follow(change.token);
     else if ("column" in change) colour(change.layer, change.column);
