@@ -3,7 +3,7 @@
 python -m benchmarks.explorer
 
 A click is timed in the page, from the event to the frame after the panels have changed. The same
-clicks on a trace a fiftieth the size show what depends on the number of tokens.
+clicks on a trace a tenth the size show what depends on the number of tokens.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import Any
 from benchmarks.analysis import TOKENS, large_trace
 from tests.support.browser import chromium, jupyterlab, offline_page
 
+CLICKS = 12
 WATCH = """() => {
   const root = document.querySelector(".lens-live");
   window.answer = new Promise((resolve) => {
@@ -51,6 +52,7 @@ def actions(page: Any) -> dict[str, Callable[[int], None]]:
         "token": token,
         "next page": lambda _: live.get_by_label("Next page").click(),
         "label filter": lambda n: live.locator("[name=domain]").select_option(index=1 + n % 4),
+        "colour by": lambda n: live.locator("[name=by]").select_option(index=(n + 1) % 3),
         "next request": lambda _: live.locator("button[aria-label='Next request']").click(),
     }
 
@@ -86,11 +88,10 @@ def measure(lab: Any, browser: Any, tokens: int, clicks: int) -> dict[str, tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=TOKENS)
-    parser.add_argument("--clicks", type=int, default=12)
     options = parser.parse_args()
-    sizes = (options.tokens // 50, options.tokens)
+    sizes = (options.tokens // 10, options.tokens)
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab, chromium() as browser:
-        small, large = (measure(lab, browser, tokens, options.clicks) for tokens in sizes)
+        small, large = (measure(lab, browser, tokens, CLICKS) for tokens in sizes)
     print(f"{sizes[1]:,} tokens; ratios are to {sizes[0]:,} tokens")
     print(f"{'':<14}{'median s':>10}{'longest s':>11}{'ratio':>7}{'kB sent':>9}{'ratio':>7}")
     for name, (median, longest, sent) in large.items():

@@ -17,6 +17,7 @@ from lensvllm.views.lenses import ExpertLens, Lens, Lenses, Sample, ValueLens
 
 PAGE_ROWS = 480
 PAGE_PASSAGES = 6
+MOST_COMPARED = 7
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Focus:
     layer: int | None = None
     column: int | None = None
     """An expert, or a channel."""
+    by: str | None = None
+    """A label, to colour each expert by the value that uses it most."""
     filters: Mapping[str, Any] = field(default_factory=dict)
     request: int | None = None
     page: int = 0
@@ -82,6 +85,7 @@ class Scene:
             name,
             one_of("layer", layer, lens.layers, f"the {name} view"),
             int(column),
+            None if focus.by is None else self._by(focus.by),
             dict(focus.filters),
             None if focus.request is None else self._request(focus.request),
             max(whole_number("page", page), 0),
@@ -107,6 +111,12 @@ class Scene:
     def activations(self) -> ValueLens | None:
         lenses = (self.lens, *self.lenses.values())
         return next((lens for lens in lenses if isinstance(lens, ValueLens)), None)
+
+    @property
+    def comparable(self) -> list[str]:
+        """What the experts can be coloured by."""
+        fields = self.corpus.fields.values() if self.experts else ()
+        return [field.name for field in fields if 2 <= len(field.values) <= MOST_COMPARED]
 
     @cached_property
     def mask(self) -> np.ndarray:
@@ -188,6 +198,14 @@ class Scene:
                 f"The explorer has no option {name!r}.{hint} It takes {', '.join(known)}."
             )
         return changes
+
+    def _by(self, by: Any) -> str:
+        if not isinstance(by, str) or by not in self.comparable:
+            raise UsageError(
+                f"by={by!r} must be a label with 2 to {MOST_COMPARED} values, in a trace with "
+                f"routing. This trace has {', '.join(self.comparable) or 'none'}."
+            )
+        return by
 
     def _request(self, request: Any) -> int:
         return one_of("request", request, self.corpus.requests.tolist())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,4 +68,5 @@ def resolve_theme(name: str | None) -> Theme:
 def chance_ceiling(shares: np.ndarray, chance: float) -> float:
     """Where a scale of shares ends. It does not stretch noise, nor yield to a few outliers."""
     known = shares[np.isfinite(shares)]
-    return min(max(2 * chance, float(np.quantile(known, 0.995)) if known.size else 0), 1)
+    high = math.ceil(float(np.quantile(known, 0.995)) * 100 - 1e-6) / 100 if known.size else 0
+    return min(max(2 * chance, high), 1)

@@ -51,6 +51,15 @@ def test_the_detail_gives_shares_by_label_and_typical_tokens(trace):
     assert lines == ["code 0%", "prose 38%", "prompt 27%", "generated 0%", "␣cat 3/3"]
 
 
+def test_experts_can_be_coloured_by_the_label_that_uses_them_most(trace):
+    explorer = trace.explore(by="domain")
+    grid = json.loads(panel(explorer, "heatmap").having("data-grid")[0]["data-grid"])
+    assert [grid["names"][int(code)] for code in grid["leaders"][5:8]] == ["prose", "code", "prose"]
+    np.testing.assert_allclose(heatmap(explorer)[1], [0, 5 / 8, 1, 3 / 8], atol=1e-4)
+    explorer.show(request=0)
+    assert "no two values of domain" in panel(explorer, "heatmap").text
+
+
 def test_a_token_shows_its_experts_weights_and_norms(trace):
     explorer = trace.explore(layer=11, expert=0, token=(1, 3))
     assert "In layer 11 3 0.75 1 0.25" in panel(explorer, "token_routing").text
@@ -175,7 +184,9 @@ def test_panels_can_be_linked_through_their_focus(trace):
 
 
 def test_awkward_text_reads_as_written(awkward):
-    explorer = awkward.explore(request=0, token=(0, 11))
+    explorer = awkward.explore(by="domain")
+    assert cases.AWKWARD_LABEL[:10] in panel(explorer, "heatmap").text
+    explorer.show(request=0, token=(0, 11))
     assert words(explorer) == ["".join(cases.AWKWARD).replace("\n", "↵") + "猫"]
     assert "Experts of part of 猫" in panel(explorer, "token_routing").text
     assert cases.AWKWARD_LABEL in panel(explorer, "controls").text
@@ -192,6 +203,7 @@ def test_awkward_text_reads_as_written(awkward):
         ({"request": 9}, "requests 0, 1"),
         ({"token": (1, 4)}, "request 1 has positions 0 to 3"),
         ({"token": 3}, "a request and a position"),
+        ({"by": "position"}, "has domain, generated"),
         ({"lens": "x"}, "experts, resid_post"),
         ({"domain": "code"}, "filters={'domain': 'code'}"),
         ({"filters": {"domain": "law"}}, "not one of"),

@@ -44,6 +44,11 @@ def test_clicks_lead_from_the_heatmap_to_a_token_and_a_picture_outlives_the_kern
     click_cell(routing, row=2, column=3)
     expect(coloured(live)).to_have_text(["2"])
 
+    live.locator("[name=by]").select_option(label="domain")
+    expect(live).to_contain_text("Experts by domain")
+    click_cell(live.locator("[data-panel=heatmap]"), row=2, column=3)
+    expect(live.locator(".lens-tip")).to_contain_text("code leads by 25.0 points")
+
     live.locator("[name=domain]").select_option(label="prose")
     expect(live.locator(".lens-bar")).to_contain_text("8 of 12 tokens")
     live.locator("[name=generated]").select_option(label="generated")

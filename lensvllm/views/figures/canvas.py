@@ -149,8 +149,13 @@ def around_chance(
     top = chance_ceiling(shares, chance) or 1
     centre = min(max(chance / top, 1e-6), 1 - 1e-6)
     stops = [*np.linspace(0, centre, 4).tolist(), *np.linspace(centre, 1, 4)[1:].tolist()]
-    ticks = [t for t in drawing.round_ticks(0, top, 5).tolist() if abs(t - chance) > top * 0.07]
+    ticks = [
+        t for t in drawing.round_ticks(0, top * 0.9, 5).tolist() if abs(t - chance) > top * 0.07
+    ]
     names = [percent(tick) for tick in ticks]
+    if top > chance:
+        ticks.append(top)
+        names.append("≥ " * bool((shares > top).any()) + percent(top))
     return {
         "zmin": 0,
         "zmid": chance,

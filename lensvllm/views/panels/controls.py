@@ -21,6 +21,12 @@ def controls(scene: Scene) -> str:
     if len(scene.lenses) > 1:
         lenses = [(name, {"lens": name}, name == focus.lens) for name in scene.lenses]
         menus.append(_menu("show", "lens", lenses))
+    if scene.comparable and scene.lens is scene.experts:
+        colourings = [
+            ("chance" if by is None else by, {"by": by}, by == focus.by)
+            for by in (None, *scene.comparable)
+        ]
+        menus.append(_menu("colour by", "by", colourings))
     for name, field in scene.corpus.fields.items():
         others = {key: value for key, value in focus.filters.items() if key != name}
         choices = [("all", {"filters": others}, name not in focus.filters)] + [

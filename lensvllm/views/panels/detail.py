@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from lensvllm.views import drawing
+from lensvllm.views.corpus import Field
 from lensvllm.views.drawing import element
 from lensvllm.views.lenses import ExpertLens
 from lensvllm.views.markup import count, for_html, percent, token_name
-from lensvllm.views.panels.parts import COOL, WARM, cell_name, css, faint, head, sets
+from lensvllm.views.panels.parts import COOL, HUES, WARM, cell_name, css, faint, head, sets
 from lensvllm.views.panels.text import texts_of
 from lensvllm.views.scene import Scene
 
 _MOST_BARS = 8
 _MOST_TOKENS = 12
 
-Bar = tuple[str, float, dict[str, Any], bool]
-"""A name, a value, the filters that lead to it, and whether it starts another field."""
+Bar = tuple[Field, float, dict[str, Any]]
+"""A field, the measure under one of its values, and the filters that lead to that value."""
 
 
 def detail(scene: Scene) -> str:
@@ -60,12 +61,12 @@ def _groups(scene: Scene) -> Iterator[Bar]:
         if name in ("role", "special") or (is_dear and len(lens.base.rows) < scene.corpus.size):
             continue
         choices = [{**scene.focus.filters, name: value} for value in field.values]
-        found = [(field.word(f[name]), _measure(scene, f), f) for f in choices]
+        found = [(field, _measure(scene, f), f) for f in choices]
         found = [bar for bar in found if np.isfinite(bar[1])]
         if len(found) > room:
             found = sorted(found, key=lambda bar: -bar[1])[:room]
         if len(found) > 1:
-            yield from ((*bar, place == 0) for place, bar in enumerate(found))
+            yield from found
             room -= len(found)
         if room < 2:
             return
@@ -76,24 +77,26 @@ def _bars(scene: Scene, centre: float, show: Any) -> str:
     if not bars:
         return ""
     values = [bar[1] for bar in bars]
-    low, high = min(0, *values), max(2 * centre, *values)
+    low, high = min(0, *values), max(min(4 * centre, 1), *values)
 
     def at(value: float) -> float:
         return 100 * (value - low) / (high - low or 1)
 
     lines: list[str] = []
-    for name, value, filters, starts in bars:
+    for place, (field, value, filters) in enumerate(bars):
         start, end = sorted((at(0), at(value)))
         colour = css(WARM if value >= centre else COOL, 0.85)
+        if field.name == scene.focus.by:
+            colour = HUES[field.values.index(filters[field.name])]
         style = f"left:{start:.1f}%;width:{end - start:.1f}%;background:{colour}"
         track = element("b", style=style) + element("i", style=f"left:{at(centre):.1f}%")
         lines.append(
             element(
                 "div",
-                f"<span>{for_html(name, 20)}</span> "
+                f"<span>{for_html(field.word(filters[field.name]), 20)}</span> "
                 + element("span", track, class_="lens-track")
                 + f" <span>{show(value)}</span>",
-                class_="lens-apart" if starts and lines else None,
+                class_="lens-apart" if place and bars[place - 1][0] is not field else None,
                 data_set=sets(filters=filters),
                 data_tip=f"The line marks {'chance' if centre else 'zero'}. Click to filter.",
             )

@@ -7,8 +7,8 @@ import numpy as np
 from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label
 from lensvllm.views.lenses import ExpertLens
-from lensvllm.views.markup import count, percent
-from lensvllm.views.panels.parts import GREEN, SIGNED, Grid, chart, faint, head, packed
+from lensvllm.views.markup import count, for_html, percent, shorten, visible
+from lensvllm.views.panels.parts import GREEN, HUES, SIGNED, Grid, chart, faint, head, packed
 from lensvllm.views.scene import Scene
 from lensvllm.views.theme import chance_ceiling
 
@@ -21,7 +21,10 @@ def heatmap(scene: Scene) -> str:
         return head("No token passes these filters") + faint("Set one of them back to all.")
     lens = scene.lens
     grid = Grid(lens, 36, 4, _WIDTH - 116, min(max(len(lens.layers) * 12, 84), 300))
-    return _experts(scene, lens, grid) if isinstance(lens, ExpertLens) else _values(scene, grid)
+    if not isinstance(lens, ExpertLens):
+        return _values(scene, grid)
+    by = scene.focus.by
+    return _experts(scene, lens, grid) if by is None else _leaders(scene, lens, grid, by)
 
 
 def _experts(scene: Scene, lens: ExpertLens, grid: Grid) -> str:
@@ -31,7 +34,11 @@ def _experts(scene: Scene, lens: ExpertLens, grid: Grid) -> str:
     def shade(values: np.ndarray) -> np.ndarray:
         return drawing.paint(np.interp(values, [0, lens.chance, top], [0, 0.5, 1]), SIGNED)
 
-    ticks = {0: "0%", 1: percent(top), lens.chance / top: f"{percent(lens.chance)} chance"}
+    ticks = {
+        0: "0%",
+        1: "≥ " * bool(shares.max() > top) + percent(top),
+        lens.chance / top: f"{percent(lens.chance)} chance",
+    }
     body = (
         grid.axes("Expert")
         + drawing.picture(shade(shares), grid.left, grid.top, grid.width, grid.height)
@@ -46,6 +53,43 @@ def _experts(scene: Scene, lens: ExpertLens, grid: Grid) -> str:
     note += " · click a cell"
     return head("Expert utilization", note) + chart(
         body, _WIDTH, grid.height + 38, "Heatmap of expert utilization"
+    )
+
+
+def _leaders(scene: Scene, lens: ExpertLens, grid: Grid, by: str) -> str:
+    field, request = scene.corpus.fields[by], scene.focus.request
+    shares, names, hues = [], [], []
+    for value, hue in zip(field.values, HUES, strict=False):
+        filters = {**scene.focus.filters, by: value}
+        if size := int(scene.corpus.mask(filters, request).sum()):
+            shares.append(lens.counts(filters, request) / size)
+            names.append(shorten(visible(field.word(value)), 40))
+            hues.append(hue)
+    if len(shares) < 2:
+        return _experts(scene, lens, grid) + faint(
+            f"These tokens have no two values of {for_html(by)}, so colours are against chance."
+        )
+    leaders, ranked = np.argmax(shares, 0), np.sort(shares, 0)
+    leads = ranked[-1] - ranked[-2]
+    reach = max(float(leads.max()), lens.chance)
+    colours = np.array([[*bytes.fromhex(hue[1:]), 0] for hue in hues], np.uint8)[leaders]
+    colours[..., 3] = (255 * leads / reach).round()
+    left = grid.left + grid.width + 8
+    legend = "".join(
+        element("rect", x=left, y=grid.top + 2 + 12 * place, width=8, height=8, rx=2, fill=hue)
+        + label(left + 12, grid.top + 6 + 12 * place, shorten(name, 11), "start", font_size=10)
+        for place, (name, hue) in enumerate(zip(names, hues, strict=True))
+    )
+    body = (
+        grid.axes("Expert")
+        + drawing.picture(colours, grid.left, grid.top, grid.width, grid.height)
+        + legend
+        + grid.marker(*scene.cell)
+        + grid.area(names=names, leaders="".join(map(str, leaders.ravel())), **packed(leads))
+    )
+    note = f"which uses each one most; full colour is a lead of {percent(reach)[:-1]} points"
+    return head(f"Experts by {for_html(by, 24)}", f"{note} · click a cell") + chart(
+        body, _WIDTH, grid.height + 38, "Heatmap of the experts' preferences"
     )
 
 

@@ -14,9 +14,10 @@ from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label, upright
 from lensvllm.views.lenses import NORM, Lens
 from lensvllm.views.markup import for_html, token_name
-from lensvllm.views.theme import FONT
+from lensvllm.views.theme import FONT, THEMES
 
 WARM, COOL, GREEN = (232, 112, 26), (43, 131, 198), (0, 158, 115)
+HUES = (*THEMES["light"].series[:-1], "#888888")
 OPACITY = 0.62
 # Colour over whatever lies behind, so that one picture suits a light page and a dark one.
 SIGNED = [(0.0, (*COOL, 255)), (0.5, (*COOL, 0)), (0.5001, (*WARM, 0)), (1.0, (*WARM, 255))]

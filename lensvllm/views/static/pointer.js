@@ -30,6 +30,10 @@ function describe({ grid, row, place }) {
   const code = grid.values?.[row * grid.columns.length + place];
   if (code === undefined || column < 0) return name;
   const value = grid.low + code * grid.step;
+  if (grid.leaders) {
+    const leader = grid.names[grid.leaders[row * grid.columns.length + place]];
+    return `${name}\n${value ? `${leader} leads by ${(value * 100).toFixed(1)} points` : "a tie"}`;
+  }
   if (!grid.chance) return `${name}\nmean ${value.toFixed(2)} ${grid.unit}`;
   const times = (value / grid.chance).toFixed(2);
   return `${name}\n${(value * 100).toFixed(1)}% of the tokens, ${times} times chance`;
