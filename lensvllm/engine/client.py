@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import InvalidStateError
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import entry_points
 from typing import Any
@@ -93,13 +95,13 @@ class Client:
 
     def ask(self, operation: str, **arguments: Any) -> list[Any]:
         """Every worker's answer."""
-        with _engine_errors():
+        with _engine_errors(), _unless_it_dies(self.engine.engine_core):
             replies = self.llm.collective_rpc(plugin.METHOD, args=(operation, arguments))
         return [_unwrap(reply, f"Worker {rank}") for rank, reply in enumerate(replies)]
 
     def ask_core(self, operation: str, **arguments: Any) -> Any:
         core = self.engine.engine_core
-        with _engine_errors():
+        with _engine_errors(), _unless_it_dies(core):
             if self.in_process:
                 reply = plugin.call(core.engine_core, operation, arguments)
             else:
@@ -114,11 +116,27 @@ class Client:
         self.ask("shield", client=os.getpid())
         return replies
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep an engine in another process from stepping. Its requests and cache stay."""
+        if self.in_process:
+            yield
+            return
+        core = self.engine.engine_core
+        with _engine_errors(), _unless_it_dies(core):
+            core.call_utility("pause_scheduler", "keep", False)
+        try:
+            yield
+        finally:
+            with _engine_errors(), _unless_it_dies(core):
+                core.call_utility("resume_scheduler")
+
     def abort_all(self) -> None:
-        if ids := list(self.engine.output_processor.request_states):
-            parents = list(getattr(self.engine.output_processor, "parent_requests", ()))
-            with suppress(EngineError), _engine_errors():
-                self.engine.abort_request(parents + ids, internal=True)
+        """A client whose engine has died still forgets the requests, and raises nothing."""
+        # Given a parent together with its samples, vLLM would drop each sample twice, and fail.
+        for table in ("request_states", "parent_requests"):
+            if ids := list(getattr(self.engine.output_processor, table, ())):
+                self.engine.abort_request(ids, internal=True)
 
     def _stop(self) -> None:
         # A dead engine has nothing left to restore, and its own error is on the way.
@@ -165,6 +183,30 @@ def _engine_errors() -> Iterator[None]:
         yield
     except Exception as error:
         raise lost_engine(error) from error
+
+
+@contextmanager
+def _unless_it_dies(core: Any) -> Iterator[None]:
+    """vLLM would wait for ever for the reply of a core that dies during the call."""
+    if not hasattr(core, "utility_results"):
+        yield
+        return
+    answered = threading.Event()
+
+    def watch() -> None:
+        while not answered.wait(0.2):
+            if core.resources.engine_dead:
+                for reply in list(core.utility_results.values()):
+                    with suppress(InvalidStateError):
+                        reply.set_exception(ConnectionError("the engine core has died"))
+
+    watcher = threading.Thread(target=watch, name="lensvllm-watchdog", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        answered.set()
+        watcher.join()
 
 
 def lost_engine(error: Exception) -> EngineLostError:

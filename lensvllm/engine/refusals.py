@@ -40,9 +40,9 @@ _REFUSED: list[tuple[Callable[[Any], bool], str, str]] = [
         "data_parallel_size=1",
     ),
     (
-        _is_set("compilation_config.pass_config.enable_sp"),
+        _is_set("parallel_config.enable_hc_sp"),
         "sequence parallelism, which leaves each rank a share of the tokens",
-        "compilation_config={'pass_config': {'enable_sp': False, 'fuse_gemm_comms': False}}",
+        "enable_hc_sp=False",
     ),
     (
         _is_set("parallel_config.use_ubatching"),

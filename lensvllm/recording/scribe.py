@@ -41,6 +41,10 @@ class Scribe:
         self._thread = threading.Thread(target=self._run, name="lensvllm-writer", daemon=True)
         self._thread.start()
 
+    @property
+    def backlog_bytes(self) -> int:
+        return self.queued_bytes - self.written_bytes
+
     def store(self, finished: list[tuple[str, Request]], spool_is_whole: bool) -> None:
         self.queued_bytes += sum(self._size(request) for _, request in finished)
         self.call(partial(self._attempt, self._store, finished, spool_is_whole))

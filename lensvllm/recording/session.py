@@ -31,6 +31,8 @@ from lensvllm.store.writer import Writer
 
 SYNC_SECONDS = 1.0
 """How often a busy engine is asked to settle its spool, which stalls it for a moment."""
+BACKLOG_BYTES = 1 << 30
+"""When finished requests of this size wait for the writer, the engine waits too."""
 
 _WHY_NO_ROWS = {
     "generated": "a request has such rows only if it generates two tokens or more, since the "
@@ -73,7 +75,7 @@ class Session:
         provenance = model_provenance(client) | {key: run[key] for key in ("versions", "parallel")}
         rules = {layer: facts.rules[layer] for layer in layout.moe_layers}
         self._header = header = Header(layout, provenance, engine_vocabulary(client.engine), rules)
-        self._progress = progress
+        self._client, self._progress = client, progress
         self._failure: LensError | None = None
         self._reported: LensError | None = None
         self._synced = time.monotonic()
@@ -151,7 +153,16 @@ class Session:
         is_due = self.watch.is_idle or time.monotonic() - self._synced > SYNC_SECONDS
         if (failure or is_due) and not self._failure:
             self._hand_over(failure or self._spools.sync())
+            if not self._failure and self._scribe.backlog_bytes > BACKLOG_BYTES:
+                self._catch_up()
         self._raise_failure()
+
+    def _catch_up(self) -> None:
+        try:
+            with self._client.paused():
+                self._wait(self._scribe.call(lambda: None))
+        except LensError as failure:
+            self._hand_over(failure)
 
     def _hand_over(self, failure: LensError | None) -> None:
         """Give the scribe the requests that have finished, once their rows are in the spool."""

@@ -5,6 +5,7 @@ A step's line is written after its block, so a reader that sees the line can tru
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.disk import require_space
+from lensvllm.errors import DiskFullError
 
 SEGMENT_BYTES = 64 << 20
 PARTS = ("rows", "log")
@@ -122,5 +124,10 @@ class SpoolReader:
 
 def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
     while len(data):
-        written = os.pwrite(descriptor, data, offset)
+        try:
+            written = os.pwrite(descriptor, data, offset)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise DiskFullError(f"There is no room left for the spool ({error}).") from error
+            raise
         data, offset = data[written:], offset + written

@@ -1,8 +1,9 @@
 """The engines that several test files share. Each distinct one costs a start."""
 
 from tests.support.engines import Engine
+from tests.support.inspector import INSPECTED
 
-_SMALL_STEPS = {"max_num_batched_tokens": 64, "enable_prefix_caching": True}
+_SMALL_STEPS = {"max_num_batched_tokens": 64, "enable_prefix_caching": True, **INSPECTED}
 
 # As users build them: compiled, with the engine in other processes.
 MIXTRAL = Engine("mixtral", multiprocess=True, compiled=True, options=_SMALL_STEPS)
@@ -11,7 +12,7 @@ MIXTRAL_035 = MIXTRAL.but(runner="0.35")
 MIXTRALS = (MIXTRAL, MIXTRAL_V2, MIXTRAL_035)
 
 # In the test's own process, where the model can be looked at.
-LLAMA = Engine("llama", compiled=True)
+LLAMA = Engine("llama", compiled=True, options=INSPECTED)
 LLAMAS = (LLAMA, LLAMA.but(runner="v2"), LLAMA.but(runner="0.35"))
 MIXTRAL_HERE = Engine("mixtral", compiled=True, options=_SMALL_STEPS)
 

@@ -23,6 +23,7 @@ import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
 from tests.support.engines import Unavailable
+from tests.support.hub import fetch
 from tests.support.releases import installed
 
 # Never lensvllm itself: it must reach an engine through its entry point, as it does for users.
@@ -59,16 +60,6 @@ class _RewritingLoader(importlib.machinery.SourceFileLoader):
         return spec
 
 
-def _fetch(model):
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
-    try:
-        return snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"])
-    except Exception as error:
-        raise Unavailable(f"{model} cannot be downloaded: {error}") from error
-
-
 def _take_shortcuts():
     """Fork where vLLM's CPU platform would start a new interpreter and import everything again."""
     from vllm.model_executor.models import registry
@@ -79,10 +70,23 @@ def _take_shortcuts():
     return lambda: setattr(multiprocessing, "get_context", get_context)
 
 
+def _allow_async_scheduling():
+    """The CPU platform turns it off, though the V2 runner and the scheduler can run it."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def update_but_keep_it(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(update_but_keep_it)
+
+
 def _build(engine):
     os.environ.update(engine.environment())
     if engine.on_hub:
-        _fetch(engine.model)
+        fetch(engine.model)
     arguments = engine.arguments()
     import torch
     from vllm import LLM
@@ -92,6 +96,8 @@ def _build(engine):
         threads = max(1, len(os.sched_getaffinity(0)) // engine.workers)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
+    if cpu and arguments.get("async_scheduling"):
+        _allow_async_scheduling()
     with contextlib.ExitStack() as undo:
         if cpu and not engine.spawn:
             undo.callback(_take_shortcuts())

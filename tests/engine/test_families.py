@@ -1,0 +1,185 @@
+"""Every family's structure is found, and what is not understood is refused."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from lensvllm import LensError, capture, check, describe
+from tests.support.checkpoints import checkpoint
+from tests.support.engines import Engine
+from tests.support.recipes import RECIPES
+from tests.support.truth import assert_matches, generate, token_prompt
+
+FAMILIES = [Engine(name) for name in RECIPES]
+BACK_END = {"model_impl": "transformers"}
+THROUGH_TRANSFORMERS = [
+    *(Engine(name, options=BACK_END) for name in ("llama", "mixtral", "granite_moe")),
+    *(Engine(name, runner="0.35") for name in ("qwen2", "qwen2_moe", "hunyuan_moe")),
+]
+LLAMA, MIXTRAL, DEEPSEEK = (Engine(name) for name in ("llama", "mixtral", "deepseek_v3"))
+
+
+def record_all(llm):
+    sites = describe(llm).sites
+    with capture(llm, sites=sites.index[sites.available]) as trace:
+        outputs = generate(llm, [token_prompt(21), token_prompt(3, 1)], 4)
+    return trace, outputs
+
+
+def learn_again(llm):
+    llm.collective_rpc(lambda outer: vars(outer.worker).pop("_lensvllm_state", None) and None)
+
+
+def model_of(llm):
+    learn_again(llm)
+    return llm.apply_model(lambda model: model)[0]
+
+
+@pytest.mark.engine(*FAMILIES, *THROUGH_TRANSFORMERS)
+def test_family_matches_transformers_at_every_site(llm, engine):
+    trace, outputs = record_all(llm)
+    assert len(trace.dataset.data_vars) == (5 if llm.model_config.is_moe else 2)
+    assert_matches(trace, outputs, engine.path)
+    if llm.model_config.is_moe:
+        rows = trace.dataset.compute()
+        for layer, rule in trace.rules.items():
+            one = rows.sel(moe_layer=layer)
+            ids, weights = rule.choose(one.router_logits.values)
+            np.testing.assert_array_equal(np.sort(ids), np.sort(one.expert_ids))
+            np.testing.assert_allclose(weights, one.expert_weights, rtol=1e-4)
+
+
+@pytest.mark.engine(DEEPSEEK)
+def test_biased_grouped_routing_stores_the_experts_used_not_the_top_logits(llm):
+    rows = record_all(llm)[0].dataset.compute()
+    top_logits = np.sort(np.argsort(rows.router_logits.values)[..., -3:])
+    assert (top_logits != np.sort(rows.expert_ids)).any(-1).mean() > 0.2
+    np.testing.assert_allclose(rows.expert_weights.sum("slot"), 2.5, rtol=1e-5)
+    assert rows.moe_layer.values.tolist() == [1, 2, 3]
+    assert "sigmoid scores, with a correction bias, within the best 2 of 4" in repr(describe(llm))
+
+
+@pytest.mark.engine(DEEPSEEK)
+def test_dense_first_layers_have_no_router(llm):
+    with capture(llm, layers=0) as trace:
+        pass
+    assert list(trace.dataset.data_vars) == ["resid_post"]
+    for options in ({"moe_layers": [0, 1]}, {"layers": 0, "sites": "router"}):
+        with pytest.raises(LensError, match="MoE layers of .* are 1-3"), capture(llm, **options):
+            pass
+
+
+@pytest.mark.engine(Engine("gpt_oss", options=BACK_END))
+def test_experts_that_cannot_be_tapped_are_refused_not_left_out(llm, engine):
+    with pytest.raises(LensError, match="fused MoE layer.* from embed, resid_post"), capture(llm):
+        pytest.fail("the block was entered")
+    assert_matches(*record_all(llm), engine.path)
+
+
+@pytest.mark.engine(Engine("gpt2"))
+def test_routers_of_gpt2_are_refused_before_any_generation(llm):
+    with pytest.raises(LensError, match="dense model"), capture(llm, sites="router"):
+        pytest.fail("the block was entered")
+    assert "dense" in describe(llm).sites.why_not["expert_ids"]
+
+
+@pytest.mark.engine(
+    *(
+        Engine(name, dtype=dtype)
+        for name in ("mixtral", "cohere")
+        for dtype in ("bfloat16", "float16")
+    ),
+    DEEPSEEK.but(dtype="float16"),
+    Engine("llama_gptq", dtype="bfloat16"),
+    Engine("llama_w8a8"),
+)
+def test_half_precision_and_quantized_models_follow_transformers(llm, engine):
+    plain = checkpoint("llama_gptq_plain") if engine.model == "llama_gptq" else None
+    result = check(llm, reference=plain)
+    assert result.ok, result
+    assert result.layers.resid_post.notna().all()
+
+
+@pytest.mark.engine(MIXTRAL.but(dtype="bfloat16"), MIXTRAL.but(dtype="float16"))
+def test_half_precision_is_stored_bit_for_bit_as_plain_hooks_see_it(llm):
+    model, seen = model_of(llm), []
+    describe(llm)
+    hook = model.model.layers[2].register_forward_hook(lambda _, __, out: seen.append(sum(out)))
+    with hook, capture(llm, layers=2) as trace:
+        generate(llm, token_prompt(9), 3)
+    expected = np.concatenate([rows.float().cpu().numpy() for rows in seen])
+    np.testing.assert_array_equal(trace.dataset.resid_post[:, 0], expected)
+
+
+@pytest.mark.engine(LLAMA)
+def test_a_stream_that_is_not_understood_is_refused(llm, monkeypatch):
+    model = model_of(llm).model
+    norm = model.norm.forward
+    # An architecture that weighs the two halves of the stream its own way.
+    weigh = lambda x, residual=None: norm(x) if residual is None else norm(3 * x, residual)  # noqa: E731
+    monkeypatch.setattr(model.norm, "forward", weigh)
+    try:
+        with pytest.raises(LensError, match="not understood"), capture(llm):
+            pytest.fail("the block was entered")
+        assert describe(llm).sites.available.to_dict()["embed"]
+    finally:
+        learn_again(llm)
+
+
+@pytest.mark.engine(LLAMA)
+def test_each_layers_convention_is_learned_on_its_own(llm, engine, monkeypatch):
+    layers = model_of(llm).model.layers
+    first, second = layers[1].forward, layers[2].forward
+
+    def already_added(*args):
+        hidden, residual = first(*args)
+        return hidden + residual, residual
+
+    monkeypatch.setattr(layers[1], "forward", already_added)
+    monkeypatch.setattr(layers[2], "forward", lambda at, hidden, _: second(at, hidden, None))
+    try:
+        assert_matches(*record_all(llm), engine.path)
+    finally:
+        learn_again(llm)
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_ids_of_a_kernel_that_routes_internally_are_marked_recomputed(llm, engine, monkeypatch):
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import select_experts
+
+    # No such kernel runs on an x86 CPU, so vLLM's modular one is put behind their interface.
+    for layer in model_of(llm).model.layers:
+        experts = layer.block_sparse_moe.experts.routed_experts
+
+        def fused(x, router_logits, experts=experts, **_):
+            weights, ids = select_experts(x, router_logits, 2, False, True)
+            with monkeypatch.context() as inner:
+                inner.setattr(type(experts.quant_method), "is_monolithic", False)
+                return experts.forward_modular(x=x, topk_weights=weights, topk_ids=ids)
+
+        monkeypatch.setattr(experts, "forward_monolithic", fused)
+        monkeypatch.setattr(type(experts.quant_method), "is_monolithic", True)
+    try:
+        trace, outputs = record_all(llm)
+    finally:
+        learn_again(llm)
+    assert all(rule.recomputed for rule in trace.rules.values())
+    assert "recomputed" in repr(trace)
+    assert_matches(trace, outputs, engine.path)
+
+
+@pytest.mark.engine(LLAMA)
+def test_ranks_that_hold_partial_sums_are_refused(llm):
+    import copy
+
+    from lensvllm.engine.client import Client
+    from lensvllm.engine.survey import survey
+
+    facts = survey(Client(llm))
+    peer = copy.deepcopy(facts.workers[0]) | {"rank": 1}
+    assert replace(facts, workers=[*facts.workers, peer]).problem("resid_post") is None
+    peer["stream"]["layers"][2]["fingerprint"][0] *= 0.9
+    split = replace(facts, workers=[*facts.workers, peer])
+    assert "in layer 2, ranks hold partial sums" in split.problem("resid_post")
+    assert split.problem("resid_post", (0, 1)) is None

@@ -1,0 +1,64 @@
+"""``check`` passes what is right and finds what is wrong; ``describe`` says what there is."""
+
+import pytest
+import torch
+
+from lensvllm import LensError, capture, check, describe
+from lensvllm.recording.assembly import Assembler
+from lensvllm.reference import load_model
+from tests.support.checkpoints import checkpoint
+from tests.support.fleet import LLAMA, MIXTRAL, MIXTRAL_035
+from tests.support.truth import generate
+
+
+@pytest.mark.engine(MIXTRAL, MIXTRAL_035, LLAMA)
+def test_a_faithful_engine_passes_layer_by_layer(llm, engine):
+    result = check(llm, max_tokens=3)
+    assert result
+    assert 0 < result.error < 1e-4
+    assert result.logprob_error < 1e-4
+    assert result.layers.shape == (4, 4 if engine.model == "mixtral" else 1)
+    assert "Passed" in repr(result)
+    assert "<table" in result._repr_html_()
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_a_model_that_computes_something_else_is_found_at_its_layer(llm, engine):
+    other = load_model(engine.path)
+    with torch.no_grad():
+        other.model.layers[2].self_attn.o_proj.weight *= 1.1
+    result = check(llm, reference=other)
+    assert not result
+    assert list(result.layers.resid_post > 1e-4) == [False, False, True, True]
+    assert "part at layer 2. vLLM's own log-probabilities differ" in result.verdict
+    with pytest.raises(LensError, match="the engine's own model"):
+        check(llm, reference=checkpoint("llama"))
+
+
+@pytest.mark.engine(MIXTRAL)
+@pytest.mark.parametrize("site", ["embed", "resid_post", "expert_ids", "expert_weights"])
+def test_one_wrong_row_fails_the_check_and_is_laid_at_our_door(llm, monkeypatch, site):
+    normalize = Assembler._normalize
+
+    def spoil(self, values):
+        normalize(self, values)
+        values[site][-1, -1] = (values[site][-1, -1] + 1) % 8
+
+    monkeypatch.setattr(Assembler, "_normalize", spoil)
+    result = check(llm, "One prompt")
+    assert not result
+    assert "do not trust" in result.verdict
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_describe_gives_the_bytes_that_a_capture_stores(llm):
+    description = describe(llm)
+    with capture(llm, sites=description.sites.index) as trace:
+        assert describe(llm).sites.equals(description.sites)
+        generate(llm)
+    rows = trace.dataset
+    sizes = {site: rows[site].nbytes // rows.sizes["token"] for site in rows.data_vars}
+    assert description.sites.bytes_per_token.to_dict() == sizes
+    assert description.summary["routing"] == "top 2 of 8 by softmax scores, renormalized"
+    assert description.summary["layers"] == "4, of width 128"
+    assert "resid_post" in description._repr_html_()

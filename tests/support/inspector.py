@@ -1,0 +1,129 @@
+"""A worker extension through which tests look into real workers, and break them."""
+
+import os
+import signal
+import threading
+
+import torch
+
+INSPECTED = {"worker_extension_cls": "tests.support.inspector.Inspector"}
+
+
+def on_workers(llm, name, *args):
+    """Call the function of this module with that name on every worker."""
+    return llm.collective_rpc("inspect_for_test", args=(name, args))
+
+
+class Inspector:
+    def inspect_for_test(self, name, args):
+        return globals()[name](self, *args)
+
+
+def _layers(worker):
+    from lensvllm.engine.anatomy import Anatomy
+
+    return Anatomy.of(worker).layers
+
+
+def add_plain_hook(worker):
+    worker.hook_calls = []
+    layer = next(iter(_layers(worker).values()))
+    worker.plain_hook = layer.register_forward_hook(lambda *_: worker.hook_calls.append(1))
+
+
+def plain_hook_calls(worker):
+    """How often the plain hook has fired since the last look."""
+    count = len(worker.hook_calls)
+    worker.hook_calls.clear()
+    return count
+
+
+def remove_plain_hook(worker):
+    worker.plain_hook.remove()
+
+
+def footprint(worker):
+    """All that a capture changes in a worker."""
+    modules = list(worker.get_model().modules())
+    runner = worker.model_runner
+    owners = [runner, *modules, *(m.router for m in modules if hasattr(m, "router"))]
+    dispatcher = getattr(runner, "cudagraph_dispatcher", None)
+    return {
+        "hooks": sum(len(m._forward_hooks) + len(m._forward_pre_hooks) for m in modules),
+        "shadowed": sorted(n for o in owners for n in vars(o) if callable(getattr(type(o), n, 0))),
+        "compiled": [not m.do_not_compile for m in modules if hasattr(m, "do_not_compile")],
+        "graphs": getattr(dispatcher, "keys_initialized", None),
+        "stance": torch._dynamo.eval_frame._stance.stance,
+        "threads": sorted(t.name for t in threading.enumerate() if "lensvllm" in t.name),
+        "interrupt": repr(signal.getsignal(signal.SIGINT)),
+        "files": len(os.listdir("/proc/self/fd")),
+    }
+
+
+def process_id(worker):
+    return os.getpid()
+
+
+def resident_bytes(worker):
+    import psutil
+
+    return psutil.Process().memory_info().rss
+
+
+def spooled_bytes(worker):
+    recorder = worker._lensvllm_state.recorder
+    return recorder and sum(sizes["rows"] for _, sizes in recorder.spool.extent())
+
+
+def patch(worker, target, value):
+    """Set a module's attribute, or with a name in capitals a variable, until ``unpatch``."""
+    import pytest
+
+    patches = vars(worker).setdefault("test_patches", pytest.MonkeyPatch())
+    if target.isupper():
+        patches.setenv(target, value)
+    else:
+        patches.setattr(target, value)
+
+
+def unpatch(worker):
+    if patches := vars(worker).pop("test_patches", None):
+        patches.undo()
+
+
+def hide_spool(worker, folder):
+    """Spool under a path that leads elsewhere in any other process, as on another host."""
+    patch(worker, "LENSVLLM_SPOOL_DIR", "/proc/self/cwd/spool")
+    worker.test_patches.chdir(folder)
+
+
+def fail_from_step(worker, first_step, how, rank=0):
+    """From that step of a capture on, a tap raises, is bypassed, or finds the disk full."""
+    from lensvllm.engine.recorder import Recorder
+
+    put = Recorder._put
+
+    def failing(recorder, name, slot, *values):
+        if recorder._step < first_step or worker.rank != rank:
+            put(recorder, name, slot, *values)
+        elif how == "raise":
+            raise ZeroDivisionError("planted in a tap")
+        elif how == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif slot != 1:
+            put(recorder, name, slot, *values)
+
+    patch(worker, "lensvllm.engine.recorder.Recorder._put", failing)
+
+
+def fail_to_start(worker, rank):
+    if worker.rank == rank:
+        patch(worker, "lensvllm.engine.steps.StepWatcher.install", lambda *_: 1 / 0)
+
+
+def drop_plugin(worker, rank):
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    patch(worker, "LENSVLLM_TEST", "1")
+    if worker.rank == rank:
+        worker.test_patches.delattr(WorkerBase, "lensvllm_call")
