@@ -74,7 +74,7 @@ def as_rows(value: Any, rows: int, width: int) -> torch.Tensor | None:
 
 
 def _experts_in(layer: nn.Module) -> list[Experts]:
-    found = {}
+    found: dict[int, Experts] = {}
     for name, module in layer.named_modules():
         router = getattr(module, "router", None)
         if hasattr(router, "_compute_routing"):

@@ -28,8 +28,9 @@ class Probe(StepWatcher):
 
     def attach(self, undo: ExitStack) -> None:
         if self._stream is not None:
-            for part in (self._stream, *self._routers.values()):
-                part.attach(undo)
+            self._stream.attach(undo)
+            for router in self._routers.values():
+                router.attach(undo)
 
     def end(self, batch: Batch) -> None:
         # The norms are about to run again, and must not be taken for the model's own calls.

@@ -13,7 +13,7 @@ from lensvllm.errors import UsageError, WrongTypeError
 Layers = int | slice | Iterable[int] | None
 
 
-def resolve_layers(layers: Layers, count: int, model: str, argument: str) -> tuple[int, ...]:
+def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) -> tuple[int, ...]:
     """Ascending layer numbers without repeats.
 
     >>> resolve_layers([-1, 2, 2], 12, "gpt2", "layers")
@@ -26,7 +26,7 @@ def resolve_layers(layers: Layers, count: int, model: str, argument: str) -> tup
     try:
         if isinstance(layers, slice):
             numbers = list(range(count)[layers])
-        elif isinstance(layers, Iterable) and getattr(layers, "ndim", 1):
+        elif isinstance(layers, Iterable) and getattr(layers, "shape", None) != ():
             numbers = [_integer(number) for number in layers]
         else:
             numbers = [_integer(layers)]

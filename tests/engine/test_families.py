@@ -66,13 +66,13 @@ def test_dense_first_layers_have_no_router(llm):
         pass
     assert list(trace.dataset.data_vars) == ["resid_post"]
     for options in ({"moe_layers": [0, 1]}, {"layers": 0, "sites": "router"}):
-        with pytest.raises(LensError, match="MoE layers of .* are 1-3"), capture(llm, **options):
+        with pytest.raises(LensError, match=r"MoE layers of .* are 1-3"), capture(llm, **options):
             pass
 
 
 @pytest.mark.engine(Engine("gpt_oss", options=BACK_END))
 def test_experts_that_cannot_be_tapped_are_refused_not_left_out(llm, engine):
-    with pytest.raises(LensError, match="fused MoE layer.* from embed, resid_post"), capture(llm):
+    with pytest.raises(LensError, match=r"fused MoE layer.* from embed, resid_post"), capture(llm):
         pytest.fail("the block was entered")
     assert_matches(*record_all(llm), engine.path)
 

@@ -27,6 +27,10 @@ def with_graphs(llm):
     compilation.splitting_ops = list(compilation._attention_ops)
     compilation.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
     compilation.cudagraph_capture_sizes, compilation.max_cudagraph_capture_size = SIZES, SIZES[-1]
+    # From 0.35 on, decode and prefill graphs have sizes of their own.
+    for name in ("prefill_cudagraph_capture_token_sizes", "decode_cudagraph_capture_request_sizes"):
+        if hasattr(compilation, name):
+            setattr(compilation, name, SIZES)
     return config
 
 

@@ -16,6 +16,7 @@ from tests.support.truth import (
     assert_values,
     generate,
     greedy,
+    sequences,
     token_prompt,
 )
 
@@ -43,9 +44,8 @@ def test_tokens_keeps_the_positions_of_the_contract(llm, engine, tokens, positio
         # The long prompt is still being read while the short ones decode.
         outputs = generate(llm, [token_prompt(4), token_prompt(150), token_prompt(4, 1)], 3)
     assert trace[0].position.values.tolist() == trace[2].position.values.tolist() == positions
-    assert trace.token_ids(0).tolist() == outputs[0].prompt_token_ids + [
-        *outputs[0].outputs[0].token_ids
-    ]
+    prompt, output = sequences(outputs)[0]
+    assert trace.token_ids(0).tolist() == prompt + output
     assert_values(trace, engine.path)
 
 
