@@ -58,7 +58,7 @@ class Corpus:
         for name in (*self.snapshot.labels, "role", "generated", "special"):
             codes, values = pd.factorize(self.snapshot.rows[name].to_numpy(), sort=True)
             divides = len(values) > 1 or (codes < 0).any()
-            if divides and 0 < len(values) <= MOST_VALUES:
+            if divides and 0 < len(values) <= MOST_VALUES and all(map(_fits_json, values)):
                 fields[name] = Field(name, values.tolist(), codes.astype(np.int8))
         return fields
 
@@ -121,3 +121,8 @@ class Corpus:
         random = np.random.default_rng(0)
         runs = [part[random.integers(max(len(part) - run, 0) + 1) :][:run] for part in parts]
         return self.rows_of(np.concatenate(runs))
+
+
+def _fits_json(value: Any) -> bool:
+    """Whether a menu's value comes back from the browser as it went."""
+    return isinstance(value, str) or abs(float(value)) <= 2**53

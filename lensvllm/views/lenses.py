@@ -133,7 +133,9 @@ class ExpertLens(Lens):
     ) -> tuple[np.ndarray, np.ndarray]:
         assert sample.columns is not None
         weights, used = sample.values[at], sample.columns[at] == column
-        weight = np.where(used.any(-1), (weights * used).sum(-1), np.nan)
+        # NaN stands for "does not visit", so a weight that is NaN must not pass for that.
+        known = np.where(np.isfinite(weights), weights, np.inf)
+        weight = np.where(used.any(-1), known.sum(-1, where=used), np.nan)
         return weight, (strengths(weights) * used).sum(-1)
 
     def counts(self, filters: Mapping[str, Any], request: int | None) -> np.ndarray:
@@ -251,8 +253,9 @@ class ValueLens(Lens):
 
 def strengths(weights: np.ndarray) -> np.ndarray:
     """How strongly to colour each slot: 1 for a token's first choice, and never invisible."""
+    weights = np.where(np.isfinite(weights), weights, 1)
     heaviest = weights.max(-1, keepdims=True)
-    return np.asarray(0.15 + 0.85 * np.nan_to_num(weights / np.where(heaviest, heaviest, 1)))
+    return np.asarray(0.15 + 0.85 * weights / np.where(heaviest, heaviest, 1))
 
 
 def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -13,7 +13,8 @@ from lensvllm.views.panels import PANELS
 
 # Quotes in users' text are escaped, so these match our own markup alone.
 _ACTIVE = re.compile(r' data-(?:set|tip|grid|position|page)="[^"]*"|<button\b.*?</button>')
-_CHART = re.compile(r'<svg class="lens-chart"(.*?aria-label="([^"]*)".*?</svg>)', re.DOTALL)
+_HINT = re.compile(r'(<span class="lens-faint">[^<]*) · click a (?:cell|token)(?=</span>)')
+_CHART = re.compile(r'<svg class="lens-chart".*?viewBox="0 0 (\d+).*?aria-label="([^"]*)".*?</svg>')
 
 
 @cache
@@ -45,12 +46,13 @@ def frame(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> st
 
 def still(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> str:
     """The same picture with nothing to click."""
-    markup = _ACTIVE.sub("", frame(panels, parts, kind)).replace(" · click a cell", "")
-    markup = re.sub(r" · click a token(?=</span>)", "", markup)
+    markup = _ACTIVE.sub("", frame(panels, parts, kind))
+    markup = _HINT.sub(r"\1", markup)
     return f"<style>{asset('panels.css')}</style>{_CHART.sub(_as_image, markup)}"
 
 
 def _as_image(found: re.Match[str]) -> str:
     # Viewers that distrust a notebook drop <svg> but keep <img>. This grey suits either theme.
-    source = data_url("image/svg+xml", f'<svg color="#7d8492"{found[1]}'.encode())
-    return f'<img class="lens-chart" alt="{found[2]}" src="{source}">'
+    drawn = found[0].replace("<svg", '<svg color="#757c8a"', 1).replace(' opacity="0.68"', "")
+    source = data_url("image/svg+xml", drawn.encode())
+    return f'<img class="lens-chart" width="{found[1]}" alt="{found[2]}" src="{source}">'

@@ -60,7 +60,8 @@ def write_report(
     require_few(snapshot, by, MOST_COLOURS)
     scene = Scene.open(snapshot)
     if by is None:
-        few = [f.name for f in scene.corpus.fields.values() if 2 <= len(f.values) <= MOST_COLOURS]
+        fields = sorted(scene.corpus.fields.values(), key=lambda field: field.codes.min() < 0)
+        few = [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
         by = next((name for name in few if name in snapshot.labels), None)
     heading = for_html(summary.model_name(snapshot) if title is None else title)
     body = [

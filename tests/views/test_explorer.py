@@ -144,6 +144,19 @@ def test_filters_that_match_nothing_say_so_and_can_be_undone(trace):
     assert len(words(explorer)) == 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_token_with_a_nan_weight_still_counts_as_a_visit(tmp_path):
+    sites = {
+        "expert_ids": np.int16([[[0, 1]], [[2, 1]]]),
+        "expert_weights": np.full((2, 1, 2), np.nan, "f4"),
+    }
+    broken = write_trace(tmp_path / "t.zarr", [request("ab")], sites, rule=cases.RULE)
+    explorer = broken.explore(layer=0, expert=2)
+    assert highlighted(explorer) == [("b", 1)]
+    assert "50% of 2 tokens" in panel(explorer, "text").text
+    assert "not finite" in panel(explorer, "text").having("data-position", "1")[0]["data-tip"]
+
+
 def test_a_dense_model_gets_its_norms_and_channels(dense):
     explorer = dense.explore(layer=5, request=1)
     assert "token_routing" not in explorer._parts

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 import xarray as xr
 
@@ -215,13 +216,13 @@ def _by_layer(
     if lost := int((~np.isfinite(found)).sum()) if not by else 0:
         note += f" · {count(lost, 'value')} {'is' if lost == 1 else 'are'} not finite, and left out"
         found = found.where(np.isfinite(found))
-    subtitle = f"{canvas.source(snapshot)} · {note}"
+    subtitle = f"{canvas.source(snapshot, found)} · {note}"
     figure = canvas.new_figure(theme, f"{title}{by_words(by)}", subtitle, 280)
     if by:
         lines = {group: part.to_numpy() for group, part in split(found, ("layer",)).items()}
     else:
         values = found.transpose("token", "layer").to_numpy()
-        low, median, high = np.nanquantile(values, [0.05, 0.5, 0.95], axis=0)
+        low, median, high = pd.DataFrame(values).quantile([0.05, 0.5, 0.95]).to_numpy()
         canvas.add_band(figure, layers, low, high, theme.series[0], "5% to 95%")
         lines = {"median": median} | ({"largest": np.fmax.reduce(values)} if name == "norm" else {})
     for (group, values), colour in zip(lines.items(), theme.series, strict=False):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+import xarray as xr
 
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import drawing
@@ -68,9 +69,10 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
     return with_still(go.Figure(layout=layout))
 
 
-def source(snapshot: Snapshot) -> str:
-    """The model and the amount of data, for a subtitle."""
-    return f"{short_model(snapshot)} · {count(row_count(snapshot), 'token')}"
+def source(snapshot: Snapshot, measure: xr.DataArray | None = None) -> str:
+    """The model and the amount of data, for a subtitle. A measure may leave out some rows."""
+    tokens = None if measure is None else measure.attrs.get("tokens")
+    return f"{short_model(snapshot)} · {count(tokens or row_count(snapshot), 'token')}"
 
 
 def short_model(snapshot: Snapshot) -> str:
@@ -110,12 +112,14 @@ def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarra
     # Marking the space before every word would bury the words; the hover text has it.
     bare = [re.sub(r"^ (?=\S)", "", text) for text in texts[::every]]
     names = [shorten(token_name(text), _LONGEST_TOKEN) for text in bare]
-    room = round(max(map(columns, names)) * 6.6) - 10
+    longest = round(max(map(columns, names)) * 6.6)
+    is_upright = longest * len(names) > 640
+    room = max(longest - 10, 0) * is_upright
     figure.update_xaxes(
         title_text="Token" if every == 1 else "Token (every second one is named)",
         tickvals=list(range(0, len(texts), every)),
         ticktext=[for_plotly(name) for name in names],
-        tickangle=-90,
+        tickangle=-90 * is_upright,
         tickfont_color=figure.layout.template.layout.font.color,
     )
     figure.update_layout(height=figure.layout.height + room, margin_b=_BOTTOM + room)
@@ -190,6 +194,7 @@ def faded(colour: str, opacity: float) -> str:
 def add_band(
     figure: go.Figure, x: Any, low: Any, high: Any, colour: str, name: str | None = None
 ) -> None:
+    x, low, high = (values[np.isfinite(low + high)] for values in (x, low, high))
     figure.add_scatter(
         x=np.concatenate([x, x[::-1]]),
         y=np.concatenate([low, high[::-1]]),

@@ -67,7 +67,9 @@ def expert_utilization(
         meaning = f"difference in the share of the {what}, in percentage points"
         scale = canvas.around_zero(everything, colours, "Difference", height, tickformat="+.0%")
         hover = f"%{{z:+.1%}} of the {what}"
-    figure = canvas.new_figure(colours, title, f"{canvas.source(snapshot)} · {meaning}", height)
+    figure = canvas.new_figure(
+        colours, title, f"{canvas.source(snapshot, shares)} · {meaning}", height
+    )
     for place, (name, values) in enumerate(facets.items()):
         line, column = divmod(place, across)
         suffix = str(place + 1) if place else ""

@@ -31,7 +31,7 @@ def detail(scene: Scene) -> str:
     if isinstance(lens, ExpertLens):
         share = _measure(scene, dict(scene.focus.filters))
         note = f"{percent(share)} of the tokens · {share / lens.chance:.2f} times chance"
-        bars, tokens = _bars(scene, lens.chance, percent), _typical(scene, np.isfinite(values))
+        bars, tokens = _bars(scene, lens.chance, percent), _typical(scene, ~np.isnan(values))
     else:
         known = values[np.isfinite(values)]
         note = f"median {drawing.number(np.median(known))}" if len(known) else "not finite"

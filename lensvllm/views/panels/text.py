@@ -136,6 +136,8 @@ def _reading(scene: Scene, value: float) -> str:
         return drawing.number(value) + ("" if scene.cell[1] < 0 else " RMS")
     if np.isnan(value):
         return "does not visit"
+    if np.isinf(value):
+        return "visits, with a weight that is not finite"
     return f"weight {value:.3f}" if lens.has_weights else "visits"
 
 
@@ -147,6 +149,6 @@ def _heading(scene: Scene, request: int, values: np.ndarray, linked: bool) -> st
     link = element("span", f"request {request}", **action)
     parts = [link, *(element("span", f"· {for_html(value, 24)}") for value in labels)]
     if isinstance(scene.lens, ExpertLens):
-        share = f"{percent(np.isfinite(values).mean())} of {count(len(values), 'token')}"
+        share = f"{percent(1 - np.isnan(values).mean())} of {count(len(values), 'token')}"
         parts.append(element("span", share, class_="lens-end"))
     return faint(" ".join(parts), "div")

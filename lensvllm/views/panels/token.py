@@ -25,7 +25,7 @@ def routing(scene: Scene) -> str:
     ids, weights = token.columns[:, 0], token.values[:, 0]
     grid = Grid(lens, 36, 4, _WIDTH - 40, min(max(len(lens.layers) * 9, 72), 232))
     xs, ys = grid.x(ids), grid.y(np.arange(len(ids)))
-    shares = np.nan_to_num(weights / (np.nanmax(weights) or 1))
+    shares = np.nan_to_num(weights / (np.fmax.reduce(weights, None) or 1))
     radii = np.maximum(np.sqrt(shares) * min(max(grid.cell[1] * 0.62, 3), 7), 0.8)
     dots = [
         "".join(
