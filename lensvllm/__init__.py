@@ -14,18 +14,29 @@ from lensvllm.errors import LensError, LensWarning
 
 if TYPE_CHECKING:
     from lensvllm.experiments.check import check
+    from lensvllm.experiments.collect import collect
     from lensvllm.recording.capture import capture
     from lensvllm.recording.describe import describe
     from lensvllm.trace import Trace, open_trace
 
 __version__ = "0.1.0"
-__all__ = ["LensError", "LensWarning", "Trace", "capture", "check", "describe", "open_trace"]
+__all__ = [
+    "LensError",
+    "LensWarning",
+    "Trace",
+    "capture",
+    "check",
+    "collect",
+    "describe",
+    "open_trace",
+]
 
 # Every vLLM process imports this package, so the rest loads on first use.
 _HOMES = {
     "Trace": "trace",
     "capture": "recording.capture",
     "check": "experiments.check",
+    "collect": "experiments.collect",
     "describe": "recording.describe",
     "open_trace": "trace",
 }

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import lensvllm
 from lensvllm.errors import LensError
@@ -26,6 +28,117 @@ def _report(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _info(arguments: argparse.Namespace) -> int:
+    stores = arguments.stores
+    trace = lensvllm.open_trace(stores if len(stores) > 1 else stores[0])
+    print(_summary(trace))
+    if arguments.verify:
+        trace.verify()
+        print("Every file passes its checksums.")
+    return 0
+
+
+def _collect(arguments: argparse.Namespace) -> int:
+    from lensvllm.experiments.collect_file import collect_file
+
+    def given(*names: str) -> dict[str, Any]:
+        return {n: getattr(arguments, n) for n in names if getattr(arguments, n) is not None}
+
+    params = given("max_tokens", "temperature", "seed") | dict(arguments.param)
+    trace = collect_file(
+        arguments.model,
+        arguments.prompts,
+        arguments.store,
+        engine=given("dtype", "max_model_len") | dict(arguments.engine),
+        params=params or None,
+        chat=arguments.chat,
+        progress=not arguments.quiet,
+        **given("column", "encoding", "sites", "layers", "moe_layers", "tokens", "mode"),
+    )
+    print(_summary(trace))
+    return 0
+
+
+def _summary(trace: lensvllm.Trace) -> str:
+    """The repr, with the store's state in place of its suggestions for a notebook."""
+    lines = repr(trace).partition("\n  try ")[0].splitlines()
+    requests, runs = trace.requests, trace.dataset.attrs.get("runs", [])
+    prompts = f"{requests.prompt_index.nunique():,}, with {requests.prompt_tokens.sum():,} tokens"
+    facts = {
+        "prompts": f"{prompts} read and {requests.output_tokens.sum():,} generated",
+        "runs": f"{len(runs):,}, the last started {runs[-1].get('started')}" if runs else "",
+        "state": "complete" if trace.complete else "incomplete",
+    }
+    return "\n".join(lines + [f"  {name:<8} {fact}" for name, fact in facts.items() if fact])
+
+
+def _layers(text: str) -> Any:
+    """
+    >>> _layers("0,6,-1"), _layers("4:12:2"), _layers("all")
+    ([0, 6, -1], slice(4, 12, 2), slice(None, None, None))
+    """
+    try:
+        if text == "all":
+            return slice(None)
+        if ":" in text:
+            return slice(*(int(end) if end else None for end in text.split(":")))
+        return [int(number) for number in text.split(",")]
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list such as 0,6,-1, a slice such as 4:12:2, or all"
+        ) from None
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    """
+    >>> _setting("top_k=5"), _setting("enforce_eager=True"), _setting("dtype=float16")
+    (('top_k', 5), ('enforce_eager', True), ('dtype', 'float16'))
+    """
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    python = {"True": "true", "False": "false", "None": "null"}
+    try:
+        return name.replace("-", "_"), json.loads(python.get(value, value))
+    except ValueError:
+        return name.replace("-", "_"), value
+
+
+def _add_collect(commands: Any) -> None:
+    collect = commands.add_parser("collect", help="record a file of prompts; run again to resume")
+    collect.set_defaults(run=_collect)
+    collect.add_argument("model", help="a Hugging Face id or a folder")
+    collect.add_argument("prompts", help="a .txt, .jsonl, .csv or .tsv file")
+    collect.add_argument("store", help="the trace's path or URL")
+    collect.add_argument(
+        "--mode", choices=("a", "w", "w-"), help="a resumes (default), w starts again, w- refuses"
+    )
+    collect.add_argument("--quiet", action="store_true", help="show no progress")
+    settings = {"type": _setting, "action": "append", "default": [], "metavar": "NAME=VALUE"}
+
+    add = collect.add_argument_group("the file, whose other columns become labels").add_argument
+    add("--column", help="the column with the prompts (default: prompt, text or messages)")
+    add("--encoding", help="needed only if the file is not Unicode, such as cp1252")
+    add("--chat", action="store_true", help="send each text as a user's message")
+
+    add = collect.add_argument_group("what to record").add_argument
+    add("--sites", type=lambda text: text.split(","), help="such as resid_post,router")
+    add("--layers", type=_layers, help="such as 12, 0,6,-1 or 4:12:2 (default: all)")
+    add("--moe-layers", type=_layers, help="the same for routing (default: those among --layers)")
+    add("--tokens", help="all (default), prompt, generated, sampling, last_prompt or last")
+
+    add = collect.add_argument_group("generating (default: only read the prompts)").add_argument
+    add("--max-tokens", type=int)
+    add("--temperature", type=float)
+    add("--seed", type=int)
+    add("--param", help="any other argument of vllm.SamplingParams", **settings)
+
+    add = collect.add_argument_group("the engine").add_argument
+    add("--dtype")
+    add("--max-model-len", type=int)
+    add("--engine", help="any other argument of vllm.LLM", **settings)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lensvllm", description="Record and explore what a vLLM model computes."
@@ -35,6 +148,13 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check this installation, and say how to mend it")
     doctor.set_defaults(run=_doctor)
+
+    _add_collect(commands)
+
+    info = commands.add_parser("info", help="summarize a trace, or several as one")
+    info.add_argument("stores", nargs="+", metavar="store", help="the trace's path or URL")
+    info.add_argument("--verify", action="store_true", help="also read and check every file")
+    info.set_defaults(run=_info)
 
     report = commands.add_parser("report", help="write one self-contained page about a trace")
     report.add_argument("store", help="the trace's path or URL")

@@ -8,12 +8,21 @@ from typing import Any
 _QUIET_SECONDS = 1.0
 
 
-def progress_bar(total_bytes: int, description: str, enabled: bool) -> Any:
+def count_bar(total: int | None, done: int, unit: str, enabled: bool) -> Any:
+    """For a job that is the user's whole cell, so it shows at once and stays."""
+    return _tqdm(total=total, initial=done, desc="Collecting", unit=unit, disable=not enabled)
+
+
+def _tqdm(**options: Any) -> Any:
     with warnings.catch_warnings():
         # tqdm warns on import where it cannot draw a widget, then draws text.
         warnings.simplefilter("ignore")
         from tqdm.auto import tqdm
-    return tqdm(
+    return tqdm(**options)
+
+
+def progress_bar(total_bytes: int, description: str, enabled: bool) -> Any:
+    return _tqdm(
         total=total_bytes,
         desc=description,
         unit="B",

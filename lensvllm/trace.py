@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis.activations import Activations
+from lensvllm.analysis.batches import MEMORY, Batches
 from lensvllm.analysis.experts import Experts
 from lensvllm.analysis.labelling import request_edits, token_edits
 from lensvllm.analysis.pooling import pool
@@ -21,6 +22,7 @@ from lensvllm.errors import NoSuchRequestError, WrongTypeError
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
+from lensvllm.store.joined import JoinedSource
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
@@ -78,8 +80,8 @@ class Trace:
 
     @property
     def path(self) -> str:
-        """Where the store lies."""
-        return str(self._snapshot.stored.location)
+        """Where the store lies. In a join, ``requests.source`` names each store."""
+        return self._snapshot.stored.place
 
     @property
     def complete(self) -> bool:
@@ -195,6 +197,25 @@ class Trace:
         """
         return pool(self._snapshot, site, how)
 
+    def batches(
+        self,
+        site: str = "resid_post",
+        layer: Any = None,
+        size: int = 4096,
+        seed: int | None = 0,
+        *,
+        memory: int = MEMORY,
+    ) -> Batches:
+        """One epoch of shuffled batches, each row once, holding about ``memory`` bytes at a time.
+
+        A batch is a dict of numpy arrays: the site, ``request``, ``position``, ``token_id`` and
+        every label. A list of layers keeps a dimension for them, ascending.
+
+        >>> batches = trace.select(special=False).batches(layer=12, seed=epoch)  # doctest: +SKIP
+        >>> DataLoader(batches, batch_size=None, num_workers=4)                  # doctest: +SKIP
+        """
+        return Batches(self._snapshot, site, layer, size, seed, memory)
+
     @property
     def experts(self) -> Experts:
         """Measures of routing.
@@ -278,9 +299,15 @@ class Trace:
         self._snapshot.stored.verify()
 
 
-def open_trace(store: StoreLike) -> Trace:
+def open_trace(store: StoreLike | Sequence[StoreLike]) -> Trace:
     """Open a stored trace, from a path or an fsspec URL. It needs neither vLLM nor torch.
 
+    A list of stores opens as one trace, in that order, with requests, prompts and steps
+    renumbered and the label ``source`` naming each request's store.
+
     >>> open_trace("run.zarr").plot.expert_utilization()  # doctest: +SKIP
+    >>> open_trace(["job0.zarr", "job1.zarr"]).experts.counts(by="source")  # doctest: +SKIP
     """
+    if isinstance(store, Sequence) and not isinstance(store, str | bytes):
+        return Trace(JoinedSource([Location.parse(part) for part in store]))
     return Trace(Source.open(Location.parse(store)))

@@ -15,6 +15,7 @@ from lensvllm.analysis.select import along_rows
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.sites import SITES
 from lensvllm.store.labels import Label
+from lensvllm.store.schema import REQUEST_COLUMNS, ROW_COORDINATES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits
 
@@ -29,6 +30,7 @@ _RESERVED = frozenset(
         *("first_expert", "any_expert", "projection", "explained", "center"),
     ]
 )
+TAKEN_NAMES = _RESERVED.union(ROW_COORDINATES, REQUEST_COLUMNS)
 
 
 def request_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
@@ -76,7 +78,10 @@ def check_names(snapshot: Snapshot, labels: Iterable[Any], example: str) -> None
         raise UsageError(f"No label was given. Name one, as in {example}.")
     if not len(snapshot.requests):
         raise UsageError("This trace has no requests to label yet. Generate first, then label.")
-    taken = (_RESERVED | set(names(snapshot))) - set(snapshot.labels)
+    check_new_names(labels, example, (_RESERVED | set(names(snapshot))) - set(snapshot.labels))
+
+
+def check_new_names(labels: Iterable[Any], example: str, taken: Set[str] = TAKEN_NAMES) -> None:
     for name in labels:
         if not isinstance(name, str) or not name:
             raise WrongTypeError(f"A label's name must be text, as in {example}, not {name!r}.")

@@ -45,6 +45,10 @@ class Watch:
         """The index after that of the last prompt that finished."""
         self.errored = 0
         """How many requests vLLM ended with an error."""
+        self.given_index: int | None = None
+        """Set by a caller that numbers its prompts itself, before it submits each."""
+        self.revise: Callable[[Request], Request | None] = lambda request: request
+        """What to store in place of a finished request; ``None`` drops it."""
         self._client, self._mark = client, mark
         self._chat = ChatWatch(vocabulary)
         self._queue: deque[_Sequence] = deque()
@@ -111,7 +115,10 @@ class Watch:
                 output=sequence.text if sequence.request.settings.get("detokenize", True) else None,
                 finish_reason=str(sequence.finish_reason),
             )
-            finished.append((sequence.id, sequence.label(request) if sequence.label else request))
+            if revised := self.revise(sequence.label(request) if sequence.label else request):
+                finished.append((sequence.id, revised))
+            else:
+                self.live.discard(sequence.id)
         return finished
 
     def _note_request(
@@ -128,6 +135,8 @@ class Watch:
         if sample == 0:
             # Prompts that were all aborted, as in a rejected call, leave no gap behind them.
             self._prompt_index = self._prompt_index + 1 if self._running else self.next_prompt
+            if self.given_index is not None:
+                self._prompt_index = self.given_index
             self._label = self._chat.labeller(request.prompt_token_ids)
         params = request.params
         sequence = _Sequence(

@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from xarray.backends import BackendArray
 from xarray.core import indexing
-from zarr.storage import WrapperStore
 
 from lensvllm.errors import DamagedStoreError
-from lensvllm.store.column import chunk_shape, file_rows, numpy_dtype, open_array
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import KEY, Manifest
+from lensvllm.store.shards import BadFileError, Grid
+from lensvllm.store.threads import in_threads
 
 _RETRY_SECONDS = (0.02, 0.2)
+_MOST_FAULTS = 10
+_THREADED_BYTES = 48 << 20
 
-
-class _StrictStore(WrapperStore):
-    """zarr reads an absent file as fill values. Here every committed chunk must exist."""
-
-    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
-        return _present(await self._store.get(key, prototype, byte_range), key)
-
-    def get_sync(self, key: str, **options: Any) -> Any:
-        return _present(self._store.get_sync(key, **options), key)
-
-
-def _present(value: Any, key: str) -> Any:
-    # Not FileNotFoundError, which zarr's bulk readers take for an empty chunk.
-    if value is None or not len(value):
-        raise LookupError(f"the file {key} is missing or empty")
-    return value
+Key = tuple[Any, ...]
+"""For each leading dimension an int, a slice or an array of indexes, applied independently."""
 
 
 @dataclass(frozen=True)
@@ -45,77 +33,126 @@ class StoredArrays:
     def __dask_tokenize__(self) -> tuple[str, str]:
         return str(self.location), self.manifest.trace_id
 
+    @property
+    def locations(self) -> list[Location]:
+        """Every store that is read."""
+        return [self.location]
+
+    @property
+    def place(self) -> str:
+        """Where the rows lie, for people to read."""
+        first, *others = self.locations
+        return f"{first} and {len(others):,} more" if others else str(first)
+
     def load(self, path: str) -> np.ndarray:
         return self.read(path, (slice(None),))
 
-    def read(self, path: str, key: tuple[Any, ...]) -> np.ndarray:
+    def read(self, path: str, key: Key) -> np.ndarray:
+        """Only the chunks that hold the wanted values are read, one at a time."""
         document = self.manifest.nodes[path]
-        if not document["shape"][0]:
-            return np.empty(document["shape"], numpy_dtype(document))[key]
-        array = open_array(_StrictStore(self.location.zarr_store()), path, document)
-        # A writer replaces the last shard between our reads of its index and of its chunks.
-        for pause in (*_RETRY_SECONDS, None):
+        key = (*key, *[slice(None)] * (len(document["shape"]) - len(key)))
+        rows, *others = map(_indexes, key, document["shape"])
+        order = None
+        if not isinstance(key[0], slice) or (key[0].step or 1) < 0:
+            rows, order = _ascending(rows)
+        values = np.empty((len(rows), *map(len, others)), Grid.of(document).dtype)
+        if values.size:
+            self.read_into(path, rows, others, values)
+        if order is not None:
+            values = values[order]
+        dropped = [axis for axis, part in enumerate(key) if isinstance(part, int | np.integer)]
+        return values.squeeze(tuple(dropped))
+
+    def read_into(
+        self, path: str, rows: np.ndarray, others: list[np.ndarray], values: np.ndarray
+    ) -> None:
+        """``rows`` ascend without repeats; ``others`` index the remaining dimensions."""
+        grid = Grid.of(self.manifest.nodes[path])
+
+        def read_run(run: slice) -> bool:
             try:
-                values = array.oindex[key]
-            except MemoryError:
-                raise
-            except Exception as error:
+                return self._read_file(path, grid, rows[run], others, values[run])
+            except BadFileError as error:
                 self._require_same_trace()
-                if pause is None:
-                    raise self._damage(path, key[0], error) from error
-                time.sleep(pause)
-            else:
-                break
-        self._require_same_trace()
-        return np.asarray(values, numpy_dtype(document))
+                name = grid.key(path, rows[run.start] // grid.file_rows)
+                raise DamagedStoreError(
+                    f"Cannot read {path} in {self.location}: the file {name} {error}. "
+                    "trace.verify() lists the damaged files; restore them from a copy, or "
+                    "capture again."
+                ) from error
 
-    def read_rows(self, path: str, key: tuple[Any, ...]) -> np.ndarray:
-        """Like ``read``, but quick and in bounded memory for scattered ascending rows."""
-        rows = key[0]
+        runs = list(_runs(rows, grid.file_rows))
+        busy, waiting = values.nbytes >= _THREADED_BYTES, not self.location.folder
+        if not all(in_threads(read_run, runs, busy, waiting)):
+            self._require_same_trace()
+
+    def band_starts(self, path: str) -> np.ndarray:
+        """The first row of each run of rows that is read as a whole."""
         document = self.manifest.nodes[path]
-        if any(isinstance(part, np.ndarray) for part in key[1:]) and isinstance(rows, slice):
-            # The slices that stand in for a list read more than it, so take a shard at a time.
-            rows = np.arange(*rows.indices(document["shape"][0]))
-        if not isinstance(rows, np.ndarray) or not len(rows):
-            return self.read(path, key)
-        skips_a_chunk = np.diff(rows // chunk_shape(document)[0]) > 1
-        cuts = np.flatnonzero(skips_a_chunk | (np.diff(rows // file_rows(document)) > 0)) + 1
-        return np.concatenate(
-            [
-                self._read_slices(path, (slice(run[0], run[-1] + 1), *key[1:]))[run - run[0]]
-                for run in np.split(rows, cuts)
-            ]
-        )
-
-    def _read_slices(self, path: str, key: tuple[Any, ...]) -> np.ndarray:
-        """Inside a shard, zarr reads an ascending list of layers ten times slower than slices."""
-        for dim, wanted in enumerate(key):
-            if isinstance(wanted, np.ndarray) and len(wanted):
-                chunks = wanted // chunk_shape(self.manifest.nodes[path])[dim]
-                axis = sum(isinstance(part, slice) for part in key[:dim])
-                parts = []
-                for run in np.split(wanted, np.flatnonzero(np.diff(chunks) > 1) + 1):
-                    span = (*key[:dim], slice(run[0], run[-1] + 1), *key[dim + 1 :])
-                    parts.append(self._read_slices(path, span).take(run - run[0], axis))
-                return np.concatenate(parts, axis)
-        return self.read(path, key)
+        return np.arange(0, document["shape"][0], Grid.of(document).band_rows)
 
     def verify(self) -> None:
         """Read every chunk, and name each file that is damaged."""
         self._require_same_trace()
         faults = []
         for path, document in self.manifest.arrays().items():
-            step = file_rows(document)
-            for start in range(0, document["shape"][0], step):
+            grid = Grid.of(document)
+            for start in range(0, document["shape"][0], grid.file_rows):
                 try:
-                    self.read(path, (slice(start, start + step),))
+                    self.read(path, (slice(start, start + grid.file_rows),))
                 except DamagedStoreError as error:
-                    name = ".".join([f"c.{start // step}"] + ["0"] * (len(document["shape"]) - 1))
-                    faults.append(f"{path}/{name} ({error.__cause__ or error})")
-                if len(faults) == 10:
+                    if error.__cause__ is None:
+                        raise
+                    if not self._was_relabelled(path):
+                        name = grid.key(path, start // grid.file_rows)
+                        faults.append(f"{name} {error.__cause__}")
+                if len(faults) == _MOST_FAULTS:
                     raise self._damaged_files([*faults, "and maybe more"])
         if faults:
             raise self._damaged_files(faults)
+
+    def _was_relabelled(self, path: str) -> bool:
+        return path.startswith("labels/") and path not in Manifest.read(self.location).nodes
+
+    def _read_file(self, *arguments: Any) -> bool:
+        # Behind fsspec, a writer can replace a shard between our reads of its index and chunks.
+        for pause in () if self.location.folder else _RETRY_SECONDS:
+            try:
+                return self._copy_chunks(*arguments)
+            except BadFileError:
+                time.sleep(pause)
+        return self._copy_chunks(*arguments)
+
+    def _copy_chunks(
+        self, path: str, grid: Grid, rows: np.ndarray, others: list[np.ndarray], values: np.ndarray
+    ) -> bool:
+        """Fill ``values`` from one file. Returns whether the file proved to be this trace's."""
+        number = int(rows[0]) // grid.file_rows
+        key, start = grid.key(path, number), number * grid.file_rows
+        wanted: list[tuple[int, np.ndarray, list[np.ndarray]]] = []
+        for run in _runs(rows, grid.band_rows):
+            band = (int(rows[run.start]) - start) // grid.band_rows
+            within = rows[run] - (start + band * grid.band_rows)
+            if grid.band_chunks == 1:
+                wanted.append((band, values[run], [within, *others]))
+                continue
+            for place, layer in enumerate(others[0].tolist()):
+                picks = [within, np.zeros(1, int), *others[1:]]
+                wanted.append((band * grid.band_chunks + layer, values[run, place, None], picks))
+        try:
+            with self.location.open(key) as file:
+                if not grid.sharded:
+                    wanted[0][1][...] = _take(grid.decode(file.whole()), wanted[0][2])
+                    return False
+                committed = min(self.manifest.nodes[path]["shape"][0] - start, grid.file_rows)
+                tail = file.tail(grid.footer_bytes)
+                index, is_stamped = grid.read_footer(tail, self.manifest.trace_id, key, committed)
+                spans = index[[chunk for chunk, _, _ in wanted]].tolist()
+                for data, (_, target, picks) in zip(file.spans(spans), wanted, strict=True):
+                    target[...] = _take(grid.decode(data), picks)
+                return is_stamped
+        except FileNotFoundError:
+            raise BadFileError("is missing") from None
 
     def _require_same_trace(self) -> None:
         root = self.location.read(KEY)
@@ -124,20 +161,48 @@ class StoredArrays:
                 f"The trace at {self.location} was {'removed' if root is None else 'replaced'} "
                 "after this object was made from it. Use the new capture's trace, or call "
                 "open_trace() again."
-            )
-
-    def _damage(self, path: str, rows: Any, error: Exception) -> DamagedStoreError:
-        where = f" from row {rows.start or 0}" if isinstance(rows, slice) else ""
-        return DamagedStoreError(
-            f"Cannot read {path}{where} in {self.location}: {error}. trace.verify() lists the "
-            "damaged files; restore them from a copy, or capture again."
-        )
+            ) from None
 
     def _damaged_files(self, faults: list[str]) -> DamagedStoreError:
         return DamagedStoreError(
             f"{self.location} is damaged:\n  " + "\n  ".join(faults) + "\n"
             "Restore these files from a copy, or capture again."
         )
+
+
+def _indexes(part: Any, size: int) -> np.ndarray:
+    if isinstance(part, slice):
+        return np.arange(*part.indices(size))
+    indexes = np.atleast_1d(np.asarray(part, np.int64))
+    if len(indexes) and not -size <= indexes.min() <= indexes.max() < size:
+        raise IndexError(f"An index is out of range for a dimension of {size:,}.")
+    return np.where(indexes < 0, indexes + size, indexes)
+
+
+def _ascending(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The distinct rows in order, and where each given one went if any moved."""
+    if (rows[1:] > rows[:-1]).all():
+        return rows, None
+    return np.unique(rows, return_inverse=True)
+
+
+def _runs(rows: np.ndarray, length: int) -> Iterator[slice]:
+    """The parts of ascending ``rows`` that fall between two multiples of ``length``."""
+    start = 0
+    while start < len(rows):
+        stop = int(rows.searchsorted((rows[start] // length + 1) * length))
+        yield slice(start, stop)
+        start = stop
+
+
+def _take(chunk: np.ndarray, picks: list[np.ndarray]) -> np.ndarray:
+    for axis, pick in enumerate(picks):
+        first, last = int(pick[0]), int(pick[-1])
+        if last - first + 1 == len(pick) and (not axis or (pick[1:] > pick[:-1]).all()):
+            chunk = chunk[(*[slice(None)] * axis, slice(first, last + 1))]
+        else:
+            chunk = chunk.take(pick, axis)
+    return chunk
 
 
 @dataclass(eq=False)
@@ -157,6 +222,6 @@ class LazyArray(BackendArray):
         support = indexing.IndexingSupport.OUTER
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
-    def _read(self, key: tuple[Any, ...]) -> np.ndarray:
-        values = self.stored.read_rows(self.path, key)
+    def _read(self, key: Key) -> np.ndarray:
+        values = self.stored.read(self.path, key)
         return values if self.convert is None else np.asarray(self.convert(values), self.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from lensvllm.disk import FolderLock
@@ -16,11 +16,13 @@ from lensvllm.errors import (
     StorePermissionError,
     UsageError,
 )
-from lensvllm.store.location import Location
-from lensvllm.store.manifest import KEY, Manifest
+from lensvllm.store.location import PARTIAL, Location
+from lensvllm.store.manifest import CREATING, KEY, Manifest
+from lensvllm.store.schema import ROOT_NAMES
 
 MODES = ("w-", "a", "w")
-_OURS = {KEY, "zarr.partial", "labels", ".DS_Store", ".ipynb_checkpoints"}
+_OURS = {KEY, KEY + PARTIAL, "labels", "corpus", ".DS_Store", ".ipynb_checkpoints"}
+_MARKS = {CREATING, CREATING + PARTIAL}
 
 
 def check_mode(mode: object) -> None:
@@ -37,19 +39,24 @@ def existing_trace(location: Location, mode: str) -> Manifest | None:
     names = location.names()
     if names == []:
         return None
+    if names and KEY not in names and _MARKS & set(names) and not _foreign(names, ROOT_NAMES):
+        return None
     try:
         manifest = Manifest.read(location)
     except StoreError as error:
+        if isinstance(error, StorePermissionError):
+            raise
+        reason = f" ({error})" if names and KEY in names else ""
         raise StoreExistsError(
             f"{location} exists and is not a trace that lensvllm can write to, so it is left "
-            "as it is. Choose another path, or remove it yourself."
+            f"as it is. Choose another path, or remove it yourself.{reason}"
         ) from error
     if mode == "w-":
         raise StoreExistsError(
             f"{location} already holds a trace. Pass mode='w' to replace it or mode='a' to "
             "append to it, or choose another path."
         )
-    foreign = set(names or ()) - set(manifest.nodes) - _OURS
+    foreign = _foreign(names or [], manifest.nodes)
     if mode == "w" and foreign:
         raise StoreExistsError(
             f"{location} holds {', '.join(sorted(foreign)[:5])} besides a trace, and mode='w' "
@@ -93,6 +100,10 @@ def write_errors(location: Location) -> Iterator[None]:
         raise (StorePermissionError if denied else StoreError)(
             f"Cannot write to {location} ({error}). Choose a place where you may write."
         ) from error
+
+
+def _foreign(names: list[str], known: Iterable[str]) -> set[str]:
+    return set(names) - set(known) - _OURS - _MARKS
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

@@ -1,37 +1,17 @@
-"""Appending to one array, through a buffer that holds at most one shard."""
+"""Appending to one array, holding one band of rows and at most one encoded shard."""
 
 from __future__ import annotations
 
 import numpy as np
-import zarr
-from zarr.abc.store import Store
-from zarr.storage import StorePath
 
+from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.location import Location
 from lensvllm.store.schema import Document, fixed_array
+from lensvllm.store.shards import Bytes, Grid
+from lensvllm.store.threads import in_threads
 
-
-def open_array(store: Store, path: str, document: Document) -> zarr.Array:
-    """An array as the given metadata describes it, whatever its own ``zarr.json`` says."""
-    # With every chunk written, a chunk that is absent is known to be lost.
-    config = {"write_empty_chunks": True}
-    return zarr.Array(zarr.AsyncArray(document, StorePath(store, path), config))  # type: ignore
-
-
-def numpy_dtype(document: Document) -> np.dtype:
-    return np.dtype(object if document["data_type"] == "string" else document["data_type"])
-
-
-def file_rows(document: Document) -> int:
-    """How many rows one file holds: a shard's, or an unsharded chunk's."""
-    return int(document["chunk_grid"]["configuration"]["chunk_shape"][0])
-
-
-def chunk_shape(document: Document) -> list[int]:
-    """The shape of the pieces that are compressed on their own."""
-    outer = document["codecs"][0]
-    grid = outer if outer["name"] == "sharding_indexed" else document["chunk_grid"]
-    return list(grid["configuration"]["chunk_shape"])
+_WORTH_COMPRESSING = 0.85
+_THREADED_BYTES = 4 << 20
 
 
 def write_fixed(
@@ -40,45 +20,84 @@ def write_fixed(
     """Write a whole array and return its metadata."""
     document = fixed_array(dims, values).document(len(values))
     if values.size:
-        open_array(location.zarr_store(), path, document)[:] = values
+        grid = Grid.of(document)
+        for number, start in enumerate(range(0, len(values), grid.file_rows)):
+            chunk = np.full(grid.chunk, grid.fill, grid.dtype)
+            chunk[: len(values) - start] = values[start : start + grid.file_rows]
+            location.write(grid.key(path, number), *grid.encode(chunk))
     return document
 
 
 class Column:
-    def __init__(self, path: str, document: Document) -> None:
+    def __init__(self, path: str, stored: StoredArrays) -> None:
+        """Continue an array from its commit. Raises if the file to be extended is damaged."""
         self.path = path
-        self.rows: int = document["shape"][0]
-        self._document = document
-        self._written = self.rows
-        self._file_rows = file_rows(document)
-        self._buffer: np.ndarray | None = None
+        self._document = stored.manifest.nodes[path]
+        self._grid = grid = Grid.of(self._document)
+        self._trace_id = stored.manifest.trace_id
+        self._written: int = self._document["shape"][0]
+        self.rows = self._file_start = self._written - self._written % grid.file_rows
+        self._chunks: list[list[Bytes]] = []
+        # One chunk after another, so that appending is the only copy before compression.
+        self._band = np.empty((grid.band_chunks, *grid.chunk), grid.dtype)
+        self._bands_encoded = 0
+        self._compress = True
+        if self.rows < self._written:
+            self.append(stored.location, stored.read(path, (slice(self.rows, None),)))
 
     @property
     def buffered_bytes(self) -> int:
-        return 0 if self._buffer is None else (self.rows - self._written) * self._buffer.strides[0]
+        return max(self.rows - self._written, 0) * self._band.nbytes // self._grid.band_rows
 
     def document(self, rows: int) -> Document:
-        return {**self._document, "shape": [rows, *self._document["shape"][1:]]}
+        return {**self._document, "shape": [rows, *self._grid.row_shape]}
 
-    def append(self, store: Store, values: np.ndarray) -> None:
-        row_shape = tuple(self._document["shape"][1:])
-        if values.shape[1:] != row_shape:
-            raise ValueError(f"{self.path} takes rows of shape {row_shape}, not {values.shape[1:]}")
-        if self._buffer is None:
-            self._buffer = np.empty((self._file_rows, *row_shape), numpy_dtype(self._document))
-        while len(values):
-            start = self.rows % self._file_rows
-            count = min(len(values), self._file_rows - start)
-            self._buffer[start : start + count] = values[:count]
+    def append(self, location: Location, values: np.ndarray) -> None:
+        grid = self._grid
+        if values.shape[1:] != grid.row_shape:
+            raise ValueError(
+                f"{self.path} takes rows of shape {grid.row_shape}, not {values.shape[1:]}"
+            )
+        values = values.reshape(len(values), grid.band_chunks, *grid.chunk[1:]).swapaxes(0, 1)
+        while values.shape[1]:
+            start = self.rows % grid.band_rows
+            count = min(values.shape[1], grid.band_rows - start)
+            self._band[:, start : start + count] = values[:, :count]
+            values = values[:, count:]
+            if start + count == grid.band_rows:
+                self._chunks += self._encode_full_band()
             self.rows += count
-            values = values[count:]
-            if self.rows % self._file_rows == 0:
-                self.flush(store, self.rows)
+            if self.rows == self._file_start + grid.file_rows:
+                self.flush(location, self.rows)
+                self._file_start, self._chunks = self.rows, []
 
-    def flush(self, store: Store, rows: int) -> None:
+    def flush(self, location: Location, rows: int) -> None:
         """See that the first ``rows`` rows are in the store."""
-        if rows > self._written and self._buffer is not None:
-            start = self._written % self._file_rows
-            array = open_array(store, self.path, self.document(rows))
-            array[self._written : rows] = self._buffer[start : start + rows - self._written]
-            self._written = rows
+        if rows <= self._written:
+            return
+        grid, chunks = self._grid, self._chunks
+        if filled := self.rows % grid.band_rows:
+            self._band[:, filled:] = grid.fill
+            chunks = chunks + self._encode(self._band, compress=True)
+        key = grid.key(self.path, self._file_start // grid.file_rows)
+        pieces = [piece for chunk in chunks for piece in chunk]
+        if grid.sharded:
+            lengths = [sum(map(len, chunk)) for chunk in chunks]
+            pieces += grid.footer(lengths, self._trace_id, key, rows - self._file_start)
+        location.write(key, *pieces)
+        self._written = rows
+
+    def _encode_full_band(self) -> list[list[Bytes]]:
+        if self._grid.dtype != np.float32:
+            return self._encode(self._band, compress=True)
+        # True float32 shrinks by 7%, for half of the writer's time; 16-bit values shrink by half.
+        # One chunk in 16 or so is tried, to tell which these are.
+        if self._bands_encoded % max(16 // len(self._band), 1) == 0:
+            sample = self._band[len(self._band) // 2]
+            self._compress = len(self._grid.encode(sample)[0]) < _WORTH_COMPRESSING * sample.nbytes
+        self._bands_encoded += 1
+        return self._encode(self._band, self._compress)
+
+    def _encode(self, band: np.ndarray, compress: bool) -> list[list[Bytes]]:
+        threaded = compress and band.nbytes >= _THREADED_BYTES
+        return in_threads(lambda chunk: self._grid.encode(chunk, compress), list(band), threaded)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from lensvllm.progress import progress_bar
 from lensvllm.store import schema
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
+from lensvllm.store.replacing import clear
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.writer import Writer
 
@@ -19,11 +20,10 @@ from lensvllm.store.writer import Writer
 def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: bool) -> None:
     if mode == "a":
         raise UsageError("save() cannot append. Use mode='w-' for a new store or 'w' to replace.")
-    source = str(snapshot.stored.location)
-    if f"{target}/".startswith(f"{source}/"):
-        raise UsageError(f"This trace is read from {source}. Save it to a place outside of that.")
+    for source in snapshot.stored.locations:
+        if f"{target}/".startswith(f"{source}/"):
+            raise UsageError(f"This trace is read from {source}. Save it somewhere outside that.")
     header = Header(snapshot.layout, snapshot.attributes, snapshot.vocabulary, snapshot.rules)
-    is_new = target.names() == []
     with closing(Writer(target, header, mode)) as writer:
         try:
             _copy_rows(snapshot, writer, progress)
@@ -32,8 +32,10 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
             _copy_labels(snapshot, writer)
             writer.commit(complete=snapshot.attributes["complete"])
         except BaseException:
-            if is_new:
-                target.remove()
+            if writer.location == target and writer.committed().manifest.is_empty:
+                # A failed copy leaves nothing, so that it can be tried again.
+                with suppress(OSError):
+                    clear(target)
             raise
 
 

@@ -46,8 +46,23 @@ class Header:
         }
         return Manifest(attributes, nodes)
 
+    @classmethod
+    def read(cls, stored: StoredArrays) -> Header:
+        manifest = stored.manifest
+        return cls(
+            manifest.layout, manifest.attributes, read_vocabulary(stored), read_rules(stored)
+        )
+
     def check_appendable(self, stored: StoredArrays) -> None:
         """Raise unless new rows would mean the same as those in the store."""
+        if differences := self.differences(stored, "this capture"):
+            raise UsageError(
+                f"Cannot append to {stored.location}: {differences}. "
+                "Capture with the same model and arguments, or into another store."
+            )
+
+    def differences(self, stored: StoredArrays, called: str) -> str:
+        """How the store's rows differ in meaning from this header's; empty if they do not."""
         old = {name: stored.manifest.attributes.get(name) for name in _IDENTITY}
         new = {name: self.provenance.get(name) for name in _IDENTITY}
         old |= asdict(stored.manifest.layout)
@@ -55,7 +70,7 @@ class Header:
         differences = [
             "the model's config differs"
             if name == "config"
-            else f"it has {name}={old[name]!r}, this capture {name}={new[name]!r}"
+            else f"it has {name}={old[name]!r}, {called} {name}={new[name]!r}"
             for name in old
             if old[name] != new[name]
         ]
@@ -65,11 +80,7 @@ class Header:
             read_vocabulary(stored).data, self.vocabulary.data
         ):
             differences.append("the tokenizers differ")
-        if differences:
-            raise UsageError(
-                f"Cannot append to {stored.location}: {'; '.join(differences[:3])}. "
-                "Capture with the same model and arguments, or into another store."
-            )
+        return "; ".join(differences[:3])
 
     def _fixed_arrays(self) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
         arrays: dict[str, tuple[tuple[str, ...], np.ndarray]] = {

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from lensvllm.errors import UsageError
+from lensvllm.errors import DamagedStoreError, UsageError
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.column import write_fixed
+from lensvllm.store.column import Column, write_fixed
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
-from lensvllm.store.schema import group_document
+from lensvllm.store.schema import column, group_document
 
 Over = Literal["request", "token"]
 _KINDS = {
@@ -40,6 +40,9 @@ class Label:
         try:
             codes, unique = pd.factorize(pd.Series(values))
             kind = pd.api.types.infer_dtype(np.asarray(unique, object))
+            if kind == "string":
+                # Half of a surrogate pair cannot be stored.
+                "".join(unique).encode()
             return cls(over, codes.astype(np.int32), np.asarray(unique, _KINDS[kind]))
         except (TypeError, KeyError, ValueError, OverflowError):
             raise UsageError(
@@ -88,9 +91,19 @@ def read_label(stored: StoredArrays, group: str) -> Label:
     over = stored.manifest.nodes[group]["attributes"]["over"]
     # Requests appended since the label was given have none.
     codes = np.full(label_length(stored.manifest, over), -1, np.int32)
-    given = stored.load(f"{group}/code")[: len(codes)]
-    codes[: len(given)] = given
-    return Label(over, codes, stored.load(f"{group}/value"))
+    while True:
+        try:
+            given, values = stored.load(f"{group}/code"), stored.load(f"{group}/value")
+            break
+        except DamagedStoreError:
+            # A label that is given again moves to a new group, and the old one goes.
+            latest, name = Manifest.read(stored.location), stored.manifest.nodes[group]
+            moved = label_groups(latest).get(name["attributes"]["name"], group)
+            if latest.trace_id != stored.manifest.trace_id or moved == group:
+                raise
+            stored, group = StoredArrays(stored.location, latest), moved
+    codes[: len(given)] = given[: len(codes)]
+    return Label(over, codes, values)
 
 
 def commit_labels(location: Location, manifest: Manifest, labels: dict[str, Label]) -> None:
@@ -100,8 +113,13 @@ def commit_labels(location: Location, manifest: Manifest, labels: dict[str, Labe
     for name, label in labels.items():
         group = f"labels/{uuid.uuid4().hex[:12]}"
         added[group] = group_document({"name": name, "over": label.over})
-        for array, dim, values in (("code", label.over, label.codes), ("value", "v", label.values)):
-            added[f"{group}/{array}"] = write_fixed(location, f"{group}/{array}", (dim,), values)
+        added[f"{group}/value"] = write_fixed(location, f"{group}/value", ("v",), label.values)
+        path = f"{group}/code"
+        empty = Manifest(manifest.attributes, {path: column(label.over, "int32").document()})
+        codes = Column(path, StoredArrays(location, empty))
+        codes.append(location, label.codes)
+        codes.flush(location, codes.rows)
+        added[path] = codes.document(codes.rows)
     kept = {p: node for p, node in manifest.nodes.items() if not p.startswith(tuple(stale))}
     Manifest(manifest.attributes, kept | added).write(location, added)
     manifest.nodes = kept | added

@@ -4,28 +4,43 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
+import shutil
 import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
-from zarr.abc.store import Store
-from zarr.storage import FsspecStore, LocalStore
 
 from lensvllm.disk import Scratch
-from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.errors import (
+    LensError,
+    StoreError,
+    StorePermissionError,
+    UsageError,
+    WrongTypeError,
+)
+from lensvllm.store.files import LocalFile, RemoteFile
+from lensvllm.store.shards import BadFileError
 
 StoreLike = str | os.PathLike[str]
+
+PARTIAL = ".partial"
+"""The ending of a file that is still being written."""
 
 
 @dataclass(frozen=True)
 class Location:
-    fs: Any
+    file_system: Any = field(compare=False)
     path: str
     scratch: Scratch | None = None
     """Keeps a temporary store on disk for as long as anything can read from it."""
+    process: int = field(default_factory=os.getpid, compare=False)
 
     @classmethod
     def parse(cls, store: StoreLike) -> Location:
@@ -35,8 +50,8 @@ class Location:
                 f"not a {type(store).__name__}."
             )
         text = os.fspath(store)
-        if not text:
-            raise UsageError("The store's path is empty. Give one such as 'run.zarr'.")
+        if not text or "\0" in text:
+            raise UsageError(f"{text!r} is not a path. Give one such as 'run.zarr'.")
         try:
             fs, path = fsspec.core.url_to_fs(text) if "://" in text else (LocalFileSystem(), text)
         except (ImportError, ValueError) as error:
@@ -52,12 +67,24 @@ class Location:
         return replace(cls.parse(scratch.path / "trace.zarr"), scratch=scratch)
 
     def __str__(self) -> str:
-        return self.path if self.folder else self.fs.unstrip_protocol(self.path)
+        return self.path if self.folder else self.file_system.unstrip_protocol(self.path)
+
+    def __deepcopy__(self, memo: Any) -> Location:
+        # A deep copy of a Dataset must keep a temporary store alive too.
+        return self
 
     @property
+    def fs(self) -> Any:
+        fs = self.file_system
+        if self.process == os.getpid():
+            return fs
+        # Connections do not survive a fork. fsspec keeps one instance for each process.
+        return type(fs)(*fs.storage_args, **fs.storage_options)
+
+    @cached_property
     def folder(self) -> Path | None:
         """The folder, if it is on this machine."""
-        return Path(self.path) if isinstance(self.fs, LocalFileSystem) else None
+        return Path(self.path) if isinstance(self.file_system, LocalFileSystem) else None
 
     def sibling(self, purpose: str) -> Location:
         """A hidden, unused place beside this one."""
@@ -65,60 +92,93 @@ class Location:
         hidden = f".{name}.{purpose}-{uuid.uuid4().hex[:8]}"
         return replace(self, path=posixpath.join(parent, hidden))
 
-    def zarr_store(self) -> Store:
-        if self.folder:
-            return LocalStore(self.folder)
-        return FsspecStore.from_mapper(self.fs.get_mapper(self.path))
+    def siblings(self, purpose: str) -> list[Location]:
+        """The places that ``sibling`` has given out and that still exist."""
+        parent, name = posixpath.split(self.path)
+        pattern, names = re.compile(rf"\.{re.escape(name)}\.{purpose}-[0-9a-f]{{8}}"), None
+        # A store may be all that its owner can list.
+        with suppress(OSError):
+            names = replace(self, path=parent).names() if parent else None
+        found = filter(pattern.fullmatch, names or ())
+        return [replace(self, path=posixpath.join(parent, hidden)) for hidden in found]
 
-    def names(self) -> list[str] | None:
-        """What lies in this folder; ``None`` if the place is a file."""
-        self.fs.invalidate_cache()
-        if self.fs.isfile(self.path):
-            return None
-        try:
-            entries = self.fs.ls(self.path, detail=False)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+    def names(self, key: str = "") -> list[str] | None:
+        """What lies in this folder, or in one inside it; ``None`` if the place is a file."""
+        path = f"{self.path}/{key}" if key else self.path
+        with self._reaching():
+            self.fs.invalidate_cache()
+            if self.fs.isfile(path):
+                return None
+            try:
+                entries = os.listdir(path) if self.folder else self.fs.ls(path, detail=False)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
         paths = (entry.rstrip("/") for entry in entries)
-        return sorted(posixpath.basename(path) for path in paths if path != self.path)
+        return sorted(posixpath.basename(entry) for entry in paths if entry != path)
+
+    @contextmanager
+    def open(self, key: str) -> Iterator[LocalFile | RemoteFile]:
+        """A missing file raises ``FileNotFoundError``, here or on reading."""
+        with self._reaching():
+            if not self.folder:
+                yield RemoteFile(self.fs, f"{self.path}/{key}")
+                return
+            try:
+                file = open(f"{self.path}/{key}", "rb")  # noqa: SIM115 (closed below)
+            except (NotADirectoryError, IsADirectoryError):
+                raise FileNotFoundError(key) from None
+            with file:
+                yield LocalFile(file)
 
     def read(self, key: str) -> bytes | None:
         try:
-            return bytes(self.fs.cat_file(f"{self.path}/{key}"))
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            with self.open(key) as file:
+                return file.whole()
+        except FileNotFoundError:
             return None
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, *pieces: bytes | memoryview) -> None:
         """Write a file so that a reader sees the old one or the new one, never a part."""
         if not self.folder:
-            self.fs.pipe_file(f"{self.path}/{key}", data)
+            with self._reaching():
+                self.fs.pipe_file(f"{self.path}/{key}", b"".join(pieces))
             return
-        target = self.folder / key
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(".partial")
+        target = f"{self.path}/{key}"
+        if not os.path.isdir(os.path.dirname(target)):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
         try:
-            partial.write_bytes(data)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+            with open(target + PARTIAL, "wb") as file:
+                file.writelines(pieces)
+            os.replace(target + PARTIAL, target)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(target + PARTIAL)
+            raise
 
     def remove(self, key: str = "") -> None:
-        self.fs.invalidate_cache()
         path = f"{self.path}/{key}".rstrip("/")
-        if self.fs.exists(path):
-            self.fs.rm(path, recursive=True)
+        with self._reaching():
+            self.fs.invalidate_cache()
+            if self.folder and os.path.isfile(path):
+                os.unlink(path)
+            elif self.folder and os.path.isdir(path):
+                # Not rm(), which would take brackets and stars in a name for a pattern.
+                shutil.rmtree(path)
+            elif not self.folder and self.fs.exists(path):
+                self.fs.rm(path, recursive=True)
 
-    def take_place_of(self, target: Location) -> None:
-        """Move this store to ``target``, whose old store goes only once this one is in place."""
-        if self.folder and target.folder:
-            old = target.sibling("old")
-            target.folder.rename(old.path)
-            self.folder.rename(target.path)
-            old.remove()
-            return
-        # Object stores cannot rename. The root goes first and comes last, so no half store opens.
-        target.remove("zarr.json")
-        target.remove()
-        for path in sorted(self.fs.find(self.path), key=lambda p: p == f"{self.path}/zarr.json"):
-            self.fs.cp_file(path, target.path + path[len(self.path) :])
-        self.remove()
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        """Tell a store that cannot be reached from one that is damaged or absent."""
+        try:
+            yield
+        except (LensError, FileNotFoundError, MemoryError, BadFileError):
+            raise
+        except Exception as error:
+            # Back ends raise their own classes for lost connections and missing credentials.
+            if self.folder and not isinstance(error, OSError):
+                raise
+            raise (StorePermissionError if isinstance(error, PermissionError) else StoreError)(
+                f"Cannot reach {self} ({type(error).__name__}: {error}). Check "
+                f"{'its permissions' if self.folder else 'the address and the credentials'}."
+            ) from error

@@ -9,10 +9,13 @@ from typing import Any
 
 from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
 from lensvllm.plan.layout import Layout
-from lensvllm.store.location import Location
+from lensvllm.store.location import PARTIAL, Location
 from lensvllm.store.schema import FORMAT, Document, group_document
+from lensvllm.store.threads import in_threads
 
 KEY = "zarr.json"
+CREATING = ".creating"
+"""A file that is there until the first commit, so that a killed writer's remains are known."""
 
 
 @dataclass
@@ -25,12 +28,7 @@ class Manifest:
     def read(cls, location: Location) -> Manifest:
         raw = location.read(KEY)
         if raw is None:
-            names = location.names()
-            found = "nothing is there" if names == [] else f"it has no {KEY}"
-            raise StoreNotFoundError(
-                f"{location} is not a lensvllm trace: {found}. "
-                "Give the folder that capture() or trace.save() wrote."
-            )
+            raise StoreNotFoundError(f"{location} is not a lensvllm trace: {_instead(location)}")
         try:
             root = json.loads(raw)
             attributes = root.get("attributes", {})
@@ -54,12 +52,28 @@ class Manifest:
                 f"{location}/{KEY} has lost its consolidated metadata. If its last capture "
                 "ended normally, zarr.consolidate_metadata() rebuilds it."
             )
-        return cls(attributes, root["consolidated_metadata"]["metadata"])
+        try:
+            manifest = cls(attributes, root["consolidated_metadata"]["metadata"])
+            bytes.fromhex(manifest.trace_id)
+            needed = [*manifest.layout.sites, "request", "requests/request", "vocabulary/end"]
+            _ = [manifest.nodes[path]["shape"] for path in needed], attributes["complete"]
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedStoreError(
+                f"{location}/{KEY} lacks parts of a trace ({error!r}). Restore it from a copy. "
+                "A Dataset written with to_zarr is no trace: use trace.save()."
+            ) from error
+        return manifest
 
     def write(self, location: Location, changed: Iterable[str]) -> None:
         """Write the changed nodes' own metadata, then commit."""
-        for path in changed:
-            location.write(f"{path}/{KEY}", _encode(self.nodes[path]))
+        in_threads(
+            lambda path: location.write(f"{path}/{KEY}", _encode(self.nodes[path])),
+            list(changed),
+            waiting=not location.folder,
+        )
+        location.write(KEY, self.encode())
+
+    def encode(self) -> bytes:
         root = group_document(self.attributes)
         root["consolidated_metadata"] = {
             "kind": "inline",
@@ -67,11 +81,15 @@ class Manifest:
             # zarr expects the nodes of one group to stand together.
             "metadata": dict(sorted(self.nodes.items(), key=lambda n: (n[0].count("/"), n[0]))),
         }
-        location.write(KEY, _encode(root))
+        return _encode(root)
 
     @property
     def trace_id(self) -> str:
         return str(self.attributes["trace_id"])
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.nodes["requests/request"]["shape"][0]
 
     @property
     def layout(self) -> Layout:
@@ -88,6 +106,17 @@ class Manifest:
             return arrays
         parts = {path: path.rpartition("/") for path in arrays}
         return {parts[path][2]: node for path, node in arrays.items() if parts[path][0] == group}
+
+
+def _instead(location: Location) -> str:
+    """What lies where a trace was looked for, and what to do."""
+    names = location.names()
+    if names and (CREATING in names or CREATING + PARTIAL in names):
+        return "its capture is starting, or was killed before it stored anything. Run that again."
+    if names == [] and (old := location.siblings("old")):
+        return f"its capture was killed while replacing it. The old trace is at {old[0]}."
+    found = "nothing is there" if names == [] else f"it has no {KEY}"
+    return f"{found}. Give the folder that capture() or trace.save() wrote."
 
 
 def _encode(document: Document) -> bytes:

@@ -54,6 +54,11 @@ REQUEST_COLUMNS = {
     "settings": "string",
 }
 STEP_COLUMNS = {"step": "int64", "tokens": "int32", "requests": "int32", "eager": "bool"}
+ROOT_NAMES = (
+    *(*SITES, *ROW_COORDINATES, "layer", "moe_layer", "expert", "slot"),
+    *("requests", "steps", "vocabulary", "routing"),
+)
+"""Every array and group that a new store's root can hold."""
 
 
 @dataclass(frozen=True)
@@ -115,15 +120,19 @@ def growing_arrays(layout: Layout) -> dict[str, ArraySpec]:
     """Every array that a capture appends to, by its path."""
     arrays = {site: _site(site, layout) for site in layout.sites}
     for name, (dtype, meaning) in ROW_COORDINATES.items():
-        arrays[name] = ArraySpec(
-            ("token",), dtype, (_COLUMN_ROWS,), attributes={"description": meaning}
-        )
+        arrays[name] = column("token", dtype, description=meaning)
     for name, dtype in REQUEST_COLUMNS.items():
-        arrays[f"requests/{name}"] = ArraySpec(("request",), dtype, (_REQUEST_ROWS,))
-    arrays["requests/token_ids"] = ArraySpec(("request_token",), "int32", (_COLUMN_ROWS,))
+        arrays[f"requests/{name}"] = column("request", dtype)
+    arrays["requests/token_ids"] = column("request_token", "int32")
     for name, dtype in STEP_COLUMNS.items():
-        arrays[f"steps/{name}"] = ArraySpec(("step",), dtype, (_COLUMN_ROWS,))
+        arrays[f"steps/{name}"] = column("step", dtype)
     return arrays
+
+
+def column(dim: str, dtype: str, **attributes: str) -> ArraySpec:
+    """A growing array of one dimension. It is a shard of one chunk, since a shard has a stamp."""
+    rows = _REQUEST_ROWS if dim == "request" else _COLUMN_ROWS
+    return ArraySpec((dim,), dtype, (rows,), (rows,), attributes=attributes)
 
 
 def fixed_array(dims: tuple[str, ...], values: np.ndarray) -> ArraySpec:

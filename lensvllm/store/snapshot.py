@@ -17,9 +17,9 @@ from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store import schema
 from lensvllm.store.arrays import LazyArray, StoredArrays
-from lensvllm.store.column import chunk_shape, numpy_dtype
 from lensvllm.store.header import read_rules, read_vocabulary
 from lensvllm.store.labels import Label, label_groups, read_label
+from lensvllm.store.shards import Grid
 
 _BLOCK_BYTES = 32 << 20
 _LONGEST_BLOCK = 1 << 15
@@ -120,7 +120,9 @@ class Snapshot:
         for name, document in self.stored.manifest.arrays("").items():
             dims = document["dimension_names"]
             attributes = {k: v for k, v in document["attributes"].items() if k != "coordinates"}
-            lazy = indexing.LazilyIndexedArray(LazyArray(self.stored, name, numpy_dtype(document)))
+            lazy = indexing.LazilyIndexedArray(
+                LazyArray(self.stored, name, Grid.of(document).dtype)
+            )
             if name in self.layout.sites:
                 variables[name] = xr.Variable(dims, lazy, attributes)
             elif dims != [name]:
@@ -142,7 +144,7 @@ class Snapshot:
     def block_rows(self) -> int:
         """How many rows of any one site, one layer of activations, fit a small piece of memory."""
         widest = max(
-            math.prod(chunk_shape(self.stored.manifest.nodes[site])[1:]) * 4
+            math.prod(Grid.of(self.stored.manifest.nodes[site]).chunk[1:]) * 4
             for site in self.layout.sites
         )
         return min(schema.rows_within(_BLOCK_BYTES, widest), _LONGEST_BLOCK)

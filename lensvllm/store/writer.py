@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 import numpy as np
 
 from lensvllm.disk import require_space
+from lensvllm.errors import StoreError
+from lensvllm.store import replacing
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.claim import existing_trace, write_errors, writer_lock
 from lensvllm.store.column import Column
 from lensvllm.store.header import Header
-from lensvllm.store.labels import Label, commit_labels
+from lensvllm.store.labels import Label, commit_labels, label_groups
 from lensvllm.store.location import Location
-from lensvllm.store.manifest import Manifest
+from lensvllm.store.manifest import CREATING, KEY, Manifest
 from lensvllm.store.schema import Document, growing_arrays
+
+ByPrompt = Callable[[np.ndarray], np.ndarray]
+"""From the ``prompt_index`` of some requests to a value for each."""
 
 
 class Writer:
@@ -29,7 +34,9 @@ class Writer:
     ) -> None:
         """``run`` describes this capture, and joins the root's list of runs."""
         self.target = self.location = target
+        self._followers: dict[str, ByPrompt] = {}
         with write_errors(target), ExitStack() as held:
+            replacing.restore(target)
             existing_trace(target, mode)
             held.enter_context(writer_lock(target))
             # Another writer may have come and gone since the first look.
@@ -37,49 +44,55 @@ class Writer:
             if old is not None and mode == "a":
                 header.check_appendable(StoredArrays(target, old))
                 self._begin(old, header, run)
+                replacing.clear_uncommitted(target, old)
+                replacing.clear_siblings(target)
             else:
+                replacing.clear_siblings(target)
                 if old is not None:
                     self.location = target.sibling("new")
                     held.enter_context(writer_lock(self.location))
-                try:
-                    self._begin(header.create(self.location), header, run)
-                except BaseException:
-                    with suppress(OSError):
-                        for name in self.location.names() or ():
-                            self.location.remove(name)
-                    raise
+                self._create(header, run)
+            self.location.remove(CREATING)
             self._held = held.pop_all()
+
+    def _create(self, header: Header, run: Document | None) -> None:
+        replacing.clear(self.location)
+        try:
+            self.location.write(CREATING, b"")
+            self._begin(header.create(self.location), header, run)
+        except BaseException:
+            with suppress(OSError):
+                replacing.clear(self.location)
+            raise
 
     def _begin(self, manifest: Manifest, header: Header, run: Document | None) -> None:
         self._manifest = manifest
-        self._store = self.location.zarr_store()
-        self._columns = {
-            path: Column(path, manifest.nodes[path]) for path in growing_arrays(header.layout)
-        }
+        stored = self.committed()
+        self._columns = {path: Column(path, stored) for path in growing_arrays(header.layout)}
         self.seal()
-        self.next_request = self._after_last("requests/request")
-        self.next_prompt = self._after_last("requests/prompt_index")
-        self.next_step = self._after_last("steps/step")
+        self.next_request = _after(stored.read("requests/request", (slice(-1, None),)))
+        self.next_step = _after(stored.read("steps/step", (slice(-1, None),)))
+        # A resumed corpus can fill a gap, so the last index need not be the largest.
+        self.next_prompt = _after(stored.load("requests/prompt_index"))
         if run is not None:
             manifest.attributes["runs"].append({**run, "first_request": self.next_request})
         manifest.attributes["complete"] = False
         # Writing every node also takes back metadata that ran ahead of the commit in a crash.
         manifest.write(self.location, manifest.nodes)
 
-    def _after_last(self, path: str) -> int:
-        last = self.committed().read(path, (slice(-1, None),))
-        return int(last[0]) + 1 if len(last) else 0
-
     def require_space(self, coming_bytes: int) -> None:
         if self.location.folder:
             buffered = sum(column.buffered_bytes for column in self._columns.values())
-            require_space(self.location.folder, buffered + coming_bytes)
+            with write_errors(self.target):
+                require_space(self.location.folder, buffered + coming_bytes)
 
     def append(self, values: Mapping[str, np.ndarray]) -> None:
         """Add values to the ends of the arrays at the given paths."""
+        if self._followers and (prompts := values.get("requests/prompt_index")) is not None:
+            values = {**values, **{path: look(prompts) for path, look in self._followers.items()}}
         with write_errors(self.target):
             for path, rows in values.items():
-                self._columns[path].append(self._store, rows)
+                self._columns[path].append(self.location, rows)
 
     def seal(self) -> None:
         """Mark everything appended so far as whole."""
@@ -106,8 +119,9 @@ class Writer:
         attributes = {**self._manifest.attributes, "complete": complete}
         manifest = Manifest(attributes, self._manifest.nodes | changed)
         with write_errors(self.target):
+            self._require_undisturbed()
             for path in changed:
-                self._columns[path].flush(self._store, self._sealed[path])
+                self._columns[path].flush(self.location, self._sealed[path])
             try:
                 manifest.write(self.location, changed)
             except OSError:
@@ -116,12 +130,49 @@ class Writer:
                 raise
             self._manifest = manifest
             if self.location != self.target and (complete or not self.is_empty):
-                self.location.take_place_of(self.target)
-                self.location, self._store = self.target, self.target.zarr_store()
+                # The capture may have run for long, and files been put there meanwhile.
+                existing_trace(self.target, "w")
+                replacing.take_place(self.location, self.target)
+                self.location = self.target
+
+    def _require_undisturbed(self) -> None:
+        """Where there is no lock, this is what shows a second writer."""
+        if self.location.read(KEY) != self._manifest.encode():
+            raise StoreError(
+                f"{self.location} was changed or removed by someone else while this capture was "
+                "writing to it. Give each job a store of its own; open_trace([...]) joins them."
+            )
 
     def commit_labels(self, labels: dict[str, Label]) -> None:
         with write_errors(self.target):
+            self._require_undisturbed()
             commit_labels(self.location, self._manifest, labels)
+
+    def add_nodes(self, nodes: dict[str, Document]) -> None:
+        """Commit further groups and empty arrays."""
+        manifest = Manifest(self._manifest.attributes, self._manifest.nodes | nodes)
+        with write_errors(self.target):
+            manifest.write(self.location, nodes)
+        self._manifest = manifest
+
+    def follow(self, path: str, by_prompt: ByPrompt) -> None:
+        """From now on, give the array at ``path`` a value with each request, in the same commit."""
+        self._columns[path] = Column(path, self.committed())
+        self._followers[path] = by_prompt
+        self.seal()
+
+    def follow_labels(self, by_prompt: dict[str, Label]) -> None:
+        """Label the stored requests and all to come. The codes are one a ``prompt_index``."""
+        stored = self.committed().load("requests/prompt_index")
+        self.commit_labels(
+            {
+                n: Label("request", given.codes[stored], given.values)
+                for n, given in by_prompt.items()
+            }
+        )
+        groups = label_groups(self._manifest)
+        for name, label in by_prompt.items():
+            self.follow(f"{groups[name]}/code", label.codes.__getitem__)
 
     def committed(self) -> StoredArrays:
         """The store as of the last commit."""
@@ -135,3 +186,7 @@ class Writer:
             self._columns = {}
             if self.location != self.target:
                 self.location.remove()
+
+
+def _after(numbers: np.ndarray) -> int:
+    return int(numbers.max(initial=-1)) + 1

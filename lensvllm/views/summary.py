@@ -106,7 +106,7 @@ def facts(snapshot: Snapshot) -> dict[str, str]:
     settings = [snapshot.attributes.get(name) for name in ("dtype", "quantization")]
     rules = "; ".join(dict.fromkeys(map(str, snapshot.rules.values())))
     known = {
-        "store": str(snapshot.stored.location),
+        "store": snapshot.stored.place,
         "rows": f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
         + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),

@@ -1,0 +1,223 @@
+"""Several stores read as one, with their requests, prompts and steps renumbered."""
+
+from __future__ import annotations
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lensvllm.errors import LensWarning, UsageError
+from lensvllm.store import schema
+from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.header import Header
+from lensvllm.store.labels import Label, Over, label_groups, label_length, read_label
+from lensvllm.store.location import Location
+from lensvllm.store.manifest import Manifest
+from lensvllm.store.source import LabelEdits, Source
+
+SOURCE = "source"
+_OWN_SOURCE = "own_source"
+"""What a store's own label ``source`` is called in a join."""
+
+_NUMBERED_BY = {
+    "requests/prompt_index": "requests/prompt_index",
+    "step": "steps/step",
+    "steps/step": "steps/step",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class JoinedArrays(StoredArrays):
+    """``location`` is the first store's, which also gives the arrays that never grow."""
+
+    parts: tuple[StoredArrays, ...] = ()
+    requests: tuple[np.ndarray, ...] = ()
+    """Each store's own request numbers."""
+    offsets: dict[str, np.ndarray] = field(default_factory=dict)
+    """What is added to each store's values, for every array of numbers that must stay distinct."""
+    held: dict[str, np.ndarray] = field(default_factory=dict)
+    """The arrays of the merged labels."""
+
+    @property
+    def locations(self) -> list[Location]:
+        return [part.location for part in self.parts]
+
+    def read_into(
+        self, path: str, rows: np.ndarray, others: list[np.ndarray], values: np.ndarray
+    ) -> None:
+        if path in self.held:
+            values[:] = self.held[path][rows]
+            return
+        starts = self._starts(path)
+        cuts = rows.searchsorted(starts)
+        for number, part in enumerate(self.parts):
+            run = slice(cuts[number], cuts[number + 1])
+            if run.start == run.stop:
+                continue
+            part.read_into(path, rows[run] - starts[number], others, values[run])
+            if path in ("request", "requests/request"):
+                # A saved selection has gaps in its numbers.
+                values[run] = self.requests[number].searchsorted(values[run])
+            if path in self.offsets:
+                values[run] += self.offsets[path][number]
+
+    def band_starts(self, path: str) -> np.ndarray:
+        pairs = zip(self.parts, self._starts(path), strict=False)
+        return np.concatenate([part.band_starts(path) + start for part, start in pairs])
+
+    def verify(self) -> None:
+        for part in self.parts:
+            part.verify()
+
+    def _starts(self, path: str) -> np.ndarray:
+        return _before([part.manifest.nodes[path]["shape"][0] for part in self.parts])
+
+
+class JoinedSource(Source):
+    def __init__(self, locations: Sequence[Location]) -> None:
+        if not locations:
+            raise UsageError(
+                "open_trace([]) has no store to open. If the list came from a glob, check its "
+                "pattern and the working folder."
+            )
+        self._sources = [Source.open(location) for location in locations]
+        parts = self._parts()
+        _require_fit(parts)
+        if any(SOURCE in label_groups(part.manifest) for part in parts):
+            warnings.warn(
+                f"In a join, {SOURCE!r} names each request's store, so the stores' own label of "
+                f"that name appears as {_OWN_SOURCE!r}.",
+                LensWarning,
+                stacklevel=3,
+            )
+        super().__init__(_join(parts))
+
+    def write_labels(self, edits: LabelEdits) -> None:
+        """Each store keeps the labels of its own requests."""
+        if SOURCE in edits:
+            raise UsageError(
+                f"In a join, {SOURCE!r} names each request's store. Choose another name."
+            )
+        known, parts = self._snapshot.labels, self._parts()
+        for name, (places, new) in edits.items():
+            # What would be refused in one store must not be written to the others.
+            if name in known and known[name].over == new.over:
+                known[name].updated(name, places, new)
+            elif name in known:
+                raise UsageError(
+                    f"{name!r} already labels each {known[name].over}. Choose another name."
+                )
+        try:
+            for number, source in enumerate(self._sources):
+                if own := _own_edits(parts, number, edits):
+                    source.write_labels(own)
+        finally:
+            self.show(_join(self._parts()))
+
+    def _parts(self) -> list[StoredArrays]:
+        return [source.snapshot().stored for source in self._sources]
+
+
+def _own_edits(parts: list[StoredArrays], number: int, edits: LabelEdits) -> LabelEdits:
+    own = {}
+    for name, (places, new) in edits.items():
+        start, stop = _label_starts(parts, new.over)[number : number + 2]
+        if (inside := (places >= start) & (places < stop)).any():
+            label = Label(new.over, new.codes[inside], new.values)
+            own[_stored_name(parts[number], name)] = places[inside] - start, label
+    return own
+
+
+def _require_fit(parts: list[StoredArrays]) -> None:
+    first, seen = Header.read(parts[0]), {parts[0].manifest.trace_id: parts[0].location}
+    for part in parts[1:]:
+        if (twin := seen.get(part.manifest.trace_id)) is not None:
+            raise UsageError(
+                f"{twin} and {part.location} are the same trace, whose rows would count twice. "
+                "List each store once."
+            )
+        seen[part.manifest.trace_id] = part.location
+        if differences := first.differences(part, "the first"):
+            raise UsageError(
+                f"Cannot join {part.location} to {parts[0].location}: {differences}. Join stores "
+                "that were captured with one model and the same sites, layers and tokens."
+            )
+
+
+def _join(parts: list[StoredArrays]) -> JoinedArrays:
+    first = parts[0].manifest
+    nodes = {p: n for p, n in first.nodes.items() if not p.startswith(("labels", "corpus"))}
+    for path in schema.growing_arrays(first.layout):
+        rows = sum(part.manifest.nodes[path]["shape"][0] for part in parts)
+        nodes[path] = {**nodes[path], "shape": [rows, *nodes[path]["shape"][1:]]}
+    held = {}
+    for number, (name, label) in enumerate(_merged_labels(parts).items()):
+        group = f"labels/{number:012}"
+        nodes[group] = schema.group_document({"name": name, "over": label.over})
+        for array, values in (("code", label.codes), ("value", label.values)):
+            held[f"{group}/{array}"] = values
+            nodes[f"{group}/{array}"] = schema.fixed_array((array,), values).document(len(values))
+    requests = tuple(part.load("requests/request") for part in parts)
+    offsets = dict.fromkeys(("request", "requests/request"), _before(list(map(len, requests))))
+    for path, numbers in _NUMBERED_BY.items():
+        offsets[path] = _before([part.load(numbers).max(initial=-1) + 1 for part in parts])
+    runs = [
+        {**run, "first_request": int(start + own.searchsorted(run.get("first_request", 0)))}
+        for part, own, start in zip(parts, requests, offsets["request"], strict=False)
+        for run in part.manifest.attributes.get("runs", ())
+    ]
+    ids = "".join(part.manifest.trace_id for part in parts)
+    attributes = first.attributes | {
+        "trace_id": hashlib.blake2b(ids.encode(), digest_size=16).hexdigest(),
+        "complete": all(part.manifest.attributes["complete"] for part in parts),
+        "runs": runs,
+    }
+    manifest = Manifest(attributes, nodes)
+    return JoinedArrays(parts[0].location, manifest, tuple(parts), requests, offsets, held)
+
+
+def _merged_labels(parts: list[StoredArrays]) -> dict[str, Label]:
+    counts = np.diff(_label_starts(parts, "request"))
+    codes = np.repeat(np.arange(len(parts), dtype=np.int32), counts)
+    merged = {SOURCE: Label("request", codes, np.array([str(p.location) for p in parts], object))}
+    for number, part in enumerate(parts):
+        for own_name, group in label_groups(part.manifest).items():
+            name, own = _joined_name(part, own_name), read_label(part, group)
+            starts = _label_starts(parts, own.over)
+            unset = Label(own.over, np.full(starts[-1], -1, np.int32), own.values[:0])
+            try:
+                if (whole := merged.get(name, unset)).over != own.over:
+                    raise UsageError
+                merged[name] = whole.updated(name, np.arange(*starts[number : number + 2]), own)
+            except UsageError:
+                raise UsageError(
+                    f"Cannot join {part.location}: its label {own_name!r} is of another kind "
+                    "than in the stores before it (text, numbers or truth values, for requests "
+                    "or for tokens). Label them alike, then join them."
+                ) from None
+    return merged
+
+
+def _joined_name(part: StoredArrays, name: str) -> str:
+    """A saved join that is joined again has both names, and each moves one step aside."""
+    if name != SOURCE and not (
+        name.endswith(_OWN_SOURCE) and SOURCE in label_groups(part.manifest)
+    ):
+        return name
+    return f"own_{name}"
+
+
+def _stored_name(part: StoredArrays, name: str) -> str:
+    return next((n for n in label_groups(part.manifest) if _joined_name(part, n) == name), name)
+
+
+def _label_starts(parts: Sequence[StoredArrays], over: Over) -> np.ndarray:
+    return _before([label_length(part.manifest, over) for part in parts])
+
+
+def _before(counts: list[int]) -> np.ndarray:
+    """How many come before each, and last the total."""
+    return np.cumsum([0, *counts], dtype=np.int64)

@@ -1,0 +1,25 @@
+"""Spreading compression, or waiting for a network, over a few short-lived threads."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_FOR_WORK = 4
+_FOR_WAITING = 8
+
+
+def in_threads(
+    work: Callable[[T], R], items: Sequence[T], busy: bool = False, waiting: bool = False
+) -> list[R]:
+    """``work`` on each item, in order. No pool is kept, since it would not survive a fork."""
+    count = _FOR_WAITING if waiting else min(os.cpu_count() or 1, _MOST_FOR_WORK) if busy else 1
+    if min(count, len(items)) <= 1:
+        return [work(item) for item in items]
+    with ThreadPoolExecutor(count, "lensvllm-store") as pool:
+        return list(pool.map(work, items))
