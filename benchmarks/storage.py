@@ -1,6 +1,6 @@
 """The writer and the shuffled reader, alone, as a share of raw file speed in the same run.
 
-    python -m benchmarks.storage [--gigabytes 0.5] [--pairs 5] [--folder out]
+    python -m benchmarks.storage [--gigabytes 1] [--pairs 5] [--folder out]
 
 Raw speed is that of the same float32 bytes in plain 32 MiB files. "Cached" leaves them in the
 page cache, as a capture does. "On disk" adds the time to flush what was written, and reads after
@@ -31,7 +31,7 @@ from lensvllm.store.request import Request
 from lensvllm.store.writer import Writer
 
 ROOT = Path(__file__).resolve().parent.parent
-LAYERS, HIDDEN, REQUEST_ROWS, FILE_BYTES = 8, 1024, 128, 32 << 20
+LAYERS, HIDDEN, REQUEST_ROWS, FILE_BYTES = 2, 4096, 128, 32 << 20
 VOCABULARY = Vocabulary.from_pieces([bytes([i]) for i in range(256)])
 
 
@@ -126,7 +126,7 @@ def measure(dtype: str, gigabytes: float, pairs: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gigabytes", type=float, default=0.5)
+    parser.add_argument("--gigabytes", type=float, default=1.0)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--folder", type=Path, default=ROOT / "out", help="on the disk to measure")
     arguments = parser.parse_args()

@@ -50,7 +50,10 @@ class Batches:
         self._size = at_least("size", size, 1)
         self._seed = secrets.randbits(63) if seed is None else at_least("seed", seed, 0)
         self._site, self._stored, self._selected = site, snapshot.stored, snapshot.row_numbers
-        self._layers = _layer_key(snapshot, site, layer)
+        layers, shape = _layer_key(snapshot, site, layer), snapshot.layout.shape(site)
+        self._picks = [*map(np.atleast_1d, layers), np.arange(shape[-1])]
+        self._row = self._stored.read(site, (slice(0), *layers))
+        """No row, in the shape and type that a batch has."""
         self._labels = {name: (label, label.table()) for name, label in snapshot.labels.items()}
         self._numbers = self._stored.load("requests/request")
         self._request_ends = self._stored.load("requests/rows").cumsum(dtype=np.int64)
@@ -65,8 +68,7 @@ class Batches:
         self._stream = np.append(0, np.diff(bounds)[order].cumsum())
         """Where each chunk's rows begin, with the chunks laid end to end in their random order."""
 
-        row = self._stored.read(site, (slice(0), *self._layers))
-        row_bytes = math.prod(row.shape[1:]) * row.itemsize + _BOOKKEEPING_BYTES
+        row_bytes = math.prod(self._row.shape[1:]) * self._row.itemsize + _BOOKKEEPING_BYTES
         most = max(at_least("memory", memory, 1) // row_bytes // self._size, 1)
         # Windows of equal length, since a short last one would be poorly mixed.
         count = -(-len(self) // most)
@@ -89,20 +91,23 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         data = sys.modules.get("torch.utils.data")
         worker = data.get_worker_info() if data else None
+        # One buffer for all windows: touching fresh memory costs more than reading into it.
+        buffer = np.empty((max(np.diff(self._cuts)), *map(len, self._picks)), self._row.dtype)
         for number, (start, stop) in enumerate(pairwise(self._cuts)):
             if worker is None or number % worker.num_workers == worker.id:
-                yield from self._window(number, start, stop)
+                rows = self._rows_between(start, stop)
+                yield from self._window(number, rows, buffer[: len(rows)])
 
-    def _window(self, number: int, start: int, stop: int) -> Iterator[Batch]:
-        rows = self._rows_between(start, stop)
-        columns = {self._site: self._stored.read(self._site, (rows, *self._layers))}
+    def _window(self, number: int, rows: np.ndarray, values: np.ndarray) -> Iterator[Batch]:
+        self._stored.read_into(self._site, rows, self._picks, values)
+        columns = {self._site: values.reshape(len(rows), *self._row.shape[1:])}
         requests = self._request_ends.searchsorted(rows, "right")
         columns["request"] = self._numbers[requests]
         columns |= {name: self._stored.read(name, (rows,)) for name in _COORDINATES}
         order = np.random.default_rng([self._seed, 1, number]).permutation(len(rows))
         for first in range(0, len(rows), self._size):
             picks = order[first : first + self._size]
-            batch = {name: values.take(picks, 0) for name, values in columns.items()}
+            batch = {name: column.take(picks, 0) for name, column in columns.items()}
             for name, (label, table) in self._labels.items():
                 places = rows[picks] if label.over == "token" else requests[picks]
                 batch[name] = table[label.codes[places]]

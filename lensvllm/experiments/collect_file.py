@@ -20,6 +20,8 @@ from lensvllm.store.corpus import Collected
 from lensvllm.store.location import Location
 from lensvllm.trace import Trace
 
+_KINDS = {"O": "text", "b": "truth values", "i": "integers", "f": "numbers"}
+
 
 class _AsChat:
     def __init__(self, prompts: PromptFile) -> None:
@@ -53,6 +55,8 @@ def collect_file(
     file = PromptFile(path, column, encoding)
     prompts, labels = _AsChat(file) if chat else file, _with_free_names(file.labels)
     corpus, location = Corpus(prompts, labels), Location.parse(store)
+    kinds = [f"{n} ({_KINDS[label.values.dtype.kind]})" for n, label in corpus.labels.items()]
+    _note(f"{len(file):,} prompts" + f", labelled with {', '.join(kinds)}" * bool(kinds) + ".")
     stored = Collected.read(location, mode)
     with write_errors(location), writer_lock(location), open(os.devnull, "wb") as nowhere:
         corpus.remaining(stored, 1, nowhere)

@@ -26,9 +26,10 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_UNDECODED = re.compile("[\0\ud800-\udfff]")
+_UNDECODED = re.compile("[\ud800-\udfff]")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null"}
 _LONGEST_FIELD = 2**31 - 1
 
 Record = tuple[int, Any, dict[str, Any]]
@@ -228,6 +229,12 @@ class PromptFile:
         with self._open("r", encoding=self._encoding, errors="surrogateescape") as file:
             try:
                 for number, line in enumerate(file, 1):
+                    if "\0" in line:
+                        raise self._fault(
+                            number,
+                            "there is a NUL character. Remove it, or if the file is not "
+                            f"{self._encoding}, name its encoding with --encoding",
+                        )
                     if _UNDECODED.search(line):
                         raise self._not_text(number)
                     # Files that were joined with cat have a byte order mark at each seam.
@@ -251,7 +258,7 @@ class PromptFile:
             return marked[0]
         # UTF-16 without a mark shows by the zero half of each Latin letter and line break.
         even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) > max(8 * min(even, odd), len(start) // 8):
+        if max(even, odd) > max(8 * min(even, odd), len(start) // 8, 1):
             return "utf-16-be" if even > odd else "utf-16-le"
         return "utf-8"
 
@@ -293,10 +300,12 @@ def _kind(value: Any) -> str:
 def _typed(cells: list[str | None]) -> list[Any]:
     """Numbers or truth values if every cell plainly is one. Anything else stays as written.
 
-    >>> _typed(["1", None, "20"]), _typed(["007", "8"]), _typed(["1,5"]), _typed(["TRUE"])
+    >>> _typed(["1", "NA", "20"]), _typed(["007", "8"]), _typed(["1,5"]), _typed(["TRUE"])
     ([1, None, 20], ['007', '8'], ['1,5'], [True])
     """
-    given = {cell for cell in cells if cell is not None}
+    given = {cell for cell in cells if cell is not None and cell.lower() not in _NO_NUMBER}
+    if not given:
+        return list(cells)
     values: dict[Any, Any]
     if all(map(_INTEGER.fullmatch, given)):
         values = {cell: int(cell) for cell in given}

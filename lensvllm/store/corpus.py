@@ -33,7 +33,8 @@ class Collected:
     @classmethod
     def read(cls, location: Location | None, mode: str) -> Collected:
         """Raises if ``mode`` may not write there, or the store cannot be resumed."""
-        nothing = cls(*[np.empty(0, np.int64)] * 3, {})
+        none = np.empty(0, np.int64)
+        nothing = cls(none, none, none, {})
         if location is None:
             return nothing
         with write_errors(location):

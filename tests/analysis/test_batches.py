@@ -63,6 +63,15 @@ def test_routing_and_lists_of_layers_have_the_right_values(corpus, site, layer, 
     assert np.array_equal(batch[site], [values(n)[site][p, pick] for n, p in places([batch])])
 
 
+def test_a_site_without_layers_takes_no_layer(tmp_path):
+    embed = random_sites(9)["resid_post"][:, 0]
+    trace = write_trace(tmp_path / "t", [request("x" * 9)], {"embed": embed})
+    (batch,) = trace.batches("embed")
+    assert np.array_equal(batch["embed"], embed[batch["position"]])
+    with pytest.raises(UsageError, match="has no layers"):
+        trace.batches("embed", layer=0)
+
+
 def test_the_seed_decides_the_order(corpus):
     one, again, other = (places(corpus.batches(layer=0, seed=seed)) for seed in (1, 1, 2))
     assert one == again != other
