@@ -89,7 +89,7 @@ class Explorer(anywidget.AnyWidget):
         focus = self._scene.focus
         chosen = {**focus.filters, **({} if focus.request is None else {"request": focus.request})}
         note = "".join(f"{for_html(name)} = {for_html(v)} · " for name, v in chosen.items())
-        bar = f"{caption(self._scene)} {faint(f'{note}A still picture: run the cell to explore.')}"
+        bar = caption(self._scene) + " " + faint(f"{note}A still picture: run the cell to explore.")
         return page.still(self._panels, self._parts | {"controls": bar}, self._name)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import traitlets
 
-from lensvllm import LensError
+from lensvllm import LensError, open_trace
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.views import lenses
 from lensvllm.views.panels import PANELS
@@ -241,3 +241,10 @@ def test_what_a_trace_lacks_is_refused_with_advice(tmp_path, dense):
         dense.explore(panels=["heatmpa"])
     with pytest.raises(LensError, match="no rows"):
         write_trace(tmp_path / "t.zarr", [], random_sites(0)).explore()
+
+
+def test_joined_stores_are_shown_as_one_trace(tmp_path, trace):
+    joined = open_trace([trace.path, cases.by_hand(tmp_path / "more.zarr").path])
+    assert "4 requests, 24 rows" in repr(joined)
+    assert [text for text, _ in highlighted(joined.explore(layer=5, expert=3))] == [" cat"] * 6
+    assert "request 3" in joined.report(tmp_path / "r.html", interactive=False).read_text()
