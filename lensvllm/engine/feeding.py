@@ -73,6 +73,13 @@ class Feeder:
             ) from error
         return True
 
+    def queued_lengths(self) -> list[tuple[int, int]]:
+        """For each unfinished request, its prompt's length and the least that it will generate."""
+        params, states = self._params, self._client.engine.output_processor.request_states
+        least = (params.max_tokens if params.ignore_eos else params.min_tokens) or 1
+        lengths = [len(state.prompt_token_ids) for state in states.values()]
+        return [(length, min(least, self.longest + 1 - length)) for length in lengths]
+
     def step(self) -> None:
         self._client.engine.step()
 

@@ -137,7 +137,7 @@ class _Run:
         self._awaited: deque[tuple[int, int, bool]] = deque()
         """In the order submitted: prompt index, sample, and whether the store has it already."""
         self._lost = self._finished = self._rows = 0
-        self._next_look = 1
+        self._next_look = 0
         self._skipped: list[int] = []
         self._has_warned_of_space = False
         session.watch.revise = self._revise
@@ -151,8 +151,8 @@ class _Run:
                 while not is_spent and feeder.has_room and time.monotonic() < deadline:
                     is_spent = self._submit_next(items)
                 if feeder.is_busy:
-                    feeder.step()
                     self._watch_space()
+                    feeder.step()
         finally:
             if len(self._skipped) > _REPORTED_AT_ONCE:
                 self._report_skipped()
@@ -211,19 +211,24 @@ class _Run:
         return request
 
     def _watch_space(self) -> None:
-        """Judge the whole from the requests so far, each time that their number has doubled."""
+        """Judge the whole before the first step, and whenever the requests so far have doubled."""
         folder = self._session.writer.target.folder
         if folder is None or self._has_warned_of_space or self._finished < self._next_look:
             return
-        self._next_look = min(2 * self._finished, self._finished + 4096)
-        each = self._rows / self._finished * self._layout.bytes_per_token * self._packing
+        self._next_look = self._finished + min(max(self._finished, 1), 4096)
+        rows, count = self._rows, self._finished
+        if not count:
+            queued = self._feeder.queued_lengths()
+            rows = sum(len(kept_positions(self._layout.tokens, *lengths)) for lengths in queued)
+            count = len(queued)
+        each = rows / count * self._layout.bytes_per_token * self._packing
         free = shutil.disk_usage(folder).free
         room = int(free / max(each, 1) / self._feeder.samples)
         if self._to_come is None:
             self._bar.set_postfix_str(f"the disk has room for {room:,} more", refresh=False)
             return
         needed = each * (self._to_come - self._finished - len(self._skipped) * self._feeder.samples)
-        if needed > free * (1 if self._finished >= _FAIR_SAMPLE else 4):
+        if needed > free * (1 if count >= min(_FAIR_SAMPLE, self._to_come) else 4):
             self._has_warned_of_space = True
             _warn(
                 f"The rest of this corpus will take about {format_bytes(needed)}, and the disk "

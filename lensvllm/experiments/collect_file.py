@@ -62,6 +62,9 @@ def collect_file(
         corpus.remaining(stored, 1, nowhere)
     sampling = None if params is None else build_params(params)
     require_same_settings(stored, {"params": describe_params(sampling), "labels": sorted(labels)})
+    if params is None:
+        # Every step is recorded, and so runs eagerly: compiling would only delay the start.
+        engine = {"enforce_eager": True, **engine}
     llm = build_engine(model, engine)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _note(message)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import posixpath
 import re
@@ -162,8 +163,11 @@ class Location:
             if self.folder and os.path.isfile(path):
                 os.unlink(path)
             elif self.folder and os.path.isdir(path):
-                # Not rm(), which would take brackets and stars in a name for a pattern.
                 shutil.rmtree(path)
+            elif not self.folder and glob.has_magic(path):
+                # rm() would take the name for a pattern, and remove whatever matches it.
+                for file in self.fs.find(path):
+                    self.fs.rm_file(file)
             elif not self.folder and self.fs.exists(path):
                 self.fs.rm(path, recursive=True)
 

@@ -67,7 +67,8 @@ def clear_uncommitted(location: Location, manifest: Manifest) -> None:
             if name.endswith(PARTIAL) or (number.isdigit() and int(number) >= files):
                 location.remove(f"{path}/{name}")
 
-    in_threads(clear_array, list(manifest.arrays()), waiting=not location.folder)
+    if not manifest.attributes["complete"]:
+        in_threads(clear_array, list(manifest.arrays()), waiting=not location.folder)
 
 
 def _exchange(first: str, second: str) -> bool:

@@ -43,8 +43,8 @@ class Writer:
             old = existing_trace(target, mode)
             if old is not None and mode == "a":
                 header.check_appendable(StoredArrays(target, old))
-                self._begin(old, header, run)
                 replacing.clear_uncommitted(target, old)
+                self._begin(old, header, run)
                 replacing.clear_siblings(target)
             else:
                 replacing.clear_siblings(target)

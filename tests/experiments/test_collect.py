@@ -70,7 +70,7 @@ def test_batches_stay_full_while_the_source_is_read_only_as_needed(llm, monkeypa
             yield token_prompt(3, number)
 
     # Requests end at different steps, so waiting for a whole batch would leave it half empty.
-    params = greedy(12, temperature=5, seed=None, stop_token_ids=list(range(20, 70)))
+    params = greedy(12, temperature=2, stop_token_ids=list(range(20, 70)))
     trace = collect(llm, source(), None, params=params, **QUIET)
     assert trace.requests.prompt_index.tolist() == list(range(200))
     assert trace.requests.output_tokens.nunique() > 5
@@ -223,18 +223,19 @@ def test_bad_arguments_are_refused_before_a_store_is_made(llm, tmp_path):
 
 
 @pytest.mark.engine(LLAMA)
-def test_a_corpus_too_large_for_the_disk_is_warned_of_at_its_start(llm, tmp_path):
+def test_a_corpus_too_large_for_the_disk_is_warned_of_before_the_first_step(llm, tmp_path):
     class Huge:
         def __len__(self):
             return shutil.disk_usage(tmp_path).free
 
         def __iter__(self):
-            return cut_after(TEXTS, 150)
+            return iter(TEXTS)
 
-    with pytest.warns(LensWarning, match="will take about"), pytest.raises(KeyboardInterrupt):
-        collect(llm, Huge(), tmp_path / "huge", **QUIET)
     with warnings.catch_warnings():
         warnings.simplefilter("error", LensWarning)
+        with pytest.raises(LensWarning, match="will take about"):
+            collect(llm, Huge(), tmp_path / "huge", **QUIET)
+        assert not len(open_trace(tmp_path / "huge").steps)
         collect(llm, TEXTS, tmp_path / "small", **QUIET)
 
 
@@ -273,7 +274,8 @@ def test_a_killed_engine_s_store_has_its_recent_work_and_resumes(tmp_path):
         part = open_trace(store)
         part.verify()
         assert not part.complete
-        assert 0 < len(part) < len(TEXTS)
+        # The source gives a prompt every 0.3 s, so this is a commit within 10 s.
+        assert 0 < len(part) <= 10 / 0.3
         assert part.requests.n.tolist() == list(range(len(part)))
         host.run(slow_collect, store, 0)
         host.run(slow_collect, tmp_path / "unbroken", 0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import xarray as xr
 
-from lensvllm import open_trace
+from lensvllm import Trace, open_trace
 from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
 from tests.support.stores import add, assert_holds, files, numbered, writer
 
@@ -26,12 +26,17 @@ def store(tmp_path):
     return tmp_path / "t"
 
 
+def read_all(trace):
+    trace.dataset.load()
+    return [trace.vocabulary.decode(trace.token_ids(number)) for number in trace.requests.index]
+
+
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_harmed_file_is_an_error_that_names_it(store, harm):
     for name in FILES:
         whole = (store / name).read_bytes()
         HARMS[harm](store / name)
-        for read in (lambda trace: assert_holds(trace, range(12)), lambda trace: trace.verify()):
+        for read in (read_all, Trace.verify):
             with pytest.raises(DamagedStoreError, match=name):
                 read(open_trace(store))
         (store / name).write_bytes(whole)

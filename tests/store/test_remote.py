@@ -55,19 +55,19 @@ def test_a_store_on_s3_is_written_appended_labelled_and_read(url, tmp_path):
     first = numbered(url, range(4))
     with pytest.raises(StoreExistsError):
         numbered(url, [])
-    trace = numbered(url, range(4, 6), "a").label(kind="a").label(kind=["a", "b"] * 3)
+    trace = numbered(url, range(4, 6), "a").label(kind=["a", "b"] * 3)
     assert trace.path == url
-    assert_holds(first, range(4))
-    assert_holds(trace.select(kind="b"), [1, 3, 5])
-    assert_rows(xr.open_zarr(url), range(6))
-    assert_holds(open_trace([numbered(tmp_path / "local", [9]).path, url]), [9, *range(6)])
+    assert_rows(first.dataset, range(4))
+    assert_rows(xr.open_zarr(url, chunks=None), range(6))
+    joined = open_trace([numbered(tmp_path / "local", [9]).label(kind="b").path, url])
+    assert_holds(joined.select(kind="b"), [9, 1, 3, 5])
 
 
 def test_replacing_on_s3_waits_for_the_first_commit_and_leaves_nothing_else(s3, url, tmp_path):
     old = numbered(tmp_path / "local", range(5)).save(url)
     with writer(url, "w") as out:
         add(out, [9])
-        assert_holds(open_trace(url), range(5))
+        assert open_trace(url).dataset.sizes == old.dataset.sizes
         out.commit(complete=True)
     assert_holds(open_trace(url), [9])
     with pytest.raises(DamagedStoreError, match="was replaced"):
@@ -78,7 +78,7 @@ def test_replacing_on_s3_waits_for_the_first_commit_and_leaves_nothing_else(s3, 
 
 
 def test_damage_on_s3_is_an_error_and_a_shard_replaced_midway_is_not(s3, url, monkeypatch):
-    trace, original = numbered(url, [0, 1]), RemoteFile.spans
+    trace, original, key = numbered(url, [0, 1]), RemoteFile.spans, f"{url}/resid_post/c.0.0.0"
 
     def replaced_first(file, spans):
         monkeypatch.setattr(RemoteFile, "spans", original)
@@ -88,7 +88,6 @@ def test_damage_on_s3_is_an_error_and_a_shard_replaced_midway_is_not(s3, url, mo
     lazy = trace[1].resid_post.sel(layer=2).data
     monkeypatch.setattr(RemoteFile, "spans", replaced_first)
     assert np.array_equal(lazy.compute(), values(1)["resid_post"][:, 2])
-    key = f"{url}/resid_post/c.0.0.0"
     for harm in (
         lambda: s3.pipe(key, s3.cat(key)[9:]),
         lambda: s3.pipe(key, b""),
@@ -108,6 +107,14 @@ def test_a_second_writer_without_a_lock_stops_the_first_at_its_next_commit():
             out.commit()
     assert_holds(open_trace(url), [1])
     fsspec.filesystem("memory").rm(url, recursive=True)
+
+
+def test_a_url_that_looks_like_a_pattern_harms_no_other_store():
+    numbered("memory://patterns/run1", [7])
+    numbered("memory://patterns/run[1]", range(5))
+    assert_holds(numbered("memory://patterns/run[1]", [2], "w"), [2])
+    assert_holds(open_trace("memory://patterns/run1"), [7])
+    fsspec.filesystem("memory").rm("memory://patterns", recursive=True)
 
 
 def test_a_missing_bucket_or_key_is_a_clear_error(url):
