@@ -37,20 +37,21 @@ class Anatomy:
         count = config.model_config.get_total_num_hidden_layers()
         # Attention, Mamba and MoE layers register here; a vision tower's layers do not.
         registered = set(map(id, config.compilation_config.static_forward_context.values()))
-        stacks = [
-            stack
+        # A model may hold its layers in a second list too, as a slice does.
+        stacks = {
+            tuple(stack): stack
             for stack in model.modules()
             if isinstance(stack, nn.ModuleList | nn.Sequential)
             and len(stack) == count
             and any(id(module) in registered for module in stack.modules())
-        ]
+        }
         if len(stacks) != 1:
             raise UnsupportedError(
                 f"lensvllm cannot tell which modules are the decoder layers of "
                 f"{type(model).__name__}: it has {len(stacks)} lists of {count} layers with "
                 "attention, not one. Try LLM(..., model_impl='transformers')."
             )
-        layers = {i: m for i, m in enumerate(stacks[0]) if not isinstance(m, PPMissingLayer)}
+        layers = {i: m for i, m in enumerate(*stacks) if not isinstance(m, PPMissingLayer)}
         experts = {i: found for i, layer in layers.items() if (found := _experts_in(layer))}
         return cls(model, count, config.model_config.get_hidden_size(), layers, experts)
 

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import entry_points
@@ -108,9 +108,16 @@ class Client:
                 reply = core.call_utility(plugin.METHOD, operation, arguments)
         return _unwrap(reply, "The engine core")
 
-    def start(self, undo: ExitStack, operation: str, **arguments: Any) -> list[Any]:
-        """Have the workers change the engine until ``undo`` closes."""
-        undo.callback(self._stop)
+    def start(
+        self, changes: ExitStack, files: ExitStack, operation: str, **arguments: Any
+    ) -> list[Any]:
+        """Have the workers change the engine until ``changes`` closes.
+
+        They keep their spools, and ignore interrupts, until ``files`` closes.
+        """
+        files.callback(self._unless_lost, self.ask_core, "discard")
+        files.callback(self._unless_lost, self.ask, "discard")
+        changes.callback(self._unless_lost, self.ask, "stop")
         self.ask_core("shield", client=os.getpid())
         replies = self.ask(operation, **arguments)
         self.ask("shield", client=os.getpid())
@@ -138,13 +145,11 @@ class Client:
             if ids := list(getattr(self.engine.output_processor, table, ())):
                 self.engine.abort_request(ids, internal=True)
 
-    def _stop(self) -> None:
+    @staticmethod
+    def _unless_lost(ask: Callable[[str], Any], operation: str) -> None:
         # A dead engine has nothing left to restore, and its own error is on the way.
         with suppress(EngineLostError):
-            try:
-                self.ask("stop")
-            finally:
-                self.ask_core("stop")
+            ask(operation)
 
 
 class EngineLostError(EngineError):

@@ -115,6 +115,11 @@ class ModelFacts:
             for name, problem in router["problems"].items():
                 for site in ROUTER if name == "router" else (name,):
                     self._problems[site, number] = problem
+            if router["needs_scaled_stream"] and self.stream_scale == 1:
+                self._problems["expert_weights", number] = (
+                    "vLLM in float16 leaves the routed scaling factor out, and so computes another "
+                    "model; build the LLM with dtype='bfloat16'"
+                )
         if not self.rules:
             for site in ROUTER:
                 self._problems[site, None] = (

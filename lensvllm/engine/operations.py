@@ -30,7 +30,8 @@ class _State:
     owner: Any
     changes: ExitStack = field(default_factory=ExitStack)
     """Everything that was changed on vLLM's objects."""
-    spool: ExitStack = field(default_factory=ExitStack)
+    until_stored: ExitStack = field(default_factory=ExitStack)
+    """What must last until the client has written the store: the spool, and the shield."""
     probe: Probe | None = None
     watcher: StepWatcher | None = None
 
@@ -68,7 +69,7 @@ def _shield(state: _State, client: int) -> None:
     """Jupyter and terminals interrupt the whole process group, and vLLM would shut down."""
     if os.getpid() != client and threading.current_thread() is threading.main_thread():
         previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        state.changes.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
+        state.until_stored.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
 
 
 def _start_probe(state: _State, mark: str) -> None:
@@ -95,7 +96,7 @@ def _start(state: _State, mark: str, tokens: str, stages: list[dict[str, Any]]) 
     if plan is None:
         state.watcher = StepWatcher(worker, mark, tokens)
     else:
-        state.watcher = Recorder(worker, mark, tokens, plan, state.probe, state.spool)
+        state.watcher = Recorder(worker, mark, tokens, plan, state.probe, state.until_stored)
     state.watcher.install(state.changes)
     return state.recorder and state.recorder.address()
 
@@ -122,7 +123,7 @@ def _stop(state: _State) -> None:
 
 def _discard(state: _State) -> None:
     state.watcher = None
-    with state.spool:
+    with state.until_stored:
         _stop(state)
 
 

@@ -58,6 +58,7 @@ class RouterProbe:
     def __init__(self, experts: Experts, watcher: StepWatcher, config: Any) -> None:
         require(experts.runner, "is_monolithic", "_apply_quant_method", "routed_scaling_factor")
         require(experts.runner, "router.top_k", "moe_config.num_logical_experts")
+        require(experts.runner, "shared_experts", "moe_config.in_dtype")
         self.experts = experts
         self._watcher = watcher
         self._config = config
@@ -100,7 +101,19 @@ class RouterProbe:
     def findings(self) -> dict[str, Any]:
         # Training in place may have changed the bias since the probe.
         rule = replace(self.rule, bias=self._bias())
-        return {"rule": asdict(rule), "problems": self.problems}
+        runner = self.experts.runner
+        # To stay inside float16, vLLM then divides the shared experts' output instead of scaling
+        # the routed ones', and counts on the model to keep its whole stream at that scale.
+        needs_scaled_stream = (
+            runner.routed_scaling_factor != 1
+            and runner.shared_experts is not None
+            and runner.moe_config.in_dtype == torch.float16
+        )
+        return {
+            "rule": asdict(rule),
+            "problems": self.problems,
+            "needs_scaled_stream": bool(needs_scaled_stream),
+        }
 
     @property
     def _routes_in_transformers(self) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.disk import FolderLock, Scratch, machine_id, require_space
-from lensvllm.engine.client import Client, EngineLostError, worker_error
+from lensvllm.engine.client import Client, worker_error
 from lensvllm.engine.stage import StagePlan
 from lensvllm.errors import DiskFullError, EngineError, LensError
 from lensvllm.staging.spool import PARTS, SpoolReader, part_path
@@ -31,9 +31,9 @@ class Spools:
         self._ranks = [plan.rank for plan in plans]
         self._copies: dict[int, _Copy] = {}
         self.readers: list[SpoolReader] = []
-        files.callback(self._discard)
+        files.callback(self._remove_leftovers)
         stages = [asdict(plan) for plan in plans]
-        addresses = client.start(changes, "start", mark=mark, tokens=tokens, stages=stages)
+        addresses = client.start(changes, files, "start", mark=mark, tokens=tokens, stages=stages)
         for rank in self._ranks:
             folder = Path(addresses[rank]["folder"])
             # A network file system may show a worker's writes late, so it does not count.
@@ -63,12 +63,10 @@ class Spools:
         faults = ((rank, s["fault"]) for rank, s in enumerate(statuses) if s["fault"])
         return next((worker_error(f, f"Recording in worker {rank}") for rank, f in faults), None)
 
-    def _discard(self) -> None:
-        try:
-            self._client.ask("discard")
-        except EngineLostError:
-            for reader in self.readers:
-                shutil.rmtree(reader.folder, ignore_errors=True)
+    def _remove_leftovers(self) -> None:
+        """A worker that died cannot remove its own spool."""
+        for reader in self.readers:
+            shutil.rmtree(reader.folder, ignore_errors=True)
 
 
 class _Copy:

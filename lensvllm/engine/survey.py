@@ -45,7 +45,7 @@ def _run_probe(client: Client) -> None:
         original(request, *args, **kwargs)
 
     with ExitStack() as undo:
-        client.start(undo, "start_probe", mark=mark)
+        client.start(undo, undo, "start_probe", mark=mark)
         undo.callback(client.abort_all)
         wrap(undo, engine.output_processor, "add_request", add)
         engine.add_request(f"lensvllm-{mark}", {"prompt_token_ids": ids}, _params(client))

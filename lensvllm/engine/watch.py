@@ -93,8 +93,8 @@ class Watch:
         self._chat.install(undo, llm)
 
     @property
-    def is_idle(self) -> bool:
-        return not self._running
+    def unfinished(self) -> int:
+        return len(self._running)
 
     @property
     def has_finished(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import xarray as xr
 from lensvllm.engine.client import Client
 from lensvllm.engine.prompts import next_token_logprobs, run_greedy
 from lensvllm.engine.survey import survey
-from lensvllm.errors import UsageError
+from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 from lensvllm.plan.sites import SITES
 from lensvllm.recording.capture import capture
@@ -28,6 +28,8 @@ PROMPTS = (
 )
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "quantized": 1e-1}
 _TIE = 1e-5
+_GARBAGE, _FLIPS = 0.7, 0.03
+"""An error that rounding cannot cause, and the share of rows that flipped experts may give it."""
 _SITE_COLUMNS = ("resid_post", "router_logits", "expert_weights")
 
 
@@ -69,7 +71,8 @@ def check(
     Transformers runs on the CPU in float32, which takes 4 bytes of memory a parameter. The error
     is each token's relative L2 error. In float32 the largest counts, and expert sets must be
     equal except at ties. In half precision or quantized, rounding flips some experts, so the
-    median over prompt rows and the median over generated rows count.
+    median over prompt rows and the median over generated rows count, and at most 3% of the rows
+    may be off by more than 0.7.
 
     Args:
         llm: An ordinary ``vllm.LLM``.
@@ -86,25 +89,38 @@ def check(
     if not prompts or max_tokens < 1:
         raise UsageError("check needs at least one prompt, and max_tokens of at least 1.")
     facts, config = survey(client), client.config.model_config
-    sites = [site for site in SITES if not facts.problem(site)] or list(SITES)
+    asked = [name for name, site in SITES.items() if facts.is_moe or not site.is_routing]
+    skipped = {site: problem for site in asked if (problem := facts.problem(site))}
+    if set(asked) - set(skipped) <= {"embed"}:
+        # Nothing that a layer computes could be compared, so let the capture say why.
+        skipped = {}
     if reference is None:
         options = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
         reference = load_model(client.model, **options)
     elif isinstance(reference, str | os.PathLike):
         reference = load_model(reference)
+    if routed := [site for site in asked if SITES[site].is_routing and site not in skipped]:
+        try:
+            reference_sites(reference, [0, 0])
+        except UnsupportedError as error:
+            skipped |= dict.fromkeys(routed, str(error).split(". ")[0])
+    sites = [site for site in asked if site not in skipped]
+    routing = any(SITES[site].is_routing for site in sites)
     with capture(llm, sites=sites, progress=False) as trace:
         outputs = run_greedy(client, prompts, max_tokens)
     precision = "quantized" if config.quantization else trace.dataset.attrs["dtype"]
     exact = precision == "float32"
     compared, gaps = [], [np.zeros(1)]
     for number, (rows, output) in enumerate(zip(trace, outputs, strict=True)):
-        truth = reference_sites(reference, trace.token_ids(number).tolist())
+        truth = reference_sites(reference, trace.token_ids(number), routing=routing)
         compared.append(_compare(rows.compute(), truth, facts.rules if exact else {}))
         logprobs = next_token_logprobs(output)
         gaps.append(np.abs(logprobs - truth["logprobs"][: len(logprobs)]))
     errors = xr.concat(compared, "position")
     tolerance = TOLERANCES[precision] if tolerance is None else tolerance
-    return _judge(errors, facts.layer_count, exact, tolerance, float(np.concatenate(gaps).max()))
+    result = _judge(errors, facts.layer_count, exact, tolerance, float(np.concatenate(gaps).max()))
+    omissions = "".join(f"\nNot compared: {site}, since {why}." for site, why in skipped.items())
+    return replace(result, verdict=f"{result.verdict} Compared: {', '.join(sites)}.{omissions}")
 
 
 def _compare(
@@ -160,6 +176,9 @@ def _judge(
     embed = float(summary(errors["embed"])) if "embed" in errors else 0.0
     error = float(np.nanmax([embed, *table.to_numpy().ravel()]))
     fails = (table > tolerance).any(axis=1)
+    if "resid_post" in errors:
+        # A median would let nearly half of the rows be garbage.
+        fails |= ((errors["resid_post"] > _GARBAGE).mean("position") > _FLIPS).to_series()
     if "same_experts" in errors:
         table["same_experts"] = errors["same_experts"].mean("position").to_series()
         fails |= table["same_experts"] < (1 if exact else 0.5)

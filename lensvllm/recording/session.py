@@ -39,6 +39,10 @@ _WHY_NO_ROWS = {
     "last one is never fed back. Raise max_tokens, or use tokens='sampling'",
     "sampling": "no token was sampled. Use tokens='last'",
 }
+_DROPPED = (
+    "A capture has ended because its context manager was dropped. To record across cells, keep "
+    "it in a contextlib.ExitStack, and close that when you are done."
+)
 
 
 class LiveSource(Source):
@@ -81,20 +85,22 @@ class Session:
         self._synced = time.monotonic()
         self._unread = False
         self.watch = Watch(client, mark, header.vocabulary)
-        with deferred_interrupt(), ExitStack() as files, ExitStack() as changes:
-            plans = facts.stage_plans(layout)
-            self._spools = Spools(client, mark, layout.tokens, plans, changes, files)
-            self.writer = files.enter_context(closing(Writer(location, header, mode, run)))
-            indexes = [
-                SpoolIndex(reader, plan.fields)
-                for reader, plan in zip(self._spools.readers, plans, strict=True)
-            ]
-            assembler = Assembler(layout, indexes, facts.stream_scale)
-            self.source = LiveSource(self)
-            self._scribe = Scribe(self.writer, header, assembler, self.watch.live)
-            files.callback(self._scribe.close)
-            self.watch.next_prompt = self.writer.next_prompt
-            self.watch.install(changes, self._raise_failure, self._after_step)
+        plans = facts.stage_plans(layout)
+        with ExitStack() as files, ExitStack() as changes:
+            # An interrupt that was held back must still find the two stacks able to unwind.
+            with deferred_interrupt():
+                self._spools = Spools(client, mark, layout.tokens, plans, changes, files)
+                self.writer = files.enter_context(closing(Writer(location, header, mode, run)))
+                indexes = [
+                    SpoolIndex(reader, plan.fields)
+                    for reader, plan in zip(self._spools.readers, plans, strict=True)
+                ]
+                assembler = Assembler(layout, indexes, facts.stream_scale)
+                self.source = LiveSource(self)
+                self._scribe = Scribe(self.writer, header, assembler, self.watch.live)
+                files.callback(self._scribe.close)
+                self.watch.next_prompt = self.writer.next_prompt
+                self.watch.install(changes, self._raise_failure, self._after_step)
             self._changes, self._files = changes.pop_all(), files.pop_all()
 
     def has_news(self) -> bool:
@@ -119,23 +125,27 @@ class Session:
 
     def close(self, error: BaseException | None) -> None:
         """Restore the engine, then finish the store. ``error`` is what ended the block."""
-        scribe = self._scribe
-        try:
-            with deferred_interrupt(), self._changes:
-                self.watch.abandon()
-                if not self._failure:
-                    self._hand_over(self._spools.sync())
-            self._wait(scribe.commit(complete=error is None and not self._failure))
-        except BaseException:
-            scribe.hurry = True
-            raise
-        finally:
-            with deferred_interrupt():
+        scribe, unfinished = self._scribe, self.watch.unfinished
+        # One interrupt waits for the finished requests to be stored; a second one does not.
+        with deferred_interrupt():
+            try:
+                with self._changes:
+                    self.watch.abandon()
+                    if not self._failure:
+                        self._hand_over(self._spools.sync())
+                self._wait(scribe.commit(complete=error is None and not self._failure))
+            except BaseException as interrupt:
+                scribe.hurry = True
                 scribe.commit().result()
+                interrupt.add_note(f"{scribe.dropped_requests} finished requests were not stored.")
+                raise
+            finally:
                 self._release()
         if error is None:
             self._raise_failure()
-            self._warn()
+            self._warn(unfinished)
+        elif isinstance(error, GeneratorExit):
+            warnings.warn(_DROPPED, LensWarning, stacklevel=5)
         elif (self._failure or scribe.failure) and error is not self._reported:
             error.add_note(f"The capture had failed too: {self._report()}")
 
@@ -150,7 +160,7 @@ class Session:
         self.source.show(stored)
 
     def _after_step(self, failure: LensError | None) -> None:
-        is_due = self.watch.is_idle or time.monotonic() - self._synced > SYNC_SECONDS
+        is_due = not self.watch.unfinished or time.monotonic() - self._synced > SYNC_SECONDS
         if (failure or is_due) and not self._failure:
             self._hand_over(failure or self._spools.sync())
             if not self._failure and self._scribe.backlog_bytes > BACKLOG_BYTES:
@@ -191,7 +201,8 @@ class Session:
                 message += (
                     f" This capture takes {format_bytes(self._header.layout.bytes_per_token)} a "
                     "token before compression. Narrow it with layers=, sites= or tokens=, or put "
-                    f"the store and {SCRATCH_VARIABLE} on a larger disk."
+                    f"the store and {SCRATCH_VARIABLE} on a larger disk. Requests wait in the "
+                    "spool for all that were submitted before them, so smaller calls need less."
                 )
             count = self.writer.committed().manifest.nodes["requests/request"]["shape"][0]
             self._reported = type(failure)(
@@ -209,11 +220,16 @@ class Session:
             while not wait([future], timeout=0.1).done:
                 bar.update(scribe.written_bytes - start - bar.n)
 
-    def _warn(self) -> None:
+    def _warn(self, unfinished: int) -> None:
         scribe, tokens, notes = self._scribe, self._header.layout.tokens, []
         if scribe.stored_requests and not scribe.stored_rows:
             notes.append(f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}.")
         if self.watch.errored:
             notes.append(f"vLLM ended {self.watch.errored} requests in error; none is stored.")
+        if unfinished:
+            notes.append(
+                f"The block ended with {unfinished} unfinished requests, which were aborted. Call "
+                "llm.wait_for_completion() inside it to keep them."
+            )
         for note in notes:
             warnings.warn(note, LensWarning, stacklevel=5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import os
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lensvllm.disk import format_bytes
 from lensvllm.errors import UnsupportedError, UsageError
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -47,6 +49,11 @@ def load_model(
         wrapper = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         auto = "AutoModelForImageTextToText" if wrapper else "AutoModelForCausalLM"
         with _original_classes():
+            with torch.device("meta"):
+                outline = getattr(transformers, auto).from_config(
+                    copy.deepcopy(config), trust_remote_code=trust_remote_code
+                )
+            _require_memory(name, outline.num_parameters() * getattr(torch, dtype).itemsize)
             model, report = getattr(transformers, auto).from_pretrained(
                 name,
                 dtype=getattr(torch, dtype),
@@ -55,6 +62,8 @@ def load_model(
                 output_loading_info=True,
                 **source,
             )
+    except UnsupportedError:
+        raise
     except (OSError, ValueError, ImportError) as error:
         raise UnsupportedError(
             f"Transformers cannot load {name} as a language model, so it cannot be the reference. "
@@ -67,6 +76,18 @@ def load_model(
             f"{missing[0]}, so it cannot be the reference. Use one saved by Transformers."
         )
     return model.eval()
+
+
+def _require_memory(name: str, needed: int) -> None:
+    """Running out would end the user's kernel, and the engine with it."""
+    import psutil
+
+    if needed > (available := psutil.virtual_memory().available):
+        raise UnsupportedError(
+            f"As the reference, {name} takes {format_bytes(needed)} of memory, and "
+            f"{format_bytes(available)} is free. Check a smaller model of the same family, or "
+            "load one yourself and pass it as reference=."
+        )
 
 
 def _rewritten(value: object) -> bool:
@@ -93,12 +114,12 @@ def _original_classes() -> Iterator[None]:
             }
             if not classes or not module.__spec__ or not module.__spec__.loader:
                 continue
-            copy = importlib.util.module_from_spec(module.__spec__)
-            module.__spec__.loader.exec_module(copy)
+            fresh = importlib.util.module_from_spec(module.__spec__)
+            module.__spec__.loader.exec_module(fresh)
             # The auto classes look a model up in its package, not in its module.
             for holder in (module, sys.modules[path.rpartition(".")[0]]):
                 for name, rewritten in classes.items():
                     if getattr(holder, name, None) is rewritten:
                         undo.callback(setattr, holder, name, rewritten)
-                        setattr(holder, name, getattr(copy, name))
+                        setattr(holder, name, getattr(fresh, name))
         yield

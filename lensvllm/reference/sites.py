@@ -21,13 +21,16 @@ class _Call:
     outputs: list[np.ndarray]
 
 
-def reference_sites(model: Any, token_ids: Sequence[int] | np.ndarray) -> dict[str, np.ndarray]:
+def reference_sites(
+    model: Any, token_ids: Sequence[int] | np.ndarray, *, routing: bool = True
+) -> dict[str, np.ndarray]:
     """Run one sequence through a model from `load_model`, and return its sites.
 
     Every model gives ``embed`` (token, hidden), ``resid_post`` (token, layer, hidden) and
     ``logprobs`` (token), the log-probability of each next token, with NaN last. An MoE model adds
     ``router_logits`` (token, moe_layer, expert), ``expert_ids`` and ``expert_weights`` (token,
-    moe_layer, slot; heaviest first, ties by id), and ``moe_layer``, the real layer numbers.
+    moe_layer, slot; heaviest first, ties by id), and ``moe_layer``, the real layer numbers;
+    ``routing=False`` leaves those out.
 
     Example::
 
@@ -38,13 +41,16 @@ def reference_sites(model: Any, token_ids: Sequence[int] | np.ndarray) -> dict[s
 
     ids = _checked_ids(model, token_ids)
     layers = _decoder_layers(model)
-    blocks = {i: block for i, layer in enumerate(layers) if (block := _moe_block(model, layer))}
+    blocks = {i: b for i, layer in enumerate(layers) if routing and (b := _moe_block(model, layer))}
     with ExitStack() as hooks, torch.no_grad():
         # A layer's other tensors are masks and attention maps, which grow with the length squared.
         calls = {layer: _watch(layer, hooks, keep=1) for layer in layers}
         calls |= {part: _watch(part, hooks) for block in blocks.values() for part in block}
         tokens = torch.as_tensor(ids, device=model.device)
-        logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1].float()
+        try:
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1].float()
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise _unsupported(model, f"its forward pass fails ({error})") from error
         logprobs = logits.gather(1, tokens[1:, None])[:, 0] - logits.logsumexp(1)
 
     if any(len(seen) != 1 for seen in calls.values()):
@@ -58,12 +64,12 @@ def reference_sites(model: Any, token_ids: Sequence[int] | np.ndarray) -> dict[s
         "logprobs": np.append(logprobs.cpu().numpy(), np.float32("nan")),
     }
     if blocks:
-        routing = [
+        routed = [
             _routing(model, calls[gate][0], calls[experts][0], _expert_count(experts), len(ids))
             for gate, experts in blocks.values()
         ]
         for index, name in enumerate(("router_logits", "expert_ids", "expert_weights")):
-            sites[name] = np.stack([layer[index] for layer in routing], axis=1)
+            sites[name] = np.stack([layer[index] for layer in routed], axis=1)
         sites["moe_layer"] = np.array(list(blocks))
     return sites
 
@@ -131,7 +137,10 @@ def _moe_block(model: Any, layer: Any) -> tuple[Any, Any] | None:
         return None
     if len(found) > 1 or len(found[0][0]) != 1:
         raise _unsupported(model, "a layer does not have one set of experts with one gate")
-    return found[0][0][0], found[0][1]
+    (gate,), experts = found[0]
+    # A gate around a linear layer may return probabilities; the layer gives the raw scores.
+    linear = [child for child in gate.children() if getattr(child, "out_features", None)]
+    return (linear or [gate])[0], experts
 
 
 def _arrays(value: Any) -> Iterator[np.ndarray]:

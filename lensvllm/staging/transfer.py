@@ -87,6 +87,9 @@ class RingTransfer:
             raise self._error
 
     def _run(self) -> None:
+        if self._stream is not None:
+            # A new thread starts on device 0, where its first call would claim memory.
+            torch.cuda.set_device(self._stream.device)
         while (item := self._work.get()) is not None:
             function, copied, slot = item[:3]
             try:

@@ -43,7 +43,10 @@ def test_family_matches_transformers_at_every_site(llm, engine):
     assert_matches(trace, outputs, engine.path)
     if llm.model_config.is_moe:
         rows = trace.dataset.compute()
-        for layer, rule in trace.rules.items():
+        # Gemma 4 weighs each expert by a learned factor, which no rule describes.
+        unknown = {rule.scoring == "unknown" for rule in trace.rules.values()}
+        assert unknown == {engine.model == "gemma4_moe"}
+        for layer, rule in {} if any(unknown) else trace.rules.items():
             one = rows.sel(moe_layer=layer)
             ids, weights = rule.choose(one.router_logits.values)
             np.testing.assert_array_equal(np.sort(ids), np.sort(one.expert_ids))
@@ -75,6 +78,14 @@ def test_experts_that_cannot_be_tapped_are_refused_not_left_out(llm, engine):
     with pytest.raises(LensError, match=r"fused MoE layer.* from embed, resid_post"), capture(llm):
         pytest.fail("the block was entered")
     assert_matches(*record_all(llm), engine.path)
+    assert "Not compared: expert_ids, since its experts" in check(llm).verdict
+
+
+@pytest.mark.engine(Engine("glm4_moe", dtype="float16"))
+def test_weights_whose_scale_vllm_drops_in_float16_are_refused(llm):
+    with pytest.raises(LensError, match="dtype='bfloat16'"), capture(llm):
+        pytest.fail("the block was entered")
+    assert "vLLM's own log-probabilities differ" in check(llm).verdict
 
 
 @pytest.mark.engine(Engine("gpt2"))
@@ -101,6 +112,15 @@ def test_half_precision_and_quantized_models_follow_transformers(llm, engine):
     assert result.layers.resid_post.notna().all()
 
 
+@pytest.mark.engine(MIXTRAL.but(dtype="bfloat16"))
+def test_a_minority_of_garbage_rows_fails_the_check_in_half_precision(llm, monkeypatch):
+    def spoil(assembler, values):
+        values["resid_post"][::10] = 0
+
+    monkeypatch.setattr("lensvllm.recording.assembly.Assembler._normalize", spoil)
+    assert not check(llm)
+
+
 @pytest.mark.engine(MIXTRAL.but(dtype="bfloat16"), MIXTRAL.but(dtype="float16"))
 def test_half_precision_is_stored_bit_for_bit_as_plain_hooks_see_it(llm):
     model, seen = model_of(llm), []
@@ -123,6 +143,8 @@ def test_a_stream_that_is_not_understood_is_refused(llm, monkeypatch):
         with pytest.raises(LensError, match="not understood"), capture(llm):
             pytest.fail("the block was entered")
         assert describe(llm).sites.available.to_dict()["embed"]
+        with pytest.raises(LensError, match="not understood"):
+            check(llm)
     finally:
         learn_again(llm)
 

@@ -50,6 +50,16 @@ def test_one_wrong_row_fails_the_check_and_is_laid_at_our_door(llm, monkeypatch,
     assert "do not trust" in result.verdict
 
 
+@pytest.mark.engine(LLAMA)
+def test_a_reference_that_would_not_fit_in_memory_is_refused(llm, monkeypatch):
+    import psutil
+
+    nearly_full = psutil.virtual_memory()._replace(available=10**6)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: nearly_full)
+    with pytest.raises(LensError, match=r"takes 2\.\d+ MB of memory, and 1 MB is free"):
+        check(llm)
+
+
 @pytest.mark.engine(MIXTRAL)
 def test_describe_gives_the_bytes_that_a_capture_stores(llm):
     description = describe(llm)

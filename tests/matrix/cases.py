@@ -15,6 +15,8 @@ FAMILIES = {
     "DeepSeek-V3": "deepseek_v3",
     "Hunyuan-MoE": "hunyuan_moe",
     "gpt-oss": "gpt_oss",
+    "GLM-4-MoE": "glm4_moe",
+    "Gemma 4 MoE": "gemma4_moe",
     "Llama": "llama",
     "Qwen2": "qwen2",
     "Gemma 3": "gemma3",

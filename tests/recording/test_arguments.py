@@ -176,10 +176,16 @@ def test_unfinished_requests_refuse_entry_and_are_aborted_on_exit(llm):
     with pytest.raises(LensError, match="3 unfinished requests"), capture(llm):
         pass
     assert len(llm.wait_for_completion(use_tqdm=False)) == 3
-    with capture(llm) as trace:
+    with pytest.warns(LensWarning, match="6 unfinished requests"), capture(llm) as trace:
         llm.enqueue(PROMPTS, greedy(400, n=2, temperature=1), use_tqdm=False)
     assert len(trace) == 0
     assert not llm.llm_engine.has_unfinished_requests()
+
+
+@pytest.mark.engine(LLAMA)
+def test_a_capture_whose_context_manager_is_dropped_says_so(llm):
+    with pytest.warns(LensWarning, match="ExitStack"):
+        capture(llm).__enter__()
 
 
 @pytest.mark.engine(LLAMA)

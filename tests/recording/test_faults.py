@@ -3,6 +3,8 @@
 import errno
 import os
 import shutil
+import signal
+import time
 
 import pytest
 
@@ -45,6 +47,60 @@ def test_an_exception_in_the_block_keeps_finished_requests(llm, engine, tmp_path
     with pytest.raises(KeyError, match="the user's own"):
         cell()
     assert_kept(tmp_path / "run", engine, [0, 2])
+    assert_serves_the_next_cell(llm, engine)
+
+
+def interrupt_as_jupyter_does():
+    """The host leads a process group of its own, with its engine in it."""
+    assert os.getpgid(0) == os.getpid()
+    os.killpg(os.getpid(), signal.SIGINT)
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_an_interrupt_on_the_way_in_leaves_the_engine_as_it_was(llm, engine, monkeypatch):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patches:
+        patches.setattr(
+            "lensvllm.recording.session.Assembler", lambda *_: interrupt_as_jupyter_does()
+        )
+        with pytest.raises(KeyboardInterrupt), capture(llm):
+            pytest.fail("the block was entered")
+    signal.signal(signal.SIGINT, previous)
+    assert "step" not in vars(llm.llm_engine)
+    assert_serves_the_next_cell(llm, engine)
+
+
+@pytest.mark.engine(MIXTRAL)
+@pytest.mark.parametrize("presses", [1, 2])
+def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, monkeypatch, presses):
+    from lensvllm.recording.scribe import Scribe
+
+    store, stored = Scribe._store_request, []
+
+    def store_under_interrupts(scribe, *args):
+        store(scribe, *args)
+        stored.append(1)
+        if len(stored) == 1:
+            while "step" in vars(llm.llm_engine):
+                time.sleep(0.01)
+            for _ in range(presses):
+                time.sleep(0.3)
+                interrupt_as_jupyter_does()
+            while presses == 2 and not scribe.hurry:
+                time.sleep(0.01)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patches:
+        patches.setattr(Scribe, "_store_request", store_under_interrupts)
+        with pytest.raises(KeyboardInterrupt) as interrupt, capture(llm, tmp_path / "run"):
+            generate(llm)
+    signal.signal(signal.SIGINT, previous)
+    trace, notes = open_trace(tmp_path / "run"), getattr(interrupt.value, "__notes__", [])
+    if presses == 1:
+        assert (len(trace), trace.complete, notes) == (3, True, [])
+    else:
+        assert (len(trace), trace.complete) == (1, False)
+        assert notes == ["2 finished requests were not stored."]
     assert_serves_the_next_cell(llm, engine)
 
 
@@ -133,7 +189,7 @@ def test_a_disk_about_to_fill_stops_the_capture(llm, engine, tmp_path, monkeypat
 
 
 @pytest.mark.engine(MIXTRAL_HERE)
-@pytest.mark.parametrize("full", ["os.pwrite", "zarr.storage._local._put"])
+@pytest.mark.parametrize("full", ["os.pwrite", "os.replace"])
 def test_a_disk_that_fills_without_warning_loses_nothing_stored(
     llm, engine, tmp_path, monkeypatch, full
 ):

@@ -85,6 +85,20 @@ RECIPES = {
         | {"num_local_experts": 8, "head_dim": 64, "sliding_window": 16}
         | {"max_position_embeddings": 131072},
     ),
+    "glm4_moe": (
+        "glm4_moe",
+        _MOE
+        | {"head_dim": 32, "n_routed_experts": 8, "moe_intermediate_size": 64}
+        | {"routed_scaling_factor": 2.5},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        _DENSE
+        | {"head_dim": 32, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+        | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"num_kv_shared_layers": 0, "enable_moe_block": True, "num_experts": 8}
+        | {"top_k_experts": 2, "moe_intermediate_size": 64},
+    ),
     "qwen2": ("qwen2", _DENSE),
     "gemma3": ("gemma3_text", _GEMMA3),
     "cohere": ("cohere", _DENSE | {"tie_word_embeddings": True, "logit_scale": 0.25}),
