@@ -118,6 +118,8 @@ def _attribute(value: object) -> str:
     if isinstance(value, float | np.floating):
         return f"{value:.1f}".removesuffix(".0")
     text = str(value)
+    if isinstance(value, int):
+        return text
     return for_html(text, len(text) * 6 + 1)
 
 

@@ -114,8 +114,8 @@ def explore(
     """Linked panels: click a cell to read its tokens, and a token to follow it through the layers.
 
     ``panels`` names some of ``trace.widgets``. The options say where to start: ``layer``,
-    ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``, ``lens``, and
-    ``by``, which colours each expert by the value of a label that uses it most.
+    ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``, ``lens``,
+    and ``by``, which colours each expert by the value of a label that uses it most.
 
     >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})  # doctest: +SKIP
     """

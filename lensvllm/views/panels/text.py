@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 
 from lensvllm.analysis.text import display_texts
 from lensvllm.views import drawing
@@ -144,7 +145,7 @@ def _reading(scene: Scene, value: float) -> str:
 def _heading(scene: Scene, request: int, values: np.ndarray, linked: bool) -> str:
     snapshot = scene.corpus.snapshot
     names = [name for name, label in snapshot.labels.items() if label.over == "request"][:3]
-    labels = snapshot.requests.loc[request, names].dropna()
+    labels = [value for name in names if pd.notna(value := snapshot.requests.at[request, name])]
     action = {"data_set": sets(request=request), "data_tip": "Show only this one"} if linked else {}
     link = element("span", f"request {request}", **action)
     parts = [link, *(element("span", f"· {for_html(value, 24)}") for value in labels)]

@@ -1,0 +1,51 @@
+"""The notebooks run, and their findings are the ones that their text states."""
+
+import re
+
+import nbformat
+import pytest
+
+from tests.support.engines import Unavailable
+from tests.support.hub import fetch
+from tests.support.notebooks import NOTEBOOKS, outputs, printed, run_notebook
+
+WITHOUT_ENGINE = """
+import sys
+sys.modules.update(dict.fromkeys(["vllm", "torch", "transformers", "tokenizers"]))
+"""
+
+
+def test_offline_analysis_needs_no_engine_and_finds_five_experts_that_take_every_token(tmp_path):
+    notebook = run_notebook("03_offline_analysis.ipynb", tmp_path, before=WITHOUT_ENGINE)
+    assert "Layer 1: experts [8, 13, 19] take 100%" in printed(notebook)
+    assert "Layer 2: experts [24, 26] take 100%" in printed(notebook)
+    assert [output for output in outputs(notebook) if output.get("name") == "stderr"] == []
+
+
+def test_each_domain_has_an_expert_that_holds_on_held_out_prompts(tmp_path):
+    try:
+        fetch("ibm-granite/granite-3.1-1b-a400m-instruct")
+    except Unavailable as error:
+        pytest.skip(str(error))
+    quick = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    notebook = run_notebook(
+        "02_domain_experts.ipynb",
+        tmp_path,
+        after="assert not set(search.requests.prompt) & set(test.requests.prompt)",
+        environment=quick | {"HF_HUB_OFFLINE": "1"},
+    )
+    pattern = r"(\w+): layer \d+, expert \d+ holds\. It takes (\d+)% .* at most (\d+)%"
+    findings = re.findall(pattern, printed(notebook))
+    assert [domain for domain, _, _ in findings] == ["code", "math", "prose"]
+    for _, own, others in findings:
+        assert int(own) > 50
+        assert int(others) < 15
+
+
+@pytest.mark.parametrize("name", ["02_domain_experts.ipynb", "03_offline_analysis.ipynb"])
+def test_a_committed_notebook_is_small_and_shows_its_pictures(name):
+    assert (NOTEBOOKS / name).stat().st_size < 200_000
+    kinds = {
+        kind for o in outputs(nbformat.read(NOTEBOOKS / name, 4)) for kind in o.get("data", ())
+    }
+    assert {"image/svg+xml", "text/html"} <= kinds
