@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -34,8 +33,8 @@ class Recorder(StepWatcher):
         super().__init__(worker, mark, tokens)
         self._plan, self._probe = plan, probe
         self._widths = {field.name: field.width for field in plan.fields}
-        self._slots = Counter((f.name, slot) for f in plan.fields for slot in range(f.slots))
-        self._fired: Counter[tuple[str, int]] = Counter()
+        self._shapes: dict[str, tuple[int, int]] = {}
+        self._fired: dict[str, list[int]] = {}
         self._step = 0
         self._scratch = Scratch()
         undo.callback(self._scratch.remove)
@@ -74,17 +73,20 @@ class Recorder(StepWatcher):
 
     def begin(self, batch: Batch, keep: np.ndarray | None) -> None:
         self._stager.begin(batch.rows, keep)
+        self._shapes = {name: (batch.rows, width) for name, width in self._widths.items()}
+        self._fired = {field.name: [0] * field.slots for field in self._plan.fields}
         self._stager.put(INDEX.name, 0, batch.index())
-        self._fired = Counter([(INDEX.name, 0)])
+        self._fired[INDEX.name][0] += 1
 
     def end(self, batch: Batch) -> None:
-        if self._fired != self._slots:
-            name, slot = next(key for key in self._slots if self._fired[key] != 1)
-            raise RuntimeError(
-                f"the tap for {self._plan.describe(name, slot)} fired {self._fired[name, slot]} "
-                f"times in step {self._step}, not once: the model ran by a path that bypasses "
-                "it. Build the LLM with enforce_eager=True."
-            )
+        for name, counts in self._fired.items():
+            if counts.count(1) != len(counts):
+                slot = next(slot for slot, count in enumerate(counts) if count != 1)
+                raise RuntimeError(
+                    f"the tap for {self._plan.describe(name, slot)} fired {counts[slot]} times in "
+                    f"step {self._step}, not once: the model ran by a path that bypasses it. "
+                    "Build the LLM with enforce_eager=True."
+                )
         self._log(len(batch.request_ids), batch.rows, eager=True, request_ids=batch.request_ids)
 
     def skip(self, requests: int, rows: int) -> None:
@@ -101,24 +103,28 @@ class Recorder(StepWatcher):
 
     def _put_items(self, name: str, slot: int, items: list[int], output: Any) -> None:
         values = as_items(output)
-        self._put(name, slot, *(values[item] for item in items))
+        self._put(name, slot, values[items[0]], values[items[1]] if len(items) > 1 else None)
 
     def _put_choice(self, slot: int, scale: float, weights: Any, ids: torch.Tensor) -> None:
         # vLLM applies this factor to the experts' output; Transformers has it in the weights.
         self._put("expert_weights", slot, weights if scale == 1 else weights.float() * scale)
         # Some kernels ask for unsigned ids, for which torch has few operations.
-        self._put("expert_ids", slot, ids.view(torch.int32) if ids.dtype == torch.uint32 else ids)
+        self._put("expert_ids", slot, ids.view(torch.int32) if ids.dtype is torch.uint32 else ids)
 
-    def _put(self, name: str, slot: int, *values: Any) -> None:
+    def _put(self, name: str, slot: int, value: Any, addend: Any = None) -> None:
+        shape = self._shapes[name]
+        if value.shape != shape:
+            value = self._real_rows(name, slot, value)
+        if addend is not None and addend.shape != shape:
+            addend = self._real_rows(name, slot, addend)
+        self._stager.put(name, slot, value, addend)
+        self._fired[name][slot] += 1
+
+    def _real_rows(self, name: str, slot: int, value: torch.Tensor) -> torch.Tensor:
         assert self.batch is not None
-        rows, padded, terms = self.batch.rows, self.batch.padded_rows, []
-        for value in values:
-            term = as_rows(value, padded, self._widths[name])
-            if term is None:
-                raise RuntimeError(
-                    f"{self._plan.describe(name, slot)} has shape {getattr(value, 'shape', None)} "
-                    f"in a step of {padded} tokens, not ({padded}, {self._widths[name]})"
-                )
-            terms.append(term if rows == padded else term[:rows])
-        self._stager.put(name, slot, *terms)
-        self._fired[name, slot] += 1
+        padded = self.batch.padded_rows, self._widths[name]
+        if (rows := as_rows(value, *padded)) is None:
+            raise RuntimeError(
+                f"{self._plan.describe(name, slot)} has shape {tuple(value.shape)}, not {padded}"
+            )
+        return rows[: self.batch.rows]

@@ -64,14 +64,21 @@ class StepWatcher:
         try:
             function(*args)
         except Exception as error:
-            self.batch, self.fault = None, self.fault or as_value(error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.batch, self.fault = None, self.fault or as_value(error)
 
     def tap(self, function: Callable[..., None]) -> Callable[..., None]:
         """``function``, called only during a watched step and never raising."""
 
         def guarded(*args: Any) -> None:
+            # This runs for every layer of every step, on a cold cache: each call saved shows.
             if self.batch is not None:
-                self.guard(function, *args)
+                try:
+                    function(*args)
+                except Exception as error:
+                    self._fail(error)
 
         return guarded
 

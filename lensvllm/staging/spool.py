@@ -39,7 +39,7 @@ class SpoolWriter:
         self._segment = -1
         self._files: dict[str, int] = {}
         self._sizes: dict[int, dict[str, int]] = {}
-        self._block_bytes = 0
+        self._block_bytes = self._reached = 0
         self._next_segment()
 
     def begin(self, block_bytes: int) -> None:
@@ -48,16 +48,19 @@ class SpoolWriter:
             require_space(self._folder, block_bytes, reserves=2)
         if sum(self._sizes[self._segment].values()) >= SEGMENT_BYTES:
             self._next_segment()
-        self._block_bytes = block_bytes
+        self._block_bytes, self._reached = block_bytes, 0
 
     def write(self, offset: int, data: memoryview) -> None:
         _write_all(self._files["rows"], data, self._sizes[self._segment]["rows"] + offset)
+        self._reached = max(self._reached, offset + len(data))
 
     def end(self, entry: Entry) -> None:
         sizes = self._sizes[self._segment]
         line = json.dumps({**entry, "offset": sizes["rows"]}).encode() + b"\n"
         end = sizes["rows"] + self._block_bytes
-        os.ftruncate(self._files["rows"], end)
+        if self._reached < self._block_bytes:
+            # A block that came in pieces lacks its last padding.
+            os.ftruncate(self._files["rows"], end)
         _write_all(self._files["log"], memoryview(line), sizes["log"])
         self._sizes[self._segment] = {"rows": end, "log": sizes["log"] + len(line)}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,15 @@ import torch
 from lensvllm.staging.block import Field, aligned, block_layout
 from lensvllm.staging.spool import Entry, SpoolWriter
 from lensvllm.staging.transfer import Transfer
+
+
+@dataclass(frozen=True)
+class _WholeStep:
+    """A buffer that holds a step as the spool will, and a view for each slot of each field."""
+
+    rows: int
+    buffer: torch.Tensor
+    views: dict[str, tuple[torch.Tensor, ...]]
 
 
 class Stager:
@@ -28,6 +38,7 @@ class Stager:
         self._transfer = transfer
         self._spool = spool
         self._buffer: torch.Tensor | None = None
+        self._last: _WholeStep | None = None
 
     def begin(self, rows: int, keep: np.ndarray | None = None) -> None:
         """Start a step of ``rows`` rows, of which only those in ``keep`` are staged."""
@@ -45,19 +56,19 @@ class Stager:
         self._pieces: list[tuple[int, int, int]] = []
         self._views: dict[str, tuple[torch.Tensor, ...]] = {}
         if 0 < size <= self._transfer.capacity:
-            self._buffer = torch.empty(size, dtype=torch.uint8, device=self._device)
+            whole = self._whole_step(rows, size)
+            self._buffer, self._views = whole.buffer, whole.views
             self._used, self._pieces = size, [(0, 0, size)]
-            for name, (field, dtype) in self._kinds.items():
-                start = self._offsets[name]
-                flat = self._buffer[start : start + field.slots * rows * field.row_bytes]
-                self._views[name] = flat.view(dtype).view(field.slots, rows, field.width).unbind()
 
-    def put(self, name: str, slot: int, *terms: torch.Tensor) -> None:
+    def put(
+        self, name: str, slot: int, value: torch.Tensor, addend: torch.Tensor | None = None
+    ) -> None:
         """Copy a (rows, width) tensor, or the sum of two, before the model can overwrite it."""
         if self._keep is not None:
-            terms = tuple(term.index_select(0, self._keep) for term in terms)
+            value = value.index_select(0, self._keep)
+            addend = None if addend is None else addend.index_select(0, self._keep)
         if self._views:
-            _fill(self._views[name][slot], terms)
+            _fill(self._views[name][slot], value, addend)
             return
         field, dtype = self._kinds[name]
         offset = self._offsets[name] + slot * self._rows * field.row_bytes
@@ -65,13 +76,27 @@ class Stager:
         for start in range(0, self._rows, most):
             count = min(most, self._rows - start)
             room = self._place(offset + start * field.row_bytes, count * field.row_bytes)
-            part = tuple(term[start : start + count] for term in terms)
-            _fill(room.view(dtype).view(count, field.width), part)
+            part = slice(start, start + count)
+            target = room.view(dtype).view(count, field.width)
+            _fill(target, value[part], None if addend is None else addend[part])
 
     def end(self, entry: Entry) -> None:
         self._send()
         self._views = {}
         self._transfer.call(partial(self._spool.end, {**entry, "rows": self._rows}))
+
+    def _whole_step(self, rows: int, size: int) -> _WholeStep:
+        # Decode steps repeat their size, and making the views costs as much as filling them.
+        if self._last is not None and self._last.rows == rows:
+            return self._last
+        buffer, views = torch.empty(size, dtype=torch.uint8, device=self._device), {}
+        for name, (field, dtype) in self._kinds.items():
+            start = self._offsets[name]
+            flat = buffer[start : start + field.slots * rows * field.row_bytes]
+            views[name] = flat.view(dtype).view(field.slots, rows, field.width).unbind()
+        whole = _WholeStep(rows, buffer, views)
+        self._last = whole if self._transfer.is_immediate else None
+        return whole
 
     def _place(self, offset: int, size: int) -> torch.Tensor:
         if self._used + size > self._transfer.capacity:
@@ -94,8 +119,8 @@ class Stager:
             self._spool.write(offset, data[start : start + size])
 
 
-def _fill(target: torch.Tensor, terms: tuple[torch.Tensor, ...]) -> None:
-    if len(terms) == 1:
-        target.copy_(terms[0])
+def _fill(target: torch.Tensor, value: torch.Tensor, addend: torch.Tensor | None) -> None:
+    if addend is None:
+        target.copy_(value)
     else:
-        torch.add(terms[0], terms[1], out=target)
+        torch.add(value, addend, out=target)

@@ -19,6 +19,8 @@ class DirectTransfer:
 
     # A staged buffer should still be in the processor's cache when it is written.
     capacity = 4 << 20
+    is_immediate = True
+    """A buffer may be filled again as soon as it has been sent."""
 
     def send(self, staged: torch.Tensor, sink: Sink) -> None:
         sink(staged.cpu().numpy().data)
@@ -39,6 +41,8 @@ class RingTransfer:
     The model's stream never waits for a copy. When the ring is full, ``send`` waits.
     After a sink raises, no later one runs, and every method but ``close`` raises that error.
     """
+
+    is_immediate = False
 
     def __init__(
         self, device: torch.device, capacity: int = BUFFER_BYTES, slots: int = RING_SLOTS

@@ -42,7 +42,7 @@ def test_every_value_arrives_exactly_though_the_model_overwrites_it(device, kind
     transfer, spool = TRANSFERS[kind](device), SpoolWriter(tmp_path)
     stager, expected = Stager(FIELDS, device, transfer, spool), []
     torch.manual_seed(0)
-    for rows, keep in [(9, None), (1, None), (33, np.array([0, 7, 32])), (40, None)]:
+    for rows, keep in [(9, None), (9, None), (1, None), (33, np.array([0, 7, 32])), (40, None)]:
         ids = torch.randint(1000, (rows, 3), device=device)
         hidden, residual = (torch.randn(2, 5, rows, 7, device=device) * 1e5).bfloat16()
         kept = slice(None) if keep is None else keep
