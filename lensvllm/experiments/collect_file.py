@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from tqdm import tqdm
+
 from lensvllm.analysis.labelling import TAKEN_NAMES
 from lensvllm.engine.feeding import build_engine, build_params, describe_params
 from lensvllm.errors import UsageError
@@ -85,4 +87,5 @@ def _with_free_names(columns: dict[str, list[Any]]) -> dict[str, list[Any]]:
 
 
 def _note(message: object) -> None:
-    print(f"lensvllm: {message}", file=sys.stderr)
+    # Unlike print, this keeps clear of the progress bar's line.
+    tqdm.write(f"lensvllm: {message}", file=sys.stderr)
