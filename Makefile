@@ -8,7 +8,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 # torch looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup demo test lint format matrix check-install pins
+.PHONY: help setup demo test lint format matrix bench check-install pins
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
@@ -22,10 +22,11 @@ demo: setup ## Capture a real MoE into out/ (ARGS="--model NAME")
 test: setup ## Run the tests (ARGS="tests/store -x")
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: setup ## Check style and types
+lint: setup ## Check style, types and the order of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: setup ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
@@ -33,6 +34,9 @@ format: setup ## Fix what ruff can
 
 matrix: setup ## Measure the support matrix on real engines
 	$(BIN)/python -m tests.matrix $(ARGS)
+
+bench: setup ## Time captures against plain vLLM and the peers (ARGS="--models smollm")
+	$(BIN)/python -m benchmarks.capture $(ARGS)
 
 check-install: setup ## Install as docs/install.md says, in scratch environments, and capture
 	$(BIN)/python -m scripts.check_install $(ARGS)

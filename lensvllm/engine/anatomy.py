@@ -39,7 +39,7 @@ class Anatomy:
         registered = set(map(id, config.compilation_config.static_forward_context.values()))
         # A model may hold its layers in a second list too, as a slice does.
         stacks = {
-            tuple(stack): stack
+            tuple(stack)
             for stack in model.modules()
             if isinstance(stack, nn.ModuleList | nn.Sequential)
             and len(stack) == count
@@ -51,7 +51,8 @@ class Anatomy:
                 f"{type(model).__name__}: it has {len(stacks)} lists of {count} layers with "
                 "attention, not one. Try LLM(..., model_impl='transformers')."
             )
-        layers = {i: m for i, m in enumerate(*stacks) if not isinstance(m, PPMissingLayer)}
+        (stack,) = stacks
+        layers = {i: m for i, m in enumerate(stack) if not isinstance(m, PPMissingLayer)}
         experts = {i: found for i, layer in layers.items() if (found := _experts_in(layer))}
         return cls(model, count, config.model_config.get_hidden_size(), layers, experts)
 

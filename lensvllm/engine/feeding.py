@@ -7,11 +7,11 @@ import re
 from typing import Any
 
 from lensvllm.engine.client import Client
+from lensvllm.engine.settings import changed_settings
 from lensvllm.errors import LensError, UnsupportedError, UsageError, WrongTypeError
 
 # The renderer and the input processor each word this in their own way, and share no class for it.
 _DOES_NOT_FIT = re.compile(r"maximum (model|context) length|prompt cannot be empty")
-_NOT_SETTINGS = ("output_kind", "skip_clone", "skip_reading_prefix_cache")
 _BATCHES_AHEAD = 2
 
 
@@ -119,9 +119,7 @@ def describe_params(params: Any) -> dict[str, Any] | None:
     """What differs from vLLM's defaults, as plain data; ``None`` if nothing is generated."""
     if params is None:
         return None
-    defaults = type(params)()
-    names = [n for n in params.__struct_fields__ if n[0] != "_" and n not in _NOT_SETTINGS]
-    changed = {n: getattr(params, n) for n in names if getattr(params, n) != getattr(defaults, n)}
+    changed = changed_settings(params)
     return dict(json.loads(json.dumps(changed, default=_plain), parse_constant=str))
 
 

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,10 @@ from lensvllm.engine.client import Client, lost_engine
 from lensvllm.engine.interrupts import deferred_interrupt
 from lensvllm.engine.marks import mark_request
 from lensvllm.engine.patching import wrap
+from lensvllm.engine.settings import request_settings
 from lensvllm.errors import LensError, UnsupportedError, UsageError
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.request import Request
-
-_ALWAYS_KEPT = ("n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
-_NOT_SETTINGS = ("output_kind", "skip_clone", "skip_reading_prefix_cache")
 
 
 @dataclass
@@ -149,7 +146,7 @@ class Watch:
                 sample=sample,
                 prompt=text,
                 lora=request.lora_request.lora_name if request.lora_request else "",
-                settings=_settings(params, parent.n if parent else None),
+                settings=request_settings(params) | ({"n": parent.n} if parent else {}),
             ),
             in_deltas=params.output_kind.name == "DELTA",
             label=self._label,
@@ -203,21 +200,3 @@ def _refuse_beam_search(original: Any, *args: Any, **kwargs: Any) -> None:
         "lensvllm cannot record beam search, which sends a new request for each beam at every "
         "step. Search outside the block, then capture the beams' token ids as prompts."
     )
-
-
-@cache
-def _defaults(kind: Any) -> Any:
-    return kind()
-
-
-def _settings(params: Any, n: int | None) -> dict[str, Any]:
-    """The common sampling settings, and every other one that is not at its default."""
-    defaults = _defaults(type(params))  # type: ignore[arg-type]
-    settings = {}
-    for name in params.__struct_fields__:
-        if name.startswith("_") or name in _NOT_SETTINGS:
-            continue
-        value = getattr(params, name)
-        if name in _ALWAYS_KEPT or value != getattr(defaults, name):
-            settings[name] = value
-    return settings | ({"n": n} if n else {})

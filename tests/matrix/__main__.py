@@ -39,10 +39,11 @@ def measure(llm, reference):
         return "refused", str(error), False
     if not result:
         is_ours = "do not trust" in result.verdict
-        return f"**{result.error:.0e}**", result.verdict, is_ours
+        return f"**{result.error:.0e}**", result.verdict.split(" Compared:")[0], is_ours
     sites = lensvllm.describe(llm).sites
     absent = sites.why_not[~sites.available & ~sites.why_not.str.contains("dense model")]
-    return f"{result.error:.0e}", "; ".join(f"no {s}: {why}" for s, why in absent.items()), False
+    notes = (f"No {', '.join(some.index)}: {why}." for why, some in absent.groupby(absent))
+    return f"{result.error:.0e}", " ".join(notes), False
 
 
 def run(engine):
@@ -75,7 +76,9 @@ def render(cells):
         text = re.sub(r"e-0(\d)", r"e-\1", cell.text)
         if not cell.note:
             return text
-        note = re.sub(r"/\S+/", "", cell.note.splitlines()[0])[:330]
+        # Neither this machine's paths nor pydantic's wrapping of an error belong on the page.
+        note = re.sub(r"/\S+/|(?s:^pydantic.*?Value error, | \[type=.*)", "", cell.note)
+        note = " ".join(note.split())[:400]
         return f"{text} ({notes.setdefault(note, len(notes) + 1)})"
 
     for table in TABLES:

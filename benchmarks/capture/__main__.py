@@ -1,0 +1,131 @@
+"""What recording costs: lensvllm, vllm-lens and nnsight against plain vLLM on the same work.
+
+Each contender's run stands between two runs of the baseline, and is divided by their mean.
+"""
+
+import argparse
+import statistics
+import time
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+
+from benchmarks.capture.contenders import Compiled, Nnsight, Plain, Remote, VllmLens, Workload
+
+MODELS = {
+    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32"),
+    "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "bfloat16"),
+}
+WORKLOADS = {
+    "32 x (64 + 32)": Workload(32, 64, 32),
+    "1 x (64 + 64)": Workload(1, 64, 64),
+    "32 x 64, prefill": Workload(32, 64, 1),
+}
+EVERY_LAYER = {"sites": "resid_post"}
+PARTS = ("lensvllm", "peers", "compiled", "memory")
+
+
+def paired_ratios(baseline, contenders, rounds):
+    """Each contender's ratios to the baseline, and the baseline's own seconds."""
+    ratios, seconds = defaultdict(list), [baseline()]
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            taken = contender()
+            seconds.append(baseline())
+            ratios[name].append(taken / statistics.mean(seconds[-2:]))
+    return ratios, seconds
+
+
+def spread(values, digits=2):
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def table(title, baseline, contenders, rounds):
+    """``baseline`` and each contender are (engine, *options of its run)."""
+
+    def runner(engine, *options, work):
+        # A worker spins for about a second after its last step, on cores that the next one needs.
+        if engine is not runner.last:
+            time.sleep(1.2)
+        runner.last = engine
+        return engine("run", work, *options)
+
+    runner.last, cells = None, defaultdict(list)
+    for work in WORKLOADS.values():
+        runs = {name: partial(runner, *how, work=work) for name, how in contenders.items()}
+        for how in {how[0]: how for how in (baseline, *contenders.values())}.values():
+            runner(*how, work=work)
+        ratios, seconds = paired_ratios(partial(runner, *baseline, work=work), runs, rounds)
+        cells["Baseline, seconds"].append(spread(seconds))
+        for name, values in ratios.items():
+            cells[name].append(spread(values))
+    print(f"\n| {title} | {' | '.join(WORKLOADS)} |\n{'|---' * (len(WORKLOADS) + 1)}|")
+    for name, row in cells.items():
+        print(f"| {name} | {' | '.join(row)} |", flush=True)
+
+
+def after_the_block(plain, untouched, rounds):
+    """The engine that was captured many times, against its own speed before the first time."""
+    work = WORKLOADS["1 x (64 + 64)"]
+    ratios = [plain("run", work) / statistics.median(untouched) for _ in range(rounds)]
+    print(f"\nAfter the block, against before the first: {spread(ratios)}")
+    print(f"An empty block, seconds: {spread([plain('run', None, {}) for _ in range(9)], 3)}")
+
+
+def memory(plain):
+    small, large = (plain("peak_memory", Workload(n, 64, 2), EVERY_LAYER) for n in (32, 320))
+    print(f"Peak memory at 10 x the tokens: {large / small:.3f} ({small / 1e9:.2f} GB at 1 x)")
+
+
+def measure(model, dtype, is_moe, parts, rounds):
+    print(f"\n## {model}, {dtype}: median (least to most) of {rounds} ratios", flush=True)
+    with ExitStack() as engines:
+
+        def start(kind):
+            return engines.enter_context(Remote(kind, model, dtype))
+
+        plain = start(Plain)
+        untouched = [plain("run", WORKLOADS["1 x (64 + 64)"]) for _ in range(rounds + 1)][1:]
+        contenders = {"lensvllm, every layer": (plain, EVERY_LAYER)}
+        if "lensvllm" in parts:
+            contenders["lensvllm, one layer"] = plain, EVERY_LAYER | {"layers": 12}
+            if is_moe:
+                contenders["lensvllm, routing"] = plain, {"sites": "router"}
+        plain("run", Workload(2, 8, 2), EVERY_LAYER)
+        if "memory" in parts:
+            memory(plain)
+        if "peers" in parts:
+            contenders["vllm-lens, every layer, in memory"] = (start(VllmLens),)
+            contenders["nnsight, every layer, in memory"] = (start(Nnsight),)
+        if {"lensvllm", "peers"} & set(parts):
+            table("Against plain eager vLLM", (plain,), contenders, rounds)
+            after_the_block(plain, untouched, rounds)
+    if "compiled" in parts:
+        with Remote(Compiled, model, dtype) as compiled:
+            contenders = {
+                'lensvllm, tokens="last_prompt"': (
+                    compiled,
+                    EVERY_LAYER | {"tokens": "last_prompt"},
+                ),
+                "lensvllm, every layer": (compiled, EVERY_LAYER),
+            }
+            table("Against compiled vLLM", (compiled,), contenders, rounds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--dtype", help="in the place of each model's default here")
+    arguments = parser.parse_args()
+    for name in arguments.models:
+        model, dtype = MODELS[name]
+        measure(
+            model, arguments.dtype or dtype, name == "granite", arguments.parts, arguments.rounds
+        )
+
+
+if __name__ == "__main__":
+    main()
