@@ -10,36 +10,65 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lensvllm.errors import LensError, LensWarning
+from lensvllm.errors import LensError as LensError
+from lensvllm.errors import LensWarning as LensWarning
 
 if TYPE_CHECKING:
-    from lensvllm.experiments.check import check
-    from lensvllm.experiments.collect import collect
-    from lensvllm.recording.capture import capture
-    from lensvllm.recording.describe import describe
-    from lensvllm.trace import Trace, open_trace
+    from lensvllm.cost.estimate import estimate_cost as estimate_cost
+    from lensvllm.experiments.batch_sensitivity import batch_sensitivity as batch_sensitivity
+    from lensvllm.experiments.check import check as check
+    from lensvllm.experiments.collect import collect as collect
+    from lensvllm.experiments.compare import compare as compare
+    from lensvllm.experiments.knock_out import knock_out as knock_out
+    from lensvllm.experiments.patching_sweep import patching_sweep as patching_sweep
+    from lensvllm.experiments.replay import replay as replay
+    from lensvllm.plan.interventions import Ablate as Ablate
+    from lensvllm.plan.interventions import BiasRouter as BiasRouter
+    from lensvllm.plan.interventions import ForceRouting as ForceRouting
+    from lensvllm.plan.interventions import Hook as Hook
+    from lensvllm.plan.interventions import MaskExperts as MaskExperts
+    from lensvllm.plan.interventions import Patch as Patch
+    from lensvllm.plan.interventions import ScaleExperts as ScaleExperts
+    from lensvllm.plan.interventions import Steer as Steer
+    from lensvllm.recording.capture import capture as capture
+    from lensvllm.recording.describe import describe as describe
+    from lensvllm.recording.intervene import intervene as intervene
+    from lensvllm.recording.ranges import activation_ranges as activation_ranges
+    from lensvllm.recording.ranges import open_ranges as open_ranges
+    from lensvllm.recording.unembed import unembed as unembed
+    from lensvllm.trace import Trace as Trace
+    from lensvllm.trace import open_trace as open_trace
 
 __version__ = "0.1.0"
-__all__ = [
-    "LensError",
-    "LensWarning",
-    "Trace",
-    "capture",
-    "check",
-    "collect",
-    "describe",
-    "open_trace",
-]
 
 # Every vLLM process imports this package, so the rest loads on first use.
 _HOMES = {
+    "Ablate": "plan.interventions",
+    "BiasRouter": "plan.interventions",
+    "ForceRouting": "plan.interventions",
+    "Hook": "plan.interventions",
+    "MaskExperts": "plan.interventions",
+    "Patch": "plan.interventions",
+    "ScaleExperts": "plan.interventions",
+    "Steer": "plan.interventions",
     "Trace": "trace",
+    "activation_ranges": "recording.ranges",
+    "batch_sensitivity": "experiments.batch_sensitivity",
     "capture": "recording.capture",
     "check": "experiments.check",
     "collect": "experiments.collect",
+    "compare": "experiments.compare",
     "describe": "recording.describe",
+    "estimate_cost": "cost.estimate",
+    "intervene": "recording.intervene",
+    "knock_out": "experiments.knock_out",
+    "open_ranges": "recording.ranges",
     "open_trace": "trace",
+    "patching_sweep": "experiments.patching_sweep",
+    "replay": "experiments.replay",
+    "unembed": "recording.unembed",
 }
+__all__ = ["LensError", "LensWarning", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class LensError(Exception):
@@ -32,6 +33,15 @@ class UnsupportedError(UsageError):
 
 class EngineError(LensError, RuntimeError):
     """The workers cannot be reached, or did not deliver the rows that they should have."""
+
+
+class HookError(LensError, RuntimeError):
+    """A ``Hook``'s function raised, or returned the wrong thing."""
+
+    def __init__(self, message: str, frames: Iterable[list[Any]] = ()) -> None:
+        super().__init__(message)
+        self.frames = list(frames)
+        """The function's own traceback: file, line and name."""
 
 
 class StoreError(LensError, OSError):

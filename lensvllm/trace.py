@@ -72,11 +72,23 @@ class Trace:
 
     @property
     def steps(self) -> pd.DataFrame:
-        """One line an engine step: its tokens, its requests, and whether it ran eagerly.
+        """One line an engine step: its work, its time, and each worker's memory and CPU use.
 
-        >>> trace.steps.eager.mean()  # doctest: +SKIP
+        >>> trace.steps[["tokens", "requests", "eager", "seconds", "peak_memory_0", "cpu_0"]]
+        ... # doctest: +SKIP
         """
-        return self._snapshot.steps.copy()
+        snapshot = self._snapshot
+        workers = snapshot.workers.pivot(index="step", columns="rank")
+        return snapshot.steps.join(workers.set_axis([f"{n}_{r}" for n, r in workers], axis=1))
+
+    @property
+    def saved(self) -> dict[str, xr.DataArray]:
+        """What the capture's hooks saved, by name. It is held in memory, and is not in the store.
+
+        >>> trace.saved["norm"].sel(layer=3)  # doctest: +SKIP
+        """
+        self._source.snapshot()
+        return self._source.saved()
 
     @property
     def path(self) -> str:
@@ -215,6 +227,15 @@ class Trace:
         >>> DataLoader(batches, batch_size=None, num_workers=4)                  # doctest: +SKIP
         """
         return Batches(self._snapshot, site, layer, size, seed, memory)
+
+    def cost(self, *, peak_flops: float | None = None, peak_bandwidth: float | None = None) -> Any:
+        """The run's FLOPs and bytes, step by step, against one device's peaks per second.
+
+        >>> trace.cost(peak_flops=989e12, peak_bandwidth=3.35e12).plot()  # doctest: +SKIP
+        """
+        from lensvllm.views.cost import run_cost
+
+        return run_cost(self._snapshot, peak_flops, peak_bandwidth)
 
     @property
     def experts(self) -> Experts:

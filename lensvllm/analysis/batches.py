@@ -22,7 +22,6 @@ from lensvllm.analysis.checks import (
 )
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import SITES
 from lensvllm.store.snapshot import Snapshot
 
 MEMORY = 256 << 20
@@ -123,8 +122,7 @@ class Batches:
 
 def _layer_key(snapshot: Snapshot, site: str, layer: Any) -> tuple[Any, ...]:
     """How the stored array is indexed along its layers."""
-    dim = SITES[site].dims[0]
-    if dim not in ("layer", "moe_layer"):
+    if (dim := snapshot.layout.site(site).layer_dim) is None:
         if layer is not None:
             raise UsageError(f"layer={layer!r} is given, but {site} has no layers. Leave it out.")
         return ()

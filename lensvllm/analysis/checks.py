@@ -22,13 +22,18 @@ def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
     """Raise unless the trace has these sites and at least one row."""
     recorded = snapshot.layout.sites
     for site in sites:
-        if not isinstance(site, str) or site not in SITES:
+        if not isinstance(site, str) or site not in (*SITES, *recorded):
             raise UsageError(
                 f"There is no site {site!r}.{did_you_mean(site, recorded)} "
                 f"This trace holds {', '.join(recorded)}."
             )
         if site in recorded:
             continue
+        if reduced := [name for name in recorded if name.startswith(f"{site}_")]:
+            raise UsageError(
+                f"{asker} needs every row of {site}, and this trace holds only {reduced[0]}. Give "
+                f"site={reduced[0]!r}, or capture again without pool= and project=."
+            )
         if SITES[site].is_routing and not snapshot.layout.moe_layers:
             raise UsageError(
                 f"{asker} needs routing, and this trace of {snapshot.attributes.get('model')} "

@@ -23,6 +23,7 @@ from lensvllm.store.source import LabelEdits
 _RESERVED = frozenset(
     [
         *("token", "layer", "moe_layer", "hidden", "expert", "slot", "where", *SITES),
+        *("head", "kv_head", "head_dim", "neuron", "candidate", "logit_token"),
         *("tokens", "prompts", "rank", "component", "direction", "token_string"),
         *("other_expert", "next_expert", "next_layer", "other_layer"),
         *("contrast", "contrast_low", "contrast_high"),

@@ -10,6 +10,7 @@ import xarray as xr
 from lensvllm.analysis import checks
 from lensvllm.analysis.blocks import sum_groups, sum_rows
 from lensvllm.errors import UsageError
+from lensvllm.plan.tokens import kept_positions
 from lensvllm.store.snapshot import Snapshot
 
 MOST_BYTES = 4 << 30
@@ -18,6 +19,9 @@ BATCH_CELLS = 1 << 23
 
 def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
     """See ``Trace.pool``."""
+    layout = snapshot.layout
+    if layout.pooled and how == "mean" and f"{site}_mean" in layout.sites:
+        site = f"{site}_mean"
     checks.require(snapshot, "pool()", site)
     rows = snapshot.rows[site]
     if checks.one_of("how", how, ("mean", "last")) == "mean" and rows.dtype.kind != "f":
@@ -43,6 +47,9 @@ def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
         codes = np.repeat(np.arange(len(own)), own)
         sums = sum_groups(sum_rows, codes, len(own), values[edges[first] : edges[first + len(own)]])
         pooled[first : first + step] = sums / own.reshape(-1, *[1] * (rows.ndim - 1))
+    if layout.pooled:
+        pairs = zip(requests["prompt_tokens"], requests["output_tokens"], strict=True)
+        lengths = np.array([len(kept_positions(layout.tokens, *pair)) for pair in pairs])
     columns = ["prompt_index", "sample", *(name for name in snapshot.labels if name in requests)]
     return xr.DataArray(
         pooled,

@@ -21,7 +21,7 @@ from lensvllm.store.snapshot import Snapshot
 def vectors(snapshot: Snapshot, asker: str, site: str, layer: Any = None) -> xr.DataArray:
     """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
     checks.require(snapshot, asker, site)
-    if "hidden" not in SITES[site].dims:
+    if "hidden" not in snapshot.layout.site(site).dims:
         raise UsageError(
             f"{asker} takes an activation site, and {site} is routing: see trace.experts."
         )

@@ -28,6 +28,10 @@ class Anatomy:
     layers: dict[int, nn.Module]
     """The layers that this pipeline stage holds, by their number in the whole model."""
     experts: dict[int, list[Experts]]
+    modules: dict[str, nn.Module]
+    """Every module that this stage holds, by name."""
+    mixers: list[nn.Module]
+    """What mixes tokens: vLLM's attention and Mamba modules."""
 
     @classmethod
     def of(cls, worker: Any) -> Anatomy:
@@ -36,7 +40,8 @@ class Anatomy:
         model, config = worker.get_model(), worker.vllm_config
         count = config.model_config.get_total_num_hidden_layers()
         # Attention, Mamba and MoE layers register here; a vision tower's layers do not.
-        registered = set(map(id, config.compilation_config.static_forward_context.values()))
+        context = config.compilation_config.static_forward_context
+        registered = set(map(id, context.values()))
         # A model may hold its layers in a second list too, as a slice does.
         stacks = {
             tuple(stack)
@@ -54,12 +59,29 @@ class Anatomy:
         (stack,) = stacks
         layers = {i: m for i, m in enumerate(stack) if not isinstance(m, PPMissingLayer)}
         experts = {i: found for i, layer in layers.items() if (found := _experts_in(layer))}
-        return cls(model, count, config.model_config.get_hidden_size(), layers, experts)
+        modules = {n: m for n, m in model.named_modules() if not isinstance(m, PPMissingLayer)}
+        mixers = [
+            module
+            for layer in layers.values()
+            for module in layer.modules()
+            if id(module) in registered and hasattr(module, "kv_cache")
+        ]
+        hidden = config.model_config.get_hidden_size()
+        return cls(model, count, hidden, layers, experts, modules, mixers)
 
 
 def is_norm(module: nn.Module) -> bool:
     is_named_so = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
     return is_named_so and all(weight.ndim <= 1 for weight in module.parameters())
+
+
+def is_linear(module: nn.Module) -> bool:
+    kinds = {kind.__name__ for kind in type(module).__mro__}
+    return not kinds.isdisjoint({"LinearBase", "Linear", "BaseLinearLayerWithLoRA"})
+
+
+def given_items(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
 
 
 def as_items(output: Any) -> tuple[Any, ...]:
@@ -73,6 +95,20 @@ def as_rows(value: Any, rows: int, width: int) -> torch.Tensor | None:
     if value.shape == (rows, width):
         return value
     return value[0] if value.shape == (1, rows, width) else None
+
+
+def flat_rows(value: Any, rows: int) -> torch.Tensor | None:
+    """``value`` as (rows, width), if it is a floating-point tensor with a row for each token."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
+        return None
+    has_rows = value.shape[:1] == (rows,) or value.shape[:2] == (1, rows)
+    return value.reshape(rows, -1) if has_rows and value.ndim > 1 else None
+
+
+def sketch(rows: torch.Tensor) -> list[float]:
+    """A few sums that agree between ranks only if their rows do."""
+    parts = rows[-4:].float().chunk(4, -1)
+    return list(torch.cat([part.sum(-1) for part in parts]).tolist())
 
 
 def _experts_in(layer: nn.Module) -> list[Experts]:

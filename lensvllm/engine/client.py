@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
@@ -76,8 +77,8 @@ class Client:
         """Have the idle engine to ourselves."""
         if self.engine in _busy:
             raise UsageError(
-                "This LLM is being captured already, and captures cannot be nested. Leave the "
-                "first block, or ask it for every site and layer that you need."
+                "This LLM is being captured or changed already, and blocks cannot be nested. Leave "
+                "the first block, or give it all the sites, layers and interventions= you need."
             )
         if count := self.engine.get_num_unfinished_requests():
             raise UsageError(
@@ -166,9 +167,13 @@ def plugin_problem() -> str | None:
     return None
 
 
-def worker_error(report: dict[str, str], who: str) -> LensError:
+def worker_error(report: dict[str, Any], who: str) -> LensError:
     """The error that a worker sent as a value."""
     kind = getattr(errors, report["kind"], None)
+    if frames := report.get("frames"):
+        # Only this process has the source of a notebook's cells.
+        lines = traceback.format_list([traceback.FrameSummary(*frame) for frame in frames])
+        return errors.HookError(f"{report['error']}\n{''.join(lines).rstrip()}")
     if isinstance(kind, type) and issubclass(kind, LensError):
         return kind(report["error"])
     error = EngineError(f"{who} failed with {report['kind']}: {report['error']}")

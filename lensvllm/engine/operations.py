@@ -1,7 +1,8 @@
 """What the plugin's one method can be asked to do, in a worker or in the engine core.
 
 The method exists in every vLLM process, servers included. So operations take and return plain
-data, never a path or code, and see only requests that carry the caller's own mark.
+data, never a path, and see only requests that carry the caller's own mark. They take code only
+where vLLM itself would: see ``hooks.py``.
 """
 
 from __future__ import annotations
@@ -15,11 +16,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import lensvllm
+from lensvllm.engine.expert_math import ExpertMath
+from lensvllm.engine.head import read_out
+from lensvllm.engine.hooks import takes_code
+from lensvllm.engine.meter import Meter
 from lensvllm.engine.plugin import METHOD
 from lensvllm.engine.probe import Probe
 from lensvllm.engine.recorder import Recorder
 from lensvllm.engine.stage import StagePlan
 from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.tapper import Tapper
+from lensvllm.errors import UnsupportedError
+from lensvllm.plan.edits import pack, unpack
 
 PIECE_BYTES = 16 << 20
 _STATE = "_lensvllm_state"
@@ -34,10 +42,15 @@ class _State:
     """What must last until the client has written the store: the spool, and the shield."""
     probe: Probe | None = None
     watcher: StepWatcher | None = None
+    meter: Meter | None = None
+
+    @property
+    def tapper(self) -> Tapper | None:
+        return self.watcher if isinstance(self.watcher, Tapper) else None
 
     @property
     def recorder(self) -> Recorder | None:
-        return self.watcher if isinstance(self.watcher, Recorder) else None
+        return self.tapper.recorder if self.tapper else None
 
 
 def perform(owner: Any, operation: str, arguments: dict[str, Any]) -> Any:
@@ -85,30 +98,64 @@ def _findings(state: _State) -> dict[str, Any] | None:
     if probe is None or not probe.done or probe.anatomy.model is not state.owner.get_model():
         return None
     place = {"rank": state.owner.rank, "stage": get_pp_group().rank_in_group}
-    return {**probe.findings(), **place, "device": str(probe.runner.runner.device)}
+    process = {"pid": os.getpid(), "takes_code": takes_code(), "device": str(probe.device)}
+    return {**probe.findings(), **place, **process}
 
 
-def _start(state: _State, mark: str, tokens: str, stages: list[dict[str, Any]]) -> Any:
+def _details(state: _State) -> dict[str, Any]:
+    assert state.probe is not None
+    return state.probe.details()
+
+
+def _expert_problems(state: _State) -> list[list[Any]]:
+    """The layers whose experts cannot be computed again, each with the reason."""
+    assert state.probe is not None
+    problems = []
+    for layer, found in state.probe.anatomy.experts.items():
+        try:
+            ExpertMath(found[0])
+        except UnsupportedError as error:
+            problems.append([layer, str(error)])
+    return problems
+
+
+def _unembed(state: _State, vectors: Any, targets: Any, **options: Any) -> Any:
+    if state.probe is None or state.probe.final_norm is None:
+        return None
+    given = unpack(vectors), unpack(targets)
+    found = read_out(state.probe, state.owner.vllm_config.model_config, *given, **options)
+    return {name: pack(values) for name, values in found.items()}
+
+
+def _start(
+    state: _State, mark: str, tokens: str | None, stages: list[Any], hooks: list[list[Any]]
+) -> Any:
     _discard(state)
     assert state.probe is not None
     worker = state.owner
-    plan = next((StagePlan.from_dict(s) for s in stages if s["rank"] == worker.rank), None)
-    if plan is None:
-        state.watcher = StepWatcher(worker, mark, tokens)
-    else:
-        state.watcher = Recorder(worker, mark, tokens, plan, state.probe, state.until_stored)
+    plan = next(StagePlan.from_dict(stage) for stage in stages if worker.rank in stage["ranks"])
+    functions = {number: hook for number, hook in hooks}  # noqa: C416 (the pairs are lists)
+    state.watcher = Tapper(worker, mark, tokens, plan, functions, state.probe, state.until_stored)
+    if any(stage["fields"] for stage in stages):
+        state.meter = Meter(state.watcher, worker.vllm_config)
+        state.meter.install(state.changes)
     state.watcher.install(state.changes)
     return state.recorder and state.recorder.address()
 
 
 def _sync(state: _State, release: list[list[int]]) -> dict[str, Any]:
     """Spool every step so far, drop segments that the client is done with, and report."""
-    extent = None
-    if recorder := state.recorder:
-        recorder.drain()
+    extent, tapper = None, state.tapper
+    if tapper and (recorder := tapper.recorder):
+        tapper.attempt(recorder.transfer.drain)
         recorder.spool.release(dict(release).get(state.owner.rank, 0))  # type: ignore[arg-type]
         extent = recorder.spool.extent()
-    return {"fault": state.watcher and state.watcher.fault, "extent": extent}
+    return {
+        "fault": state.watcher and state.watcher.fault,
+        "extent": extent,
+        "steps": state.meter.take() if state.meter else [],
+        "saved": tapper.editor.hooks.take_saved() if tapper else [],
+    }
 
 
 def _read(state: _State, rank: int, segment: int, part: str, offset: int, size: int) -> Any:
@@ -122,7 +169,7 @@ def _stop(state: _State) -> None:
 
 
 def _discard(state: _State) -> None:
-    state.watcher = None
+    state.watcher = state.meter = None
     with state.until_stored:
         _stop(state)
 
@@ -135,6 +182,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _shield,
         _start_probe,
         _findings,
+        _details,
+        _expert_problems,
+        _unembed,
         _start,
         _sync,
         _read,

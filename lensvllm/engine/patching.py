@@ -53,8 +53,9 @@ def watch_module(
     after: Callable[[Any], None] | None = None,
 ) -> None:
     """See a module's arguments and output."""
-    if hasattr(module, "do_not_compile"):
-        # vLLM's compile decorator calls forward() itself, so that torch's hooks never fire.
+    if hasattr(module, "do_not_compile") or hasattr(module, "impl"):
+        # vLLM's compile decorator calls forward() itself, so that torch's hooks never fire. Its
+        # Transformers back end does the same to attention.
         def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
             if before:
                 before(args, kwargs)

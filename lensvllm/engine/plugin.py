@@ -7,6 +7,8 @@ import sys
 import traceback
 from typing import Any
 
+from lensvllm.errors import HookError
+
 METHOD = "lensvllm_call"
 
 
@@ -35,8 +37,10 @@ def call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any
         return as_value(error)
 
 
-def as_value(error: Exception) -> dict[str, str]:
+def as_value(error: Exception) -> dict[str, Any]:
+    frames = {"frames": error.frames} if isinstance(error, HookError) else {}
     return {
+        **frames,
         "error": str(error),
         "kind": type(error).__name__,
         "traceback": "".join(traceback.format_exception(error)),

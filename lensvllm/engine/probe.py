@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from lensvllm.engine.anatomy import Anatomy
+from lensvllm.engine.layer_probe import LayerProbe
+from lensvllm.engine.module_probe import ModuleProbe
 from lensvllm.engine.routers import LogitsSource, RouterProbe
 from lensvllm.engine.runners import Batch
 from lensvllm.engine.steps import StepWatcher
 from lensvllm.engine.stream_probe import StreamProbe
+from lensvllm.plan.routing import RoutingRule
 
 
 class Probe(StepWatcher):
@@ -19,8 +22,11 @@ class Probe(StepWatcher):
         super().__init__(worker, mark, "prompt")
         self.anatomy = Anatomy.of(worker)
         self.done = False
+        self.final_norm: Any = None
         config = worker.vllm_config.model_config.hf_text_config
         self._stream: StreamProbe | None = StreamProbe(self.anatomy, self)
+        self._layers = LayerProbe(self.anatomy, self)
+        self._modules = ModuleProbe(self.anatomy, self)
         self._routers = {
             number: RouterProbe(found[0], self, config)
             for number, found in self.anatomy.experts.items()
@@ -28,17 +34,18 @@ class Probe(StepWatcher):
 
     def attach(self, undo: ExitStack) -> None:
         if self._stream is not None:
-            self._stream.attach(undo)
-            for router in self._routers.values():
-                router.attach(undo)
+            probes: list[Any] = [self._stream, self._layers, self._modules, *self._routers.values()]
+            for probe in probes:
+                probe.attach(undo)
 
     def end(self, batch: Batch) -> None:
         # The norms are about to run again, and must not be taken for the model's own calls.
         self.batch = None
-        if self._stream is None:
+        if self._stream is None or self.fault:
             return
         with torch.inference_mode():
             self._stream_findings = self._stream.findings()
+            self.final_norm = self._stream.final_norm()
         for number, router in self._routers.items():
             router.conclude()
             if (count := len(self.anatomy.experts[number])) > 1:
@@ -48,6 +55,9 @@ class Probe(StepWatcher):
     def logits_source(self, layer: int) -> LogitsSource:
         return self._routers[layer].source
 
+    def rule(self, layer: int) -> RoutingRule:
+        return self._routers[layer].current_rule()
+
     def findings(self) -> dict[str, Any]:
         return {
             "runner": self.runner.name,
@@ -55,5 +65,16 @@ class Probe(StepWatcher):
             "layer_count": self.anatomy.layer_count,
             "hidden": self.anatomy.hidden,
             "stream": self._stream_findings,
+            "has_final_norm": self.final_norm is not None,
             "routers": [{"number": n, **r.findings()} for n, r in self._routers.items()],
         }
+
+    def details(self) -> dict[str, Any]:
+        """What only the sites inside layers need. It is larger, so it is asked for apart."""
+        names = {module: name for name, module in self.anatomy.modules.items()}
+        layers = []
+        for number, found in self._layers.findings.items():
+            runner = self.anatomy.experts[number][0].runner if number in self._routers else None
+            shared = getattr(getattr(runner, "shared_experts", None), "_layer", None)
+            layers.append({**found, "number": number, "shared_expert": names.get(shared)})
+        return {"layers": layers, "modules": self._modules.findings}

@@ -26,7 +26,6 @@ def model_provenance(client: Client) -> dict[str, Any]:
         "quantization": model.quantization,
         # Infinities are not JSON, and a store must open anywhere.
         "config": json.loads(json.dumps(config, default=str), parse_constant=str),
-        "interventions": [],
     }
 
 

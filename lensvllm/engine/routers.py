@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -28,24 +28,27 @@ def tap_router(
     watcher: StepWatcher,
     experts: Experts,
     see_logits: Callable[[torch.Tensor], None] | None,
-    see_choice: Callable[[torch.Tensor, torch.Tensor], None] | None,
+    see_choice: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None],
 ) -> None:
-    """Show the router's logits, and its weights and logical ids, to the given functions."""
+    """Show taps the router's logits; then its weights, its logical ids and the experts' input."""
     runner = experts.runner
-    before, after = (watcher.tap(see or (lambda *_: None)) for see in (see_logits, see_choice))
 
     def route(original: Any, hidden_states: Any, router_logits: Any, *args: Any, **kw: Any) -> Any:
-        before(router_logits)
+        if see_logits:
+            see_logits(router_logits)
         chosen = original(hidden_states, router_logits, *args, **kw)
-        after(*chosen)
+        see_choice(chosen[0], chosen[1], hidden_states)
         return chosen
 
+    def on_a_copy(hidden_states: Any, router_logits: Any, **kw: Any) -> Any:
+        return runner.router._compute_routing(hidden_states, router_logits.clone(), None, **kw)
+
     def recompute(given: dict[str, Any]) -> None:
-        inputs = given["hidden_states"], given["router_logits"].clone()
-        route(runner.router._compute_routing, *inputs, None, input_ids=given.get("input_ids"))
+        inputs = given["hidden_states"], given["router_logits"]
+        route(on_a_copy, *inputs, input_ids=given.get("input_ids"))
 
     def apply_fused(original: Any, *args: Any, **given: Any) -> Any:
-        watcher.tap(recompute)(given)
+        watcher.tap(recompute, in_step=True)(given)
         return original(*args, **given)
 
     if runner.is_monolithic:
@@ -69,8 +72,8 @@ class RouterProbe:
         self._exact = True
 
     def attach(self, undo: ExitStack) -> None:
-        see_given = partial(self._see_logits, None)
-        tap_router(undo, self._watcher, self.experts, see_given, self._see_choice)
+        tap, see_given = self._watcher.tap, partial(self._see_logits, None)
+        tap_router(undo, self._watcher, self.experts, tap(see_given), tap(self._see_choice))
         if self._routes_in_transformers:
             for module in self.experts.block.modules():
                 watch_module(undo, module, after=self._watcher.tap(partial(self._see_gate, module)))
@@ -98,9 +101,11 @@ class RouterProbe:
                 "somewhere that lensvllm cannot see"
             )
 
-    def findings(self) -> dict[str, Any]:
+    def current_rule(self) -> RoutingRule:
         # Training in place may have changed the bias since the probe.
-        rule = replace(self.rule, bias=self._bias())
+        return replace(self.rule, bias=self._bias())
+
+    def findings(self) -> dict[str, Any]:
         runner = self.experts.runner
         # To stay inside float16, vLLM then divides the shared experts' output instead of scaling
         # the routed ones', and counts on the model to keep its whole stream at that scale.
@@ -110,7 +115,7 @@ class RouterProbe:
             and runner.moe_config.in_dtype == torch.float16
         )
         return {
-            "rule": asdict(rule),
+            "rule": vars(self.current_rule()),
             "problems": self.problems,
             "needs_scaled_stream": bool(needs_scaled_stream),
         }
@@ -138,7 +143,7 @@ class RouterProbe:
             self._logits.append((source, logits.double().cpu().numpy()))
             self._exact &= logits.dtype == torch.float32
 
-    def _see_choice(self, weights: torch.Tensor, ids: torch.Tensor) -> None:
+    def _see_choice(self, weights: torch.Tensor, ids: torch.Tensor, _: torch.Tensor) -> None:
         self._choices.append((weights.clone(), ids.clone()))
 
     def _choice_problem(self) -> str | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shutil
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +15,26 @@ from lensvllm.staging.spool import PARTS, SpoolReader, part_path
 
 
 class Spools:
-    """Starts the workers recording. ``changes`` stops them; ``files`` removes the spools."""
+    """Starts the workers. ``changes`` stops them; ``files`` removes the spools."""
 
     def __init__(
         self,
         client: Client,
-        mark: str,
-        tokens: str,
         plans: list[StagePlan],
         changes: ExitStack,
         files: ExitStack,
+        **options: Any,
     ) -> None:
         self._client = client
-        self._ranks = [plan.rank for plan in plans]
+        self.fields = [plan.fields for plan in plans if plan.fields]
+        """Those of each of ``readers``."""
+        self._ranks = [plan.ranks[0] for plan in plans if plan.fields]
+        self._reports: dict[str, list[dict[str, Any]]] = {"steps": [], "saved": []}
         self._copies: dict[int, _Copy] = {}
         self.readers: list[SpoolReader] = []
         files.callback(self._remove_leftovers)
-        stages = [asdict(plan) for plan in plans]
-        addresses = client.start(changes, files, "start", mark=mark, tokens=tokens, stages=stages)
+        stages = [plan.to_dict() for plan in plans]
+        addresses = client.start(changes, files, "start", stages=stages, **options)
         for rank in self._ranks:
             folder = Path(addresses[rank]["folder"])
             # A network file system may show a worker's writes late, so it does not count.
@@ -54,6 +55,9 @@ class Spools:
         ]
         try:
             statuses = self._client.ask("sync", release=release)
+            for rank, status in enumerate(statuses):
+                for name, reports in self._reports.items():
+                    reports += [report | {"rank": rank} for report in status[name]]
             for rank, copy in self._copies.items():
                 copy.catch_up(statuses[rank]["extent"])
         except LensError as error:
@@ -62,6 +66,11 @@ class Spools:
             return DiskFullError(f"Cannot copy a worker's rows to this machine ({error}).")
         faults = ((rank, s["fault"]) for rank, s in enumerate(statuses) if s["fault"])
         return next((worker_error(f, f"Recording in worker {rank}") for rank, f in faults), None)
+
+    def take(self, name: str) -> list[dict[str, Any]]:
+        """What workers reported since the last call: ``"steps"``, or what hooks ``"saved"``."""
+        reports, self._reports[name] = self._reports[name], []
+        return reports
 
     def _remove_leftovers(self) -> None:
         """A worker that died cannot remove its own spool."""

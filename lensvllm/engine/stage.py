@@ -1,29 +1,60 @@
-"""What one pipeline stage records, as plain data that client and worker share."""
+"""What the workers of one pipeline stage record and change, as plain data."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lensvllm.plan.sites import SITES
+import numpy as np
+
+from lensvllm.engine.point import Point
+from lensvllm.plan.edits import Edit, pack, unpack
 from lensvllm.staging.block import Field
 
 
 @dataclass(frozen=True)
+class Tap:
+    """One site of one layer. It must fire once in every watched step."""
+
+    site: str
+    layer: int | None
+    point: Point | None
+    """``None`` for what is seen at the router."""
+    slots: list[tuple[str, int]] = field(default_factory=list)
+    """The fields that it fills, and where."""
+
+    def __str__(self) -> str:
+        return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
+
+
+@dataclass(frozen=True)
 class StagePlan:
-    rank: int
-    """The worker that records for the stage."""
-    fields: tuple[Field, ...]
-    layers: list[int]
-    stream_items: list[list[int]]
-    """For each of ``layers``, the items of its output whose sum is the stream."""
-    moe_layers: list[int]
-    embed_argument: int | str | None = None
+    ranks: list[int]
+    """The first one records for the stage, if there are fields."""
+    taps: list[Tap] = field(default_factory=list)
+    fields: tuple[Field, ...] = ()
+    edits: list[Edit] = field(default_factory=list)
+    directions: dict[str, np.ndarray] = field(default_factory=dict)
+    """For each field of projections: (slot, direction, width)."""
+    pooled: bool = False
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **vars(self),
+            "taps": [{**vars(tap), "point": tap.point and vars(tap.point)} for tap in self.taps],
+            "fields": list(map(asdict, self.fields)),
+            "edits": [edit.to_dict() for edit in self.edits],
+            "directions": {name: pack(values) for name, values in self.directions.items()},
+        }
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> StagePlan:
-        return cls(**{**plain, "fields": tuple(Field(**field) for field in plain["fields"])})
-
-    def describe(self, site: str, slot: int) -> str:
-        numbers = {"layer": self.layers, "moe_layer": self.moe_layers}.get(SITES[site].dims[0])
-        return site if numbers is None else f"{site} of layer {numbers[slot]}"
+        taps = [{**tap, "point": tap["point"] and Point(**tap["point"])} for tap in plain["taps"]]
+        return cls(
+            plain["ranks"],
+            [Tap(**tap) for tap in taps],
+            tuple(Field(**one) for one in plain["fields"]),
+            [Edit.from_dict(edit) for edit in plain["edits"]],
+            {name: unpack(values) for name, values in plain["directions"].items()},
+            plain["pooled"],
+        )

@@ -48,7 +48,7 @@ class StreamProbe:
             watch_module(undo, layer, before, tap(partial(self._see_layer, number)))
         for norm in filter(is_norm, anatomy.model.modules()):
             watch_module(undo, norm, tap(self._see_residual), tap(partial(self._see_reader, norm)))
-        watch_module(undo, anatomy.model, after=tap(partial(self._see_reader, lambda x: x)))
+        watch_module(undo, anatomy.model, after=tap(partial(self._see_reader, _as_it_is)))
 
     def findings(self) -> dict[str, Any]:
         """Plain data, which the client joins with the other workers'."""
@@ -60,6 +60,16 @@ class StreamProbe:
             "dtype": str(dtypes.pop() if len(dtypes) == 1 else torch.float32).split(".")[1],
             "scale": self._scale(),
         }
+
+    def final_norm(self) -> Any:
+        """The norm that turns the last layer's stream into the model's output, if one does."""
+        readers = self._readers.get(self._anatomy.layer_count - 1, [])
+        outputs = [reader.output for reader in readers if reader.function is _as_it_is]
+        for reader in readers:
+            is_last = outputs and torch.equal(reader.output, outputs[0])
+            if is_last and self._proven_by(reader, self._anatomy.layer_count - 1):
+                return reader.function
+        return None
 
     def _streams(self, values: Any) -> dict[Any, torch.Tensor]:
         assert self._watcher.batch is not None
@@ -88,20 +98,26 @@ class StreamProbe:
             readers.append(_Reader(function, seen[0]))
 
     def _layer_findings(self, number: int) -> dict[str, Any]:
+        calls, layer = self._outputs[number], self._anatomy.layers[number]
+        tensors = calls[0] if len(calls) == 1 else {}
+        proofs = (self._proven_by(reader, number) for reader in self._readers[number])
+        return {
+            "number": number,
+            "module": next(n for n, module in self._anatomy.modules.items() if module is layer),
+            "class": type(layer).__name__,
+            "calls": len(calls),
+            "items": list(tensors),
+            "proven": next(filter(None, proofs), None),
+            "fingerprint": [x for t in tensors.values() for x in _fingerprint(t)],
+        }
+
+    def _proven_by(self, reader: _Reader, number: int) -> list[int] | None:
+        """The items of the layer's output whose sum the reader read."""
         calls = self._outputs[number]
         tensors = calls[0] if len(calls) == 1 else {}
         options = [[item] for item in tensors] + ([list(tensors)] if len(tensors) == 2 else [])
-        streams = [sum(tensors[item] for item in option) for option in options]
-        verdicts = (self._verdict(reader, streams) for reader in self._readers[number])
-        proven = next((options[v] for v in verdicts if v is not None), None)
-        return {
-            "number": number,
-            "class": type(self._anatomy.layers[number]).__name__,
-            "calls": len(calls),
-            "items": list(tensors),
-            "proven": proven,
-            "fingerprint": [x for t in tensors.values() for x in _fingerprint(t)],
-        }
+        verdict = self._verdict(reader, [sum(tensors[i] for i in option) for option in options])
+        return None if verdict is None else options[verdict]
 
     def _verdict(self, reader: _Reader, streams: list[Any]) -> int | None:
         """Which of the streams the reader read, if that is clear."""
@@ -133,6 +149,10 @@ class StreamProbe:
         embed = self._inputs[argument]
         divided = (_distance(r.float() * factor, embed) < 4e-3 for r in self._first_residuals)
         return float(factor) if any(divided) else 1.0
+
+
+def _as_it_is(stream: torch.Tensor) -> torch.Tensor:
+    return stream
 
 
 def _distance(value: torch.Tensor, truth: torch.Tensor) -> float:

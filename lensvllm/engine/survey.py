@@ -29,7 +29,7 @@ def survey(client: Client) -> ModelFacts:
             f"Worker {workers.index(None)} never ran the request by which lensvllm learns the "
             "model. Run lensvllm doctor, and check that llm.generate() works."
         )
-    return ModelFacts(client.model, workers, bool(client.config.model_config.is_moe))
+    return ModelFacts(client.model, workers, client.config, client.ask)
 
 
 def _run_probe(client: Client) -> None:

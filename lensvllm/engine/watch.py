@@ -17,6 +17,7 @@ from lensvllm.engine.marks import mark_request
 from lensvllm.engine.patching import wrap
 from lensvllm.engine.settings import request_settings
 from lensvllm.errors import LensError, UnsupportedError, UsageError
+from lensvllm.plan.edits import Run
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.request import Request
 
@@ -29,6 +30,7 @@ class _Sequence:
     request: Request
     in_deltas: bool
     label: Callable[[Request], Request] | None
+    runs: list[Run]
     output_ids: list[int] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
@@ -40,6 +42,10 @@ class Watch:
         """Ids whose rows are wanted. Whoever takes a finished request discards its id."""
         self.next_prompt = 0
         """The index after that of the last prompt that finished."""
+        self.next_request = 0
+        """The number of the next request to be taken."""
+        self.aim: Callable[[int, int], list[Run]] | None = None
+        """From a request's number and its prompt's length to the rows that are to be changed."""
         self.errored = 0
         """How many requests vLLM ended with an error."""
         self.given_index: int | None = None
@@ -52,6 +58,8 @@ class Watch:
         self._running: dict[tuple[str, int], _Sequence] = {}
         self._by_id: dict[str, _Sequence] = {}
         self._prompt_index = -1
+        self._awaited = 0
+        """How many of the queue are still to get a number."""
         self._label: Callable[[Request], Request] | None = None
 
     def install(
@@ -106,14 +114,17 @@ class Watch:
                 self.errored += sequence.finish_reason == "error"
                 self.live.discard(sequence.id)
                 continue
+            self._awaited -= 1
             request = replace(
                 sequence.request,
                 output_ids=np.array(sequence.output_ids, np.int32),
                 output=sequence.text if sequence.request.settings.get("detokenize", True) else None,
                 finish_reason=str(sequence.finish_reason),
             )
+            request = _with_interventions(request, sequence.runs) if sequence.runs else request
             if revised := self.revise(sequence.label(request) if sequence.label else request):
                 finished.append((sequence.id, revised))
+                self.next_request += 1
             else:
                 self.live.discard(sequence.id)
         return finished
@@ -129,6 +140,8 @@ class Watch:
         key = request.external_req_id, sample
         if key in self._running:
             raise UsageError(f"Two unfinished requests have the id {key[0]!r}. Make ids unique.")
+        number = self.next_request + self._awaited
+        runs = self.aim(number, len(request.prompt_token_ids)) if self.aim else []
         if sample == 0:
             # Prompts that were all aborted, as in a rejected call, leave no gap behind them.
             self._prompt_index = self._prompt_index + 1 if self._running else self.next_prompt
@@ -150,11 +163,13 @@ class Watch:
             ),
             in_deltas=params.output_kind.name == "DELTA",
             label=self._label,
+            runs=runs,
         )
-        mark_request(request, self._mark)
+        mark_request(request, self._mark, (number, runs))
         original(request, text, parent, sample)
         self.live.add(sequence.id)
         self._queue.append(sequence)
+        self._awaited += 1
         self._running[key] = self._by_id[sequence.id] = sequence
 
     def _note_abort(self, original: Any, *args: Any, **kwargs: Any) -> list[str]:
@@ -185,7 +200,9 @@ class Watch:
     def _finish(self, sequence: _Sequence, reason: str) -> None:
         sequence.finish_reason = reason
         del self._running[sequence.key], self._by_id[sequence.id]
-        if reason not in ("abort", "error"):
+        if reason in ("abort", "error"):
+            self._awaited -= 1
+        else:
             self.next_prompt = max(self.next_prompt, sequence.request.prompt_index + 1)
 
     def abandon(self) -> None:
@@ -195,8 +212,14 @@ class Watch:
             self._finish(sequence, "abort")
 
 
+def _with_interventions(request: Request, runs: list[Run]) -> Request:
+    applied = {n for n, start, stop, *_ in runs if 0 <= start < min(stop, request.rows)}
+    missed = {run[0] for run in runs} - applied
+    return replace(request, interventions=tuple(sorted(applied)), missed=tuple(missed))
+
+
 def _refuse_beam_search(original: Any, *args: Any, **kwargs: Any) -> None:
     raise UnsupportedError(
-        "lensvllm cannot record beam search, which sends a new request for each beam at every "
+        "lensvllm cannot follow beam search, which sends a new request for each beam at every "
         "step. Search outside the block, then capture the beams' token ids as prompts."
     )

@@ -17,7 +17,7 @@ from lensvllm.engine.prompts import next_token_logprobs, run_greedy
 from lensvllm.engine.survey import survey
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import ROUTER, SITES
 from lensvllm.recording.capture import capture
 from lensvllm.reference import load_model, reference_sites
 
@@ -89,7 +89,7 @@ def check(
     if not prompts or max_tokens < 1:
         raise UsageError("check needs at least one prompt, and max_tokens of at least 1.")
     facts, config = survey(client), client.config.model_config
-    asked = [name for name, site in SITES.items() if facts.is_moe or not site.is_routing]
+    asked = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
     skipped = {site: problem for site in asked if (problem := facts.problem(site))}
     if set(asked) - set(skipped) <= {"embed"}:
         # Nothing that a layer computes could be compared, so let the capture say why.

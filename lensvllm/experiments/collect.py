@@ -15,13 +15,15 @@ from typing import Any
 from lensvllm.disk import Scratch, format_bytes
 from lensvllm.engine.client import Client
 from lensvllm.engine.feeding import Feeder
-from lensvllm.errors import LensWarning, UnsupportedError, UsageError
+from lensvllm.errors import LensWarning, UsageError
 from lensvllm.experiments.corpus import Corpus, Item
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.tokens import check_tokens, kept_positions
+from lensvllm.plan.tokens import check_tokens
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import open_session
+from lensvllm.recording.planning import Wishes
 from lensvllm.recording.session import Session
+from lensvllm.recording.treatment import Interventions
 from lensvllm.store.corpus import Collected, Ledger
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.request import Request
@@ -45,8 +47,12 @@ def collect(
     moe_layers: Layers | str = None,
     tokens: str = "all",
     mode: str = "a",
-    interventions: Iterable[Any] = (),
+    interventions: Interventions = (),
     progress: bool = True,
+    pool: str | None = None,
+    project: Any = None,
+    candidates: int = 5,
+    logit_tokens: int | Iterable[int] | None = None,
 ) -> Trace:
     """Record a corpus of any size, and return its ``Trace``. Called again, it resumes.
 
@@ -61,16 +67,17 @@ def collect(
         params: One ``vllm.SamplingParams``, to generate as well. Without it the prompts are only
             read: requests have no output, and their ``finish_reason`` is ``"prompt_only"``.
         labels: A dict of lists, or a DataFrame, with one value a prompt.
-        sites, layers, moe_layers, tokens, interventions: As for ``capture``.
         mode: ``"a"`` starts or resumes, ``"w"`` starts again, ``"w-"`` refuses an existing store.
         progress: Show a bar.
+
+    The other arguments are as for ``capture``.
 
     >>> trace = collect(llm, texts, "corpus.zarr", layers=12, labels={"domain": domains})
     ... # doctest: +SKIP
     """
-    if list(interventions):
-        raise UnsupportedError("This version of lensvllm only records. Leave interventions out.")
-    feeder, corpus = Feeder(Client(llm), params), Corpus(prompts, labels)
+    client = Client(llm)
+    feeder, corpus = Feeder(client, params), Corpus(prompts, labels)
+    wishes = Wishes(sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens)
     check_rows_kept(tokens, generates=params is not None)
     stored = Collected.read(None if store is None else Location.parse(store), mode)
     settings = {"params": feeder.settings, "labels": sorted(corpus.labels)}
@@ -81,7 +88,7 @@ def collect(
         spill = held.enter_context(tempfile.TemporaryFile(dir=scratch.path))
         items = corpus.remaining(stored, feeder.samples, spill)
         session = held.enter_context(
-            open_session(llm, store, sites, layers, moe_layers, tokens, mode, progress)
+            open_session(client, store, wishes, interventions, mode, progress)
         )
         ledger = Ledger()
         # Nothing has been submitted, so the writer's own thread is idle.
@@ -207,7 +214,7 @@ class _Run:
             )
         lengths = len(request.prompt_ids), len(request.output_ids)
         self._finished += 1
-        self._rows += len(kept_positions(self._layout.tokens, *lengths))
+        self._rows += len(self._layout.positions(*lengths))
         return request
 
     def _watch_space(self) -> None:
@@ -219,7 +226,7 @@ class _Run:
         rows, count = self._rows, self._finished
         if not count:
             queued = self._feeder.queued_lengths()
-            rows = sum(len(kept_positions(self._layout.tokens, *lengths)) for lengths in queued)
+            rows = sum(len(self._layout.positions(*lengths)) for lengths in queued)
             count = len(queued)
         each = rows / count * self._layout.bytes_per_token * self._packing
         free = shutil.disk_usage(folder).free

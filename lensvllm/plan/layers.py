@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.arrays import integer
 
 Layers = int | slice | Iterable[int] | None
 
@@ -19,6 +18,10 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
     >>> resolve_layers([-1, 2, 2], 12, "gpt2", "layers")
     (2, 11)
     """
+    return tuple(sorted(layers_as_given(layers, count, model, argument)))
+
+
+def layers_as_given(layers: Layers | str, count: int, model: str, argument: str) -> tuple[int, ...]:
     if layers is None or (isinstance(layers, str) and layers == "all"):
         return tuple(range(count))
     asked = f"{argument}={layers!r}"
@@ -27,9 +30,9 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
         if isinstance(layers, slice):
             numbers = list(range(count)[layers])
         elif isinstance(layers, Iterable) and getattr(layers, "shape", None) != ():
-            numbers = [_integer(number) for number in layers]
+            numbers = [integer(number) for number in layers]
         else:
-            numbers = [_integer(layers)]
+            numbers = [integer(layers)]
     except (TypeError, ValueError):
         raise WrongTypeError(
             f"{asked} must be an integer, a slice or a sequence of integers: {truth}"
@@ -38,7 +41,7 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
         raise UsageError(f"{asked} selects no layer: {truth}")
     if not all(-count <= number < count for number in numbers):
         raise UsageError(f"{asked} is out of range: {truth}")
-    return tuple(sorted({number % count for number in numbers}))
+    return tuple(dict.fromkeys(number % count for number in numbers))
 
 
 def format_layers(layers: Sequence[int]) -> str:
@@ -51,9 +54,3 @@ def format_layers(layers: Sequence[int]) -> str:
         return "none"
     runs = np.split(np.asarray(layers), np.flatnonzero(np.diff(layers) != 1) + 1)
     return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
-
-
-def _integer(number: Any) -> int:
-    if isinstance(number, bool | np.bool_):
-        raise TypeError("a truth value is no layer")
-    return operator.index(number)

@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import SITES, Site
+from lensvllm.plan.tokens import kept_positions
 
 
 @dataclass(frozen=True)
 class Layout:
     sites: tuple[str, ...]
+    """The stored variables."""
     hidden: int
     layers: tuple[int, ...] = ()
     moe_layers: tuple[int, ...] = ()
     experts: int = 0
     top_k: int = 0
     tokens: str = "all"
+    widths: dict[str, int] = field(default_factory=dict)
+    """The sizes of further dimensions, such as ``head``."""
+    coordinates: dict[str, list[Any]] = field(default_factory=dict)
+    """The labels along further dimensions, such as the token ids along ``logit_token``."""
+    custom: tuple[Site, ...] = ()
+    """The variables that the table of sites lacks: modules' outputs, means and projections."""
+    pooled: bool = False
+    """A request has one row, at its last kept position, with the mean of the kept ones."""
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> Layout:
+        """Keys that a later release has added are ignored."""
+        known = {name: plain[name] for name in cls.__dataclass_fields__ if name in plain}
+        known |= {name: tuple(plain[name]) for name in ("sites", "layers", "moe_layers")}
+        custom = plain.get("custom", ())
+        known["custom"] = tuple(
+            Site(s["name"], tuple(s["dims"]), s["meaning"], s["dtype"]) for s in custom
+        )
+        return cls(**known)
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -28,16 +50,27 @@ class Layout:
             "hidden": self.hidden,
             "expert": self.experts,
             "slot": self.top_k,
+            **self.widths,
+            **{dim: len(labels) for dim, labels in self.coordinates.items()},
         }
+
+    def site(self, name: str) -> Site:
+        return SITES[name] if name in SITES else {s.name: s for s in self.custom}[name]
 
     def shape(self, site: str) -> tuple[int, ...]:
         """The shape of one row of a site."""
-        return tuple(self.sizes[dim] for dim in SITES[site].dims)
+        sizes = self.sizes
+        return tuple(sizes[dim] for dim in self.site(site).dims)
 
     def site_bytes(self, site: str) -> int:
-        return math.prod(self.shape(site)) * np.dtype(SITES[site].dtype).itemsize
+        return math.prod(self.shape(site)) * np.dtype(self.site(site).dtype).itemsize
 
     @property
     def bytes_per_token(self) -> int:
         """The size of a stored row before compression."""
         return sum(map(self.site_bytes, self.sites))
+
+    def positions(self, prompt_length: int, output_length: int) -> range:
+        """The positions of a finished request's stored rows."""
+        kept = kept_positions(self.tokens, prompt_length, output_length)
+        return kept[-1:] if self.pooled else kept

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 UNKNOWN = "unknown"
+MASKED = -16384.0
+"""The logit of an expert that ``MaskExperts`` forbids. Every floating-point type holds it."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,16 @@ class RoutingRule:
             return np.sqrt(np.logaddexp(0, logits))
         raise ValueError(f"no formula for scoring={self.scoring!r}")
 
+    @staticmethod
+    def is_masked(logits: Any) -> Any:
+        # A later bias may have moved it a little.
+        return logits < MASKED / 2
+
     def ranking(self, logits: np.ndarray) -> np.ndarray:
         """What the top k are taken of: scores plus bias, and -inf in the groups left out."""
         ranking = self.scores(logits)
         if self.bias is not None:
-            ranking = ranking + np.asarray(self.bias)
+            ranking = np.where(self.is_masked(logits), MASKED, ranking + np.asarray(self.bias))
         if self.top_groups >= self.groups:
             return ranking
         grouped = ranking.reshape(*ranking.shape[:-1], self.groups, self.experts // self.groups)
@@ -84,7 +92,7 @@ class RoutingRule:
         return ", ".join(parts)
 
 
-def heaviest_first(ids: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def heaviest_first(ids: np.ndarray, weights: np.ndarray, *others: np.ndarray) -> tuple[Any, ...]:
     """Order each token's experts by falling weight, and ties by id."""
     order = np.lexsort((ids, -weights), axis=-1)
-    return np.take_along_axis(ids, order, -1), np.take_along_axis(weights, order, -1)
+    return tuple(np.take_along_axis(values, order, -1) for values in (ids, weights, *others))

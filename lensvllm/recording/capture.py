@@ -8,12 +8,10 @@ from typing import Any
 
 from lensvllm.engine.client import Client
 from lensvllm.engine.survey import survey
-from lensvllm.errors import UnsupportedError
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.sites import resolve_sites
-from lensvllm.plan.tokens import check_tokens
-from lensvllm.recording.planning import plan_layout
+from lensvllm.recording.planning import Wishes, plan_recording
 from lensvllm.recording.session import Session
+from lensvllm.recording.treatment import Interventions, Treatment, as_list
 from lensvllm.store.claim import check_mode
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.trace import Trace
@@ -29,8 +27,12 @@ def capture(
     moe_layers: Layers | str = None,
     tokens: str = "all",
     mode: str = "w-",
-    interventions: Iterable[Any] = (),
+    interventions: Interventions = (),
     progress: bool = True,
+    pool: str | None = None,
+    project: Any = None,
+    candidates: int = 5,
+    logit_tokens: int | Iterable[int] | None = None,
 ) -> Iterator[Trace]:
     """Record every request that ``llm`` runs inside the block, and yield the ``Trace``.
 
@@ -40,48 +42,49 @@ def capture(
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests.
         store: A path or fsspec URL. ``None`` is a temporary store, which ``trace.save`` keeps.
-        sites: Names from ``embed``, ``resid_post``, ``router_logits``, ``expert_ids`` and
-            ``expert_weights``; ``"router"`` stands for the last three. The default is
-            ``resid_post``, plus ``router`` on an MoE model.
+        sites: Names that ``describe(llm)`` lists, the groups ``"router"``, ``"lens"`` and
+            ``"logprobs"``, or modules' names and globs. The default is ``resid_post``, plus
+            ``router`` on an MoE model.
         layers: An int, a slice or a sequence; negatives count from the end. Default: all.
         moe_layers: The same for the routing sites, or ``"all"``. Default: the MoE layers among
             ``layers``.
         tokens: Which rows to keep: ``"all"``, ``"prompt"``, ``"generated"``, ``"sampling"``,
             ``"last_prompt"`` or ``"last"``.
         mode: ``"w-"`` refuses an existing store, ``"a"`` appends, ``"w"`` replaces a trace.
-        interventions: Must be empty; this version only records.
+        interventions: Changes to make, in this order. The trace holds the values after them.
         progress: Show a bar while a long write finishes.
+        pool: ``"mean"`` stores one row a request, as ``<site>_mean``.
+        project: Directions: one, a matrix or a dict of them. Only each row's length along them is
+            stored, as ``<site>_projection``.
+        candidates: How many of the likeliest tokens ``"lens"`` and ``"logprobs"`` keep.
+        logit_tokens: Token ids whose ``logits`` are stored for every row.
 
     >>> with capture(llm, "run.zarr", layers=[0, -1]) as trace:  # doctest: +SKIP
     ...     llm.generate(["The capital of France is"])
     >>> trace[0].resid_post.sel(layer=0)                         # doctest: +SKIP
     """
-    if list(interventions):
-        raise UnsupportedError("This version of lensvllm only records. Leave interventions out.")
-    with open_session(llm, store, sites, layers, moe_layers, tokens, mode, progress) as session:
+    client = Client(llm)
+    wishes = Wishes(sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens)
+    with open_session(client, store, wishes, interventions, mode, progress) as session:
         yield Trace(session.source)
 
 
 @contextmanager
 def open_session(
-    llm: Any,
+    client: Client,
     store: StoreLike | None,
-    sites: str | Iterable[str] | None,
-    layers: Layers,
-    moe_layers: Layers | str,
-    tokens: str,
+    wishes: Wishes,
+    interventions: Interventions,
     mode: str,
     progress: bool,
 ) -> Iterator[Session]:
-    client = Client(llm)
-    names = None if sites is None else resolve_sites(sites)
-    check_tokens(tokens)
+    given = as_list(interventions)
     check_mode(mode)
     location = None if store is None else Location.parse(store)
     facts = survey(client)
-    layout = plan_layout(facts, names, layers, moe_layers, tokens)
+    plans = plan_recording(facts, wishes), Treatment(client, facts, given)
     with client.exclusive():
-        session = Session(client, facts, layout, location or Location.temporary(), mode, progress)
+        session = Session(client, facts, *plans, location or Location.temporary(), mode, progress)
         try:
             yield session
         except BaseException as error:

@@ -11,13 +11,14 @@ import pandas as pd
 
 from lensvllm.disk import format_bytes
 from lensvllm.engine.client import Client
+from lensvllm.engine.code import HOW_TO_ALLOW, can_take_hooks
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.engine.provenance import model_provenance, run_provenance
 from lensvllm.engine.survey import survey
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import SITES
-from lensvllm.recording.planning import plan_layout
+from lensvllm.recording.planning import Wishes, plan_recording
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +31,8 @@ class Description:
     """For each site: ``available``, ``bytes_per_token`` over all layers, and ``why_not``."""
     workers: pd.DataFrame
     """For each rank: its pipeline stage, device and layers."""
+    modules: pd.DataFrame
+    """Like ``sites``, for each module whose output can be named as one. It is not printed."""
 
     def __repr__(self) -> str:
         width = max(map(len, self.summary.index))
@@ -67,12 +70,18 @@ def describe(llm: Any) -> Description:
         }
         for worker in facts.workers
     ).set_index("rank")
-    return Description(_summary(client, facts), sites, workers)
+    modules = pd.DataFrame([_site(facts, name) for name in facts.modules]).set_index("site")
+    return Description(_summary(client, facts), sites, workers, modules)
+
+
+def _size(facts: ModelFacts, site: str | None) -> int:
+    logit_tokens = 0 if site in ("logits", "lens_logits") else None
+    return plan_recording(facts, Wishes(site, logit_tokens=logit_tokens)).layout.bytes_per_token
 
 
 def _site(facts: ModelFacts, site: str) -> dict[str, Any]:
     try:
-        size, why_not = plan_layout(facts, (site,)).bytes_per_token, ""
+        size, why_not = _size(facts, site), ""
     except UsageError as error:
         size, why_not = 0, facts.problem(site) or str(error)
     return {"site": site, "available": not why_not, "bytes_per_token": size, "why_not": why_not}
@@ -84,7 +93,7 @@ def _summary(client: Client, facts: ModelFacts) -> pd.Series:
     for layer, rule in sorted(facts.rules.items()):
         rules[str(rule)].append(layer)
     try:
-        size = f"{format_bytes(plan_layout(facts, None).bytes_per_token)} with the default sites"
+        size = f"{format_bytes(_size(facts, None))} with the default sites"
     except UsageError:
         size = "the default sites are not all available"
     lines = {
@@ -101,5 +110,6 @@ def _summary(client: Client, facts: ModelFacts) -> pd.Series:
         "workers": f"{len(facts.workers)}: tensor parallel {parallel['tensor']}, pipeline "
         f"parallel {parallel['pipeline']}{', expert parallel' if parallel['expert'] else ''}",
         "bytes a token": size,
+        "Hook": "allowed" if can_take_hooks(client, facts) else f"not allowed: {HOW_TO_ALLOW}",
     }
     return pd.Series({name: value for name, value in lines.items() if value})

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from lensvllm.staging.block import INDEX, Field, block_layout
+from lensvllm.staging.block import INDEX, SPAN, Field, block_layout
 from lensvllm.staging.spool import Entry, SpoolReader, part_path
 
 ROW = np.dtype(
@@ -60,9 +60,9 @@ class SpoolIndex:
         rows = rows[(rows["position"] >= positions.start) & (rows["position"] < positions.stop)]
         return rows[np.unique(rows["position"], return_index=True)[1]]
 
-    def gather(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+    def gather(self, rows: np.ndarray, only: Field | None = None) -> dict[str, np.ndarray]:
         """Each field's values for the given rows, as (row, slot, width)."""
-        fields = [field for field in self.fields if field != INDEX]
+        fields = [only] if only else [field for field in self.fields if field not in (INDEX, SPAN)]
         values = {f.name: np.empty((len(rows), f.slots, f.width), f.carrier) for f in fields}
         breaks = np.flatnonzero((np.diff(rows["step"]) != 0) | (np.diff(rows["row"]) != 1)) + 1
         # Mapped pages count as memory, so segments stay mapped only for this call.

@@ -1,42 +1,122 @@
-"""From ``capture``'s arguments and a model's facts to a layout, or to a clear refusal."""
+"""From ``capture``'s arguments and a model's facts to a recording, or to a clear refusal."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
 from lensvllm.engine.facts import ModelFacts
-from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
+from lensvllm.plan.arrays import integers, numbers_below
 from lensvllm.plan.layers import Layers, format_layers, resolve_layers
 from lensvllm.plan.layout import Layout
-from lensvllm.plan.sites import ROUTER, SITES
+from lensvllm.plan.recording import Recording
+from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Site, resolve_sites
+from lensvllm.plan.tokens import check_tokens
+from lensvllm.recording.reducing import check_pool, reduced
+
+MOST_CANDIDATES = 1024
+MOST_MODULES = 512
 
 
-def plan_layout(
-    facts: ModelFacts,
-    sites: tuple[str, ...] | None,
-    layers: Layers = None,
-    moe_layers: Layers | str = None,
-    tokens: str = "all",
-) -> Layout:
-    numbers = resolve_layers(layers, facts.layer_count, facts.model, "layers")
-    routed = _moe_layers(facts, moe_layers, numbers)
-    if sites is None:
-        # Layers chosen from a model's dense ones leave no router to record by default.
-        with_router = facts.is_moe and bool(routed or not facts.rules)
-        sites = ("resid_post", *(ROUTER if with_router else ()))
-    has_routing = any(SITES[site].is_routing for site in sites)
-    for site in sites:
-        _require_site(facts, site, routed if SITES[site].is_routing else numbers)
-    if not has_routing and moe_layers is not None:
+@dataclass(frozen=True)
+class Wishes:
+    """What ``capture`` was asked to record. Making one checks what needs no model."""
+
+    sites: str | Iterable[str] | None = None
+    layers: Layers = None
+    moe_layers: Layers | str = None
+    tokens: str = "all"
+    pool: str | None = None
+    project: Any = None
+    candidates: int = 5
+    logit_tokens: int | Iterable[int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.sites is not None:
+            object.__setattr__(self, "sites", resolve_sites(self.sites))
+        check_tokens(self.tokens)
+        check_pool(self.pool)
+
+
+def plan_recording(facts: ModelFacts, wishes: Wishes) -> Recording:
+    numbers = resolve_layers(wishes.layers, facts.layer_count, facts.model, "layers")
+    routed = _moe_layers(facts, wishes.moe_layers, numbers)
+    sites = _sites(facts, wishes, routed)
+    by_dim: dict[str | None, Sequence[int | None]] = {"layer": numbers, "moe_layer": routed}
+    dims = {site: SITES[site].layer_dim if site in SITES else None for site in sites}
+    for site, dim in dims.items():
+        require_site(facts, site, by_dim.get(dim, (None,)))
+    if "moe_layer" not in dims.values() and wishes.moe_layers is not None:
         raise UsageError(
-            f"moe_layers={moe_layers!r} is given, but no routing site is. Add 'router' to sites, "
-            "or leave moe_layers out."
+            f"moe_layers={wishes.moe_layers!r} is given, but no routing site is. Add 'router' to "
+            "sites, or leave moe_layers out."
         )
-    if not any("layer" in SITES[site].dims for site in sites):
-        numbers = ()
-    if not has_routing:
-        return Layout(sites, facts.hidden, numbers, tokens=tokens)
+    layout = Layout(sites, facts.hidden, numbers, tokens=wishes.tokens)
+    if "layer" not in dims.values():
+        layout = replace(layout, layers=())
+    if "moe_layer" in dims.values():
+        layout = _with_routing(facts, layout, routed, wishes.layers)
+    layout = _with_tokens(facts, _with_widths(facts, layout), wishes)
+    attention = {n: facts.attention(n) for n in numbers if {"q", "k"} & set(sites)}
+    plain = Recording(layout, {site: site for site in sites}, attention=attention)
+    return reduced(plain, wishes.pool, wishes.project)
+
+
+def require_site(
+    facts: ModelFacts, site: str, layers: Sequence[int | None], verb: str = "record"
+) -> None:
+    if problem := facts.problem(site, layers):
+        possible = [name for name in ("embed", "resid_post", *ROUTER) if not facts.problem(name)]
+        advice = f"Choose other sites, as from {', '.join(possible)}. " if possible else ""
+        raise UnsupportedError(
+            f"Cannot {verb} {site} of {facts.model}: {problem}. "
+            f"{advice}lensvllm.describe(llm) lists what this model has."
+        )
+
+
+def match_modules(facts: ModelFacts, pattern: str) -> list[str]:
+    """By layer. A glob matches whole names, and its ``*`` matches dots too."""
+    if pattern in facts.modules:
+        return [pattern]
+    if not (names := [name for name in facts.modules if fnmatchcase(name, pattern)]):
+        raise UsageError(
+            f"No module of {facts.model} that returns a row for each token matches {pattern!r}."
+            f"{did_you_mean(pattern, facts.modules)} lensvllm.describe(llm).modules lists them."
+        )
+    return names
+
+
+def moe_truth(facts: ModelFacts) -> str:
+    return f"the MoE layers of {facts.model} are {format_layers(sorted(facts.rules))}."
+
+
+def _sites(facts: ModelFacts, wishes: Wishes, routed: tuple[int, ...]) -> tuple[str, ...]:
+    if wishes.sites is not None:
+        asked = list(wishes.sites)
+    else:
+        is_reduced = wishes.pool is not None or wishes.project is not None
+        # Layers chosen from a model's dense ones leave no router to record by default.
+        with_router = facts.is_moe and bool(routed or not facts.rules) and not is_reduced
+        asked = ["resid_post", *(ROUTER if with_router else ())]
+    if wishes.logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
+        asked += ["logits", *(["lens_logits"] if "lens_probs" in asked else [])]
+    modules = [n for name in asked if name not in SITES for n in match_modules(facts, name)]
+    if len(modules) > MOST_MODULES:
+        raise UsageError(
+            f"sites names {len(modules):,} modules, and the limit is {MOST_MODULES}. Narrow it."
+        )
+    return (*(site for site in SITES if site in asked), *dict.fromkeys(modules))
+
+
+def _with_routing(
+    facts: ModelFacts, layout: Layout, routed: tuple[int, ...], asked: Layers
+) -> Layout:
     if not routed:
         raise UsageError(
-            f"layers={layers!r} has no MoE layer to record routing from: {_moe_truth(facts)} "
+            f"layers={asked!r} has no MoE layer to record routing from: {moe_truth(facts)} "
             "Choose some of those, or pass moe_layers='all'."
         )
     shapes = {(facts.rules[layer].experts, facts.rules[layer].top_k) for layer in routed}
@@ -45,30 +125,63 @@ def plan_layout(
             f"The MoE layers of {facts.model} differ in (experts, top k): {sorted(shapes)}. "
             "Choose layers of one kind with moe_layers=, and capture each kind on its own."
         )
-    return Layout(sites, facts.hidden, numbers, routed, *shapes.pop(), tokens=tokens)
+    experts, top_k = shapes.pop()
+    return replace(layout, moe_layers=routed, experts=experts, top_k=top_k)
+
+
+def _with_widths(facts: ModelFacts, layout: Layout) -> Layout:
+    widths: dict[str, int] = {}
+    custom = []
+    for name in layout.sites:
+        if name not in SITES:
+            width = facts.width(name, None)
+            dim = "hidden" if width == facts.hidden else f"channel_{width}"
+            custom.append(Site(name, (dim,), "The output of this module"))
+            widths |= {} if dim == "hidden" else {dim: width}
+        elif not {"head_dim", "neuron"}.isdisjoint(dims := SITES[name].vector_dims):
+            if len(shapes := {facts.shape(name, layer) for layer in layout.layers}) > 1:
+                raise UnsupportedError(
+                    f"The layers of {facts.model} differ in the shape of {name}: "
+                    f"{sorted(shapes)}. Choose layers of one kind with layers=."
+                )
+            widths |= dict(zip(dims, shapes.pop(), strict=True))
+    return replace(layout, widths=widths, custom=tuple(custom))
+
+
+def _with_tokens(facts: ModelFacts, layout: Layout, wishes: Wishes) -> Layout:
+    dims = {dim for site in layout.sites if site in READ_OUT for dim in SITES[site].dims}
+    if "candidate" in dims:
+        count = check_candidates(facts, wishes.candidates)
+        layout = replace(layout, widths=layout.widths | {"candidate": count})
+    if "logit_token" not in dims:
+        return layout
+    if wishes.logit_tokens is None:
+        raise UsageError("Logits are recorded for named tokens. Give their ids as logit_tokens=.")
+    owner = f"the token ids of {facts.model} are"
+    asked = integers(wishes.logit_tokens, "logit_tokens")
+    ids = numbers_below(asked, facts.vocabulary_size, "logit_tokens", owner)
+    return replace(layout, coordinates={"logit_token": list(dict.fromkeys(ids))})
+
+
+def check_candidates(facts: ModelFacts, candidates: Any) -> int:
+    counts, most = integers(candidates, "candidates"), min(MOST_CANDIDATES, facts.vocabulary_size)
+    if len(counts) != 1 or not 1 <= counts[0] <= most:
+        raise UsageError(f"candidates={candidates!r} must be a number from 1 to {most}.")
+    return counts[0]
 
 
 def _moe_layers(facts: ModelFacts, asked: Layers | str, layers: tuple[int, ...]) -> tuple[int, ...]:
     if asked is None:
         return tuple(layer for layer in layers if layer in facts.rules)
+    return resolve_moe_layers(facts, asked, "moe_layers")
+
+
+def resolve_moe_layers(facts: ModelFacts, asked: Layers | str, argument: str) -> tuple[int, ...]:
+    """``None``, ``"all"`` and slices pass over dense layers; numbers must not name one."""
     if not facts.rules:
-        _require_site(facts, "expert_ids", ())
-    numbers = resolve_layers(asked, facts.layer_count, facts.model, "moe_layers")
+        require_site(facts, "expert_ids", ())
+    numbers = resolve_layers(asked, facts.layer_count, facts.model, argument)
     routed = tuple(layer for layer in numbers if layer in facts.rules)
-    if not routed or (routed != numbers and not isinstance(asked, str | slice)):
-        raise UsageError(f"moe_layers={asked!r} names a dense layer: {_moe_truth(facts)}")
+    if not routed or (routed != numbers and not isinstance(asked, str | slice | None)):
+        raise UsageError(f"{argument}={asked!r} names a dense layer: {moe_truth(facts)}")
     return routed
-
-
-def _moe_truth(facts: ModelFacts) -> str:
-    return f"the MoE layers of {facts.model} are {format_layers(sorted(facts.rules))}."
-
-
-def _require_site(facts: ModelFacts, site: str, layers: tuple[int, ...]) -> None:
-    if problem := facts.problem(site, layers):
-        possible = [name for name in SITES if not facts.problem(name)]
-        advice = f"Choose sites from {', '.join(possible)}. " if possible else ""
-        raise UnsupportedError(
-            f"Cannot record {site} of {facts.model}: {problem}. "
-            f"{advice}lensvllm.describe(llm) lists what this model has."
-        )

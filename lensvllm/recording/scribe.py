@@ -10,24 +10,26 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from lensvllm.errors import EngineError, LensError
-from lensvllm.plan.tokens import kept_positions
 from lensvllm.recording.assembly import Assembler, BadRowsError
+from lensvllm.recording.steps import Measure, StepTables
 from lensvllm.store.header import Header
 from lensvllm.store.request import Request
-from lensvllm.store.schema import STEP_COLUMNS
 from lensvllm.store.writer import Writer
 
 COMMIT_SECONDS = 5.0
 _TRIM_SECONDS = 0.5
 
+Finished = list[tuple[str, Request]]
+
 
 class Scribe:
     """Owns the writer. After a failure it stores no more requests, and keeps those it has."""
 
-    def __init__(self, writer: Writer, header: Header, rows: Assembler, live: set[str]) -> None:
+    def __init__(
+        self, writer: Writer, header: Header, rows: Assembler, steps: StepTables, live: set[str]
+    ) -> None:
+        self._steps = steps
         self.failure: LensError | None = None
         self.stored_requests = self.stored_rows = self.dropped_requests = 0
         self.queued_bytes = self.written_bytes = 0
@@ -45,9 +47,9 @@ class Scribe:
     def backlog_bytes(self) -> int:
         return self.queued_bytes - self.written_bytes
 
-    def store(self, finished: list[tuple[str, Request]], spool_is_whole: bool) -> None:
+    def store(self, finished: Finished, measures: list[Measure], spool_is_whole: bool) -> None:
         self.queued_bytes += sum(self._size(request) for _, request in finished)
-        self.call(partial(self._attempt, self._store, finished, spool_is_whole))
+        self.call(partial(self._attempt, self._store, finished, measures, spool_is_whole))
 
     def commit(self, complete: bool = False) -> Future[Any]:
         return self.call(partial(self._attempt, self._commit, complete))
@@ -89,11 +91,14 @@ class Scribe:
                 failure.__cause__ = error
             self.failure = self.failure or failure
 
-    def _store(self, finished: list[tuple[str, Request]], spool_is_whole: bool) -> None:
+    def _store(self, finished: Finished, measures: list[Measure], spool_is_whole: bool) -> None:
         self.dropped_requests += len(finished)
         if self.failure:
             return
-        self._store_steps()
+        entries, first_step = self._assembler.update(self._live), self._writer.next_step
+        if columns := self._steps.add(entries, measures, first_step, not spool_is_whole):
+            self._writer.append(columns)
+            self._writer.seal()
         for request_id, request in finished:
             if self.hurry:
                 return
@@ -109,13 +114,6 @@ class Scribe:
             if self._commit_due is not None and now >= self._commit_due:
                 self._commit()
         self._trim()
-
-    def _store_steps(self) -> None:
-        if entries := self._assembler.update(self._live):
-            columns = {name: np.array([e[name] for e in entries]) for name in STEP_COLUMNS}
-            columns["step"] += self._writer.next_step
-            self._writer.append({f"steps/{name}": values for name, values in columns.items()})
-            self._writer.seal()
 
     def _store_request(self, request_id: str, request: Request, spool_is_whole: bool) -> None:
         writer, located = self._writer, self._assembler.locate(request_id, request, spool_is_whole)
@@ -144,4 +142,4 @@ class Scribe:
 
     def _size(self, request: Request) -> int:
         layout, lengths = self._header.layout, (len(request.prompt_ids), len(request.output_ids))
-        return len(kept_positions(layout.tokens, *lengths)) * layout.bytes_per_token
+        return len(layout.positions(*lengths)) * layout.bytes_per_token

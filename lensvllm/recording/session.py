@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import secrets
 import time
 import warnings
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from lensvllm.disk import SCRATCH_VARIABLE, format_bytes
@@ -14,23 +15,25 @@ from lensvllm.engine.client import Client
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.engine.interrupts import deferred_interrupt
 from lensvllm.engine.provenance import model_provenance, run_provenance
-from lensvllm.engine.spools import Spools
+from lensvllm.engine.readout import read_out
 from lensvllm.engine.tokenizer import engine_vocabulary
-from lensvllm.engine.watch import Watch
 from lensvllm.errors import DiskFullError, LensError, LensWarning
-from lensvllm.plan.layout import Layout
+from lensvllm.plan.recording import Recording
 from lensvllm.progress import progress_bar
 from lensvllm.recording.assembly import Assembler
+from lensvllm.recording.errands import Errands
 from lensvllm.recording.index import SpoolIndex
+from lensvllm.recording.run import Run
 from lensvllm.recording.scribe import Scribe
+from lensvllm.recording.steps import StepTables
+from lensvllm.recording.treatment import Treatment
+from lensvllm.recording.unembed import read_out_sites
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits, Source, apply_edits
 from lensvllm.store.writer import Writer
 
-SYNC_SECONDS = 1.0
-"""How often a busy engine is asked to settle its spool, which stalls it for a moment."""
 BACKLOG_BYTES = 1 << 30
 """When finished requests of this size wait for the writer, the engine waits too."""
 
@@ -70,43 +73,49 @@ class Session:
         self,
         client: Client,
         facts: ModelFacts,
-        layout: Layout,
+        recording: Recording,
+        treatment: Treatment,
         location: Location,
         mode: str,
         progress: bool,
     ) -> None:
-        run, mark = run_provenance(client, facts), secrets.token_hex(8)
-        provenance = model_provenance(client) | {key: run[key] for key in ("versions", "parallel")}
-        rules = {layer: facts.rules[layer] for layer in layout.moe_layers}
-        self._header = header = Header(layout, provenance, engine_vocabulary(client.engine), rules)
+        about_run = run_provenance(client, facts)
+        self._header = header = _header(client, facts, recording, treatment, about_run)
         self._client, self._progress = client, progress
-        self._failure: LensError | None = None
         self._reported: LensError | None = None
-        self._synced = time.monotonic()
         self._unread = False
-        self.watch = Watch(client, mark, header.vocabulary)
-        plans = facts.stage_plans(layout)
+        self._errands = Errands()
+        self._reads_out = recording.has_lens or recording.has_prediction
+
+        def read(*arguments: Any) -> Any:
+            return self._errands.ask(partial(read_out, client, facts, *arguments))
+
         with ExitStack() as files, ExitStack() as changes:
             # An interrupt that was held back must still find the two stacks able to unwind.
             with deferred_interrupt():
-                self._spools = Spools(client, mark, layout.tokens, plans, changes, files)
-                self.writer = files.enter_context(closing(Writer(location, header, mode, run)))
-                indexes = [
-                    SpoolIndex(reader, plan.fields)
-                    for reader, plan in zip(self._spools.readers, plans, strict=True)
-                ]
-                assembler = Assembler(layout, indexes, facts.stream_scale)
+                self._run = run = Run(client, facts, treatment, recording, changes, files)
+                self.watch = run.watch
+                writer = Writer(location, header, mode, about_run)
+                self.writer = files.enter_context(closing(writer))
+                assembler = Assembler(
+                    recording.layout,
+                    list(map(SpoolIndex, run.spools.readers, run.spools.fields)),
+                    partial(read_out_sites, recording, read) if self._reads_out else None,
+                )
+                steps = StepTables([[w["rank"] for w in ranks] for ranks in facts.stages])
                 self.source = LiveSource(self)
-                self._scribe = Scribe(self.writer, header, assembler, self.watch.live)
+                self.source.saved = treatment.saved.results
+                self._scribe = Scribe(writer, header, assembler, steps, self.watch.live)
                 files.callback(self._scribe.close)
-                self.watch.next_prompt = self.writer.next_prompt
+                self.watch.next_prompt = writer.next_prompt
+                self.watch.next_request = writer.next_request
                 self.watch.install(changes, self._raise_failure, self._after_step)
             self._changes, self._files = changes.pop_all(), files.pop_all()
 
     def has_news(self) -> bool:
-        if self.watch.has_finished and not self._failure:
+        if self.watch.has_finished and not self._run.failure:
             with deferred_interrupt():
-                self._hand_over(self._spools.sync())
+                self._hand_over()
         return self._unread
 
     def flush(self) -> Any:
@@ -119,9 +128,11 @@ class Session:
 
     def write_labels(self, edits: LabelEdits) -> None:
         writer = self.writer
-        self._scribe.call(
+        done = self._scribe.call(
             lambda: writer.commit_labels(apply_edits(writer.committed(), edits))
-        ).result()
+        )
+        self._wait(done)
+        done.result()
 
     def close(self, error: BaseException | None) -> None:
         """Restore the engine, then finish the store. ``error`` is what ended the block."""
@@ -131,12 +142,12 @@ class Session:
             try:
                 with self._changes:
                     self.watch.abandon()
-                    if not self._failure:
-                        self._hand_over(self._spools.sync())
-                self._wait(scribe.commit(complete=error is None and not self._failure))
+                    if not self._run.failure:
+                        self._hand_over()
+                self._wait(scribe.commit(complete=error is None and not self._run.failure))
             except BaseException as interrupt:
-                scribe.hurry = True
-                scribe.commit().result()
+                scribe.hurry = self._errands.refusing = True
+                self._wait(scribe.commit(), quietly=True)
                 interrupt.add_note(f"{scribe.dropped_requests} finished requests were not stored.")
                 raise
             finally:
@@ -146,7 +157,7 @@ class Session:
             self._warn(unfinished)
         elif isinstance(error, GeneratorExit):
             warnings.warn(_DROPPED, LensWarning, stacklevel=5)
-        elif (self._failure or scribe.failure) and error is not self._reported:
+        elif (self._run.failure or scribe.failure) and error is not self._reported:
             error.add_note(f"The capture had failed too: {self._report()}")
 
     def _release(self) -> None:
@@ -160,10 +171,9 @@ class Session:
         self.source.show(stored)
 
     def _after_step(self, failure: LensError | None) -> None:
-        is_due = not self.watch.unfinished or time.monotonic() - self._synced > SYNC_SECONDS
-        if (failure or is_due) and not self._failure:
-            self._hand_over(failure or self._spools.sync())
-            if not self._failure and self._scribe.backlog_bytes > BACKLOG_BYTES:
+        if (failure or self._run.is_due) and not self._run.failure:
+            self._hand_over(failure)
+            if not self._run.failure and self._scribe.backlog_bytes > BACKLOG_BYTES:
                 self._catch_up()
         self._raise_failure()
 
@@ -174,18 +184,18 @@ class Session:
         except LensError as failure:
             self._hand_over(failure)
 
-    def _hand_over(self, failure: LensError | None) -> None:
+    def _hand_over(self, failure: LensError | None = None) -> None:
         """Give the scribe the requests that have finished, once their rows are in the spool."""
-        if failure:
-            self._failure = failure
-            self.watch.abandon()
-        finished = self.watch.take_finished()
-        self._scribe.store(finished, spool_is_whole=failure is None)
+        run = self._run
+        finished = run.settle(failure)
+        self._scribe.store(finished, run.spools.take("steps"), run.failure is None)
         self._unread |= bool(finished)
-        self._synced = time.monotonic()
+        if finished and self._reads_out:
+            # The scribe needs the engine for them, and this thread may not come by again soon.
+            self._wait(self._scribe.call(lambda: None), quietly=True)
 
     def _raise_failure(self) -> None:
-        if self._failure or self._scribe.failure:
+        if self._run.failure or self._scribe.failure:
             self.watch.abandon()
             if self.source.session is not None:
                 self._wait(self._scribe.commit())
@@ -194,7 +204,7 @@ class Session:
     def _report(self) -> LensError:
         """The first failure, with what became of the trace."""
         if self._reported is None:
-            failure = self._failure = self._failure or self._scribe.failure
+            failure = self._run.failure = self._run.failure or self._scribe.failure
             assert failure is not None
             message = str(failure)
             if isinstance(failure, DiskFullError):
@@ -211,25 +221,34 @@ class Session:
             self._reported.__cause__ = failure.__cause__
         return self._reported
 
-    def _wait(self, future: Future[Any]) -> None:
-        scribe = self._scribe
-        if wait([future], timeout=0.1).done:
+    def _wait(self, future: Future[Any], quietly: bool = False) -> None:
+        scribe, patience = self._scribe, time.monotonic() + 0.1
+        future.add_done_callback(self._errands.wake)
+        while not future.done() and (quietly or time.monotonic() < patience):
+            self._errands.serve(0.1)
+        if future.done():
             return
         start = scribe.written_bytes
         with progress_bar(scribe.queued_bytes - start, "Writing the trace", self._progress) as bar:
-            while not wait([future], timeout=0.1).done:
+            while not future.done():
+                self._errands.serve(0.1)
                 bar.update(scribe.written_bytes - start - bar.n)
 
     def _warn(self, unfinished: int) -> None:
         scribe, tokens, notes = self._scribe, self._header.layout.tokens, []
         if scribe.stored_requests and not scribe.stored_rows:
             notes.append(f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}.")
-        if self.watch.errored:
-            notes.append(f"vLLM ended {self.watch.errored} requests in error; none is stored.")
-        if unfinished:
-            notes.append(
-                f"The block ended with {unfinished} unfinished requests, which were aborted. Call "
-                "llm.wait_for_completion() inside it to keep them."
-            )
-        for note in notes:
+        for note in notes + self._run.warnings(unfinished):
             warnings.warn(note, LensWarning, stacklevel=5)
+
+
+def _header(
+    client: Client, facts: ModelFacts, recording: Recording, treatment: Treatment, run: Any
+) -> Header:
+    provenance = model_provenance(client) | {key: run[key] for key in ("versions", "parallel")}
+    provenance["interventions"] = treatment.accounts()
+    if recording.attention:
+        provenance["attention"] = {str(n): asdict(rule) for n, rule in recording.attention.items()}
+    layout, vocabulary = recording.layout, engine_vocabulary(client.engine)
+    rules = {layer: facts.rules[layer] for layer in layout.moe_layers}
+    return Header(layout, provenance, vocabulary, rules, recording.directions, treatment.vectors)

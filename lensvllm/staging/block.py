@@ -38,6 +38,9 @@ class Field:
 INDEX = Field("index", 1, 3, "int32")
 """For each row: its request's place in the step's list of requests, its position, its token."""
 
+SPAN = Field("span", 1, 1, "int32")
+"""Where rows are added up: how many positions, ending at its own, each one is the sum of."""
+
 
 def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT

@@ -10,7 +10,7 @@ import torch
 
 from lensvllm.staging.block import Field, aligned, block_layout
 from lensvllm.staging.spool import Entry, SpoolWriter
-from lensvllm.staging.transfer import Transfer
+from lensvllm.staging.transfer import Transfer, to_device
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,7 @@ class Stager:
         """Start a step of ``rows`` rows, of which only those in ``keep`` are staged."""
         self._keep = None
         if keep is not None:
-            rows, self._keep = len(keep), torch.from_numpy(keep)
-            if self._device.type == "cuda":
-                # A copy from pageable memory would make the host wait for the device.
-                self._keep = self._keep.pin_memory()
-            self._keep = self._keep.to(self._device, non_blocking=True)
+            rows, self._keep = len(keep), to_device(keep, self._device)
         self._rows = rows
         self._offsets, size = block_layout(self._fields, rows)
         self._transfer.call(partial(self._spool.begin, size))
@@ -67,6 +63,12 @@ class Stager:
         if self._keep is not None:
             value = value.index_select(0, self._keep)
             addend = None if addend is None else addend.index_select(0, self._keep)
+        self.put_kept(name, slot, value, addend)
+
+    def put_kept(
+        self, name: str, slot: int, value: torch.Tensor, addend: torch.Tensor | None = None
+    ) -> None:
+        """Like ``put``, for tensors that hold only the staged rows."""
         if self._views:
             _fill(self._views[name][slot], value, addend)
             return

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 Sink = Callable[[memoryview], None]
@@ -110,6 +111,12 @@ class RingTransfer:
 
 
 Transfer = DirectTransfer | RingTransfer
+
+
+def to_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(values))
+    # A copy from pageable memory would make the host wait for the device.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def transfer_for(device: torch.device) -> Transfer:

@@ -10,7 +10,7 @@ import numpy as np
 from lensvllm.errors import UsageError
 from lensvllm.progress import progress_bar
 from lensvllm.store import schema
-from lensvllm.store.header import Header
+from lensvllm.store.header import Header, read_vectors
 from lensvllm.store.location import Location
 from lensvllm.store.replacing import clear
 from lensvllm.store.snapshot import Snapshot
@@ -23,7 +23,8 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
     for source in snapshot.stored.locations:
         if f"{target}/".startswith(f"{source}/"):
             raise UsageError(f"This trace is read from {source}. Save it somewhere outside that.")
-    header = Header(snapshot.layout, snapshot.attributes, snapshot.vocabulary, snapshot.rules)
+    fixed = snapshot.vocabulary, snapshot.rules, snapshot.directions
+    header = Header(snapshot.layout, snapshot.attributes, *fixed, read_vectors(snapshot.stored))
     with closing(Writer(target, header, mode)) as writer:
         try:
             _copy_rows(snapshot, writer, progress)
@@ -57,6 +58,8 @@ def _copy_tables(snapshot: Snapshot, writer: Writer) -> None:
     requests, steps = snapshot.requests.reset_index(), snapshot.steps.reset_index()
     writer.append({f"requests/{n}": requests[n].to_numpy() for n in schema.REQUEST_COLUMNS})
     writer.append({f"steps/{n}": steps[n].to_numpy() for n in schema.STEP_COLUMNS})
+    workers = snapshot.workers
+    writer.append({f"workers/{n}": workers[n].to_numpy() for n in schema.WORKER_COLUMNS})
     stored = snapshot.all_requests
     kept = stored.index.isin(snapshot.requests.index)
     lengths = (stored["prompt_tokens"] + stored["output_tokens"]).to_numpy()

@@ -19,6 +19,7 @@ from lensvllm.store.manifest import Manifest
 
 _RULE_FIELDS = ("scoring", "renormalize", "scale", "groups", "top_groups", "recomputed")
 _IDENTITY = ("model", "revision", "dtype", "quantization", "config", "interventions")
+_DIRECTIONS = "projection/directions"
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,22 @@ class Header:
     provenance: schema.Document
     vocabulary: Vocabulary
     rules: dict[int, RoutingRule] = field(default_factory=dict)
+    directions: np.ndarray | None = None
+    """What rows were projected on: (layer, direction, channel), with one layer if they share it."""
+    vectors: dict[int, np.ndarray] = field(default_factory=dict)
+    """The vectors of interventions, by their place in the list: (layer, vector, channel)."""
 
     def create(self, location: Location) -> Manifest:
         """Write the fixed arrays, and return the manifest of a store with no rows."""
-        groups = ["requests", "steps", "vocabulary", *(["routing"] if self.rules else [])]
+        groups = [
+            "requests",
+            "steps",
+            "workers",
+            "vocabulary",
+            *(["routing"] if self.rules else []),
+        ]
+        groups += [] if self.directions is None else ["projection"]
+        groups += ["interventions"] if self.vectors else []
         nodes = {group: schema.group_document() for group in groups}
         for path, spec in schema.growing_arrays(self.layout).items():
             nodes[path] = spec.document()
@@ -49,9 +62,8 @@ class Header:
     @classmethod
     def read(cls, stored: StoredArrays) -> Header:
         manifest = stored.manifest
-        return cls(
-            manifest.layout, manifest.attributes, read_vocabulary(stored), read_rules(stored)
-        )
+        fixed = read_vocabulary(stored), read_rules(stored), read_directions(stored)
+        return cls(manifest.layout, manifest.attributes, *fixed, read_vectors(stored))
 
     def check_appendable(self, stored: StoredArrays) -> None:
         """Raise unless new rows would mean the same as those in the store."""
@@ -68,8 +80,8 @@ class Header:
         old |= asdict(stored.manifest.layout)
         new |= asdict(self.layout)
         differences = [
-            "the model's config differs"
-            if name == "config"
+            f"they differ in {name}"
+            if name in ("config", "interventions", "custom")
             else f"it has {name}={old[name]!r}, {called} {name}={new[name]!r}"
             for name in old
             if old[name] != new[name]
@@ -80,6 +92,9 @@ class Header:
             read_vocabulary(stored).data, self.vocabulary.data
         ):
             differences.append("the tokenizers differ")
+        if not differences and self.directions is not None:
+            is_same = np.array_equal(stored.load(_DIRECTIONS), self.directions)
+            differences += [] if is_same else ["the directions differ"]
         return "; ".join(differences[:3])
 
     def _fixed_arrays(self) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
@@ -91,6 +106,11 @@ class Header:
         arrays["vocabulary/bytes"] = (("byte",), self.vocabulary.data)
         arrays["vocabulary/end"] = (("id",), self.vocabulary.ends)
         arrays["vocabulary/special"] = (("id",), self.vocabulary.special)
+        if self.directions is not None:
+            arrays[_DIRECTIONS] = (("layer", "direction", "channel"), self.directions)
+        for number, vectors in self.vectors.items():
+            dims = tuple(f"{dim}_{number}" for dim in ("layer", "vector", "channel"))
+            arrays[f"interventions/{number}"] = (dims, vectors)
         if self.rules:
             rules = [self.rules[layer] for layer in self.layout.moe_layers]
             arrays["routing/moe_layer"] = arrays["moe_layer"]
@@ -104,6 +124,15 @@ class Header:
 
 def read_vocabulary(stored: StoredArrays) -> Vocabulary:
     return Vocabulary(*(stored.load(f"vocabulary/{name}") for name in ("bytes", "end", "special")))
+
+
+def read_directions(stored: StoredArrays) -> np.ndarray | None:
+    return stored.load(_DIRECTIONS) if _DIRECTIONS in stored.manifest.nodes else None
+
+
+def read_vectors(stored: StoredArrays) -> dict[int, np.ndarray]:
+    names = stored.manifest.arrays("interventions")
+    return {int(name): stored.load(f"interventions/{name}") for name in names}
 
 
 def read_rules(stored: StoredArrays) -> dict[int, RoutingRule]:

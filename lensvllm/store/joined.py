@@ -26,6 +26,7 @@ _NUMBERED_BY = {
     "requests/prompt_index": "requests/prompt_index",
     "step": "steps/step",
     "steps/step": "steps/step",
+    "workers/step": "steps/step",
 }
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
 from lensvllm.plan.layout import Layout
@@ -93,11 +92,7 @@ class Manifest:
 
     @property
     def layout(self) -> Layout:
-        fields = self.attributes["layout"]
-        known: dict[str, Any] = {name: fields[name] for name in Layout.__dataclass_fields__}
-        for name in ("sites", "layers", "moe_layers"):
-            known[name] = tuple(known[name])
-        return Layout(**known)
+        return Layout.from_dict(self.attributes["layout"])
 
     def arrays(self, group: str | None = None) -> dict[str, Document]:
         """The arrays directly in a group, by name; or all of them, by path."""

@@ -36,6 +36,15 @@ class Request:
     roles: np.ndarray | None = None
     turns: np.ndarray | None = None
     """Like ``roles``: one for each token of prompt plus output, in a chat."""
+    interventions: tuple[int, ...] = ()
+    """Those that changed a row of it, by their place in the block's list."""
+    missed: tuple[int, ...] = ()
+    """Those that were meant for it, at positions that it does not have."""
+
+    @property
+    def rows(self) -> int:
+        """How many tokens passed through the model."""
+        return len(self.prompt_ids) + max(len(self.output_ids) - 1, 0)
 
     @property
     def token_ids(self) -> np.ndarray:
@@ -58,6 +67,7 @@ class Request:
             "finish_reason": self.finish_reason,
             "rows": count,
             "lora": self.lora,
+            "interventions": ",".join(map(str, self.interventions)),
             "settings": json.dumps(self.settings, default=repr, skipkeys=True),
         }
         for name, unset in _SETTINGS.items():

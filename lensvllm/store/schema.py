@@ -19,6 +19,7 @@ SHARD_BYTES = 32 << 20
 _LONGEST_SHARD = 1 << 17
 _COLUMN_ROWS = 1 << 15
 _REQUEST_ROWS = 1 << 10
+_NUMBERED = ("head", "kv_head", "candidate")
 
 Document = dict[str, Any]
 
@@ -51,14 +52,36 @@ REQUEST_COLUMNS = {
     "seed": "int64",
     "max_tokens": "int64",
     "lora": "string",
+    "interventions": "string",
     "settings": "string",
 }
-STEP_COLUMNS = {"step": "int64", "tokens": "int32", "requests": "int32", "eager": "bool"}
+STEP_COLUMNS = {
+    "step": "int64",
+    "tokens": "int32",
+    "requests": "int32",
+    "eager": "bool",
+    "started": "float64",
+    "seconds": "float64",
+    "prompt_tokens": "int32",
+    "sampled": "int32",
+    "context": "int64",
+    "attended": "int64",
+    "window_context": "int64",
+    "window_attended": "int64",
+}
+WORKER_COLUMNS = {
+    "step": "int64",
+    "rank": "int32",
+    "seconds": "float64",
+    "peak_memory": "int64",
+    "cpu": "float32",
+}
 ROOT_NAMES = (
-    *(*SITES, *ROW_COORDINATES, "layer", "moe_layer", "expert", "slot"),
-    *("requests", "steps", "vocabulary", "routing"),
+    *(*SITES, *ROW_COORDINATES, "layer", "moe_layer", "expert", "slot", *_NUMBERED),
+    *("direction", "logit_token", "requests", "steps", "workers", "vocabulary", "routing"),
+    *("projection", "interventions"),
 )
-"""Every array and group that a new store's root can hold."""
+"""The arrays and groups that a new store's root can hold, apart from ``Layout.custom``."""
 
 
 @dataclass(frozen=True)
@@ -126,12 +149,14 @@ def growing_arrays(layout: Layout) -> dict[str, ArraySpec]:
     arrays["requests/token_ids"] = column("request_token", "int32")
     for name, dtype in STEP_COLUMNS.items():
         arrays[f"steps/{name}"] = column("step", dtype)
+    for name, dtype in WORKER_COLUMNS.items():
+        arrays[f"workers/{name}"] = column("worker_step", dtype)
     return arrays
 
 
 def column(dim: str, dtype: str, **attributes: str) -> ArraySpec:
     """A growing array of one dimension. It is a shard of one chunk, since a shard has a stamp."""
-    rows = _REQUEST_ROWS if dim == "request" else _COLUMN_ROWS
+    rows = _REQUEST_ROWS if dim in ("request", "step", "worker_step") else _COLUMN_ROWS
     return ArraySpec((dim,), dtype, (rows,), (rows,), attributes=attributes)
 
 
@@ -149,6 +174,8 @@ def index_coordinates(layout: Layout) -> dict[str, np.ndarray]:
         "moe_layer": np.array(layout.moe_layers, np.int64),
         "expert": np.arange(layout.experts),
         "slot": np.arange(layout.top_k),
+        **{dim: np.arange(layout.widths.get(dim, 0)) for dim in _NUMBERED},
+        **{dim: np.array(labels) for dim, labels in layout.coordinates.items()},
     }
     return {name: values for name, values in coordinates.items() if len(values)}
 
@@ -159,9 +186,10 @@ def rows_within(budget: int, row_bytes: int) -> int:
 
 
 def _site(name: str, layout: Layout) -> ArraySpec:
-    site, shape = SITES[name], layout.shape(name)
-    # Activations are read a layer at a time, routing for all layers at once.
-    piece = tuple(1 if dim == "layer" else size for dim, size in zip(site.dims, shape, strict=True))
+    site, shape = layout.site(name), layout.shape(name)
+    # Activations are read a layer at a time; routing and other narrow sites for all layers at once.
+    is_wide = not {"hidden", "head_dim", "neuron"}.isdisjoint(site.dims)
+    piece = (1, *shape[1:]) if is_wide and site.layer_dim else shape
     shard_rows = min(rows_within(SHARD_BYTES, layout.site_bytes(name)), _LONGEST_SHARD)
     piece_bytes = math.prod(piece) * np.dtype(site.dtype).itemsize
     chunk_rows = min(rows_within(CHUNK_BYTES, piece_bytes), shard_rows)

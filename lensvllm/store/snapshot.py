@@ -17,7 +17,7 @@ from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store import schema
 from lensvllm.store.arrays import LazyArray, StoredArrays
-from lensvllm.store.header import read_rules, read_vocabulary
+from lensvllm.store.header import read_directions, read_rules, read_vocabulary
 from lensvllm.store.labels import Label, label_groups, read_label
 from lensvllm.store.shards import Grid
 
@@ -71,6 +71,14 @@ class Snapshot:
         return {layer: rules[layer] for layer in self.layout.moe_layers if layer in rules}
 
     @cached_property
+    def directions(self) -> np.ndarray | None:
+        """See ``Header.directions``."""
+        directions = read_directions(self.stored)
+        if directions is None or len(directions) == 1:
+            return directions
+        return directions[np.isin(self.stored.manifest.layout.layers, self.layout.layers)]
+
+    @cached_property
     def labels(self) -> dict[str, Label]:
         """The labels of the whole store, whatever is selected."""
         groups = label_groups(self.stored.manifest)
@@ -79,6 +87,11 @@ class Snapshot:
     @cached_property
     def steps(self) -> pd.DataFrame:
         return self._table("steps", "step", list(schema.STEP_COLUMNS))
+
+    @cached_property
+    def workers(self) -> pd.DataFrame:
+        """One line for each worker in each step."""
+        return pd.DataFrame({n: self.stored.load(f"workers/{n}") for n in schema.WORKER_COLUMNS})
 
     @cached_property
     def all_requests(self) -> pd.DataFrame:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,8 @@ class Source:
 
     def __init__(self, stored: StoredArrays) -> None:
         self._snapshot = Snapshot(stored)
+        self.saved: Callable[[], dict[str, Any]] = dict
+        """Gives what the capture's hooks saved, which is in memory only."""
 
     @classmethod
     def open(cls, location: Location) -> Source:

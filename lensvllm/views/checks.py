@@ -7,7 +7,6 @@ from typing import Any
 
 from lensvllm.analysis import checks
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.sites import SITES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.summary import ranges, row_count
 
@@ -28,7 +27,7 @@ def require_site(snapshot: Snapshot, site: str, view: str, layered: bool = False
     """Raise unless ``site`` was recorded, for at least one row."""
     require_rows(snapshot)
     checks.require(snapshot, view, site)
-    if layered and "layer" not in SITES[site].dims:
+    if layered and "layer" not in snapshot.layout.site(site).dims:
         raise UsageError(f"{view} runs over layers, and {site} has none. Give site='resid_post'.")
 
 

@@ -15,7 +15,7 @@ import pandas as pd
 
 from lensvllm.analysis.groups import Groups
 from lensvllm.analysis.tally import visits
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import READ_OUT, ROUTER
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.corpus import Corpus
 
@@ -199,7 +199,7 @@ class ValueLens(Lens):
     """Columns are the norm and the largest channels, in units of each token's own RMS."""
 
     def __init__(self, corpus: Corpus, site: str) -> None:
-        layout, dims = corpus.snapshot.layout, SITES[site].dims
+        layout, dims = corpus.snapshot.layout, corpus.snapshot.layout.site(site).dims
         super().__init__(corpus, layout.site_bytes(site))
         self.name, self.noun = site, "channel" if dims[-1] == "hidden" else dims[-1]
         self.layers = {"layer": layout.layers, "moe_layer": layout.moe_layers}.get(dims[0], (0,))
@@ -275,9 +275,10 @@ class Lenses(dict[str, Lens]):
         self.corpus, sites = Corpus(snapshot), snapshot.layout.sites
         if routed := "expert_ids" in sites:
             self[ExpertLens.name] = ExpertLens(self.corpus)
-        for site in sorted(sites, key=lambda site: "layer" not in SITES[site].dims):
-            if len(SITES[site].dims) in (1, 2) and not (routed and SITES[site].is_routing):
-                self[site] = ValueLens(self.corpus, site)
+        for site in sorted(map(snapshot.layout.site, sites), key=lambda s: "layer" not in s.dims):
+            is_vector = len(site.vector_dims) == 1 and site.name not in READ_OUT
+            if is_vector and not (routed and site.name in ROUTER):
+                self[site.name] = ValueLens(self.corpus, site.name)
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Lenses:

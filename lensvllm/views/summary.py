@@ -8,7 +8,6 @@ from itertools import groupby
 import numpy as np
 
 from lensvllm.disk import format_bytes
-from lensvllm.plan.sites import SITES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.markup import NO_MATH, count, for_html, shorten, visible
 
@@ -151,8 +150,8 @@ def _sites(snapshot: Snapshot) -> list[tuple[str, str, str]]:
     return [
         (
             name,
-            "(" + ", ".join(f"{d}: {sizes[d]:,}" for d in ("token", *SITES[name].dims)) + ")",
-            SITES[name].meaning,
+            "(" + ", ".join(f"{d}: {sizes[d]:,}" for d in ("token", *layout.site(name).dims)) + ")",
+            layout.site(name).meaning,
         )
         for name in layout.sites
     ]

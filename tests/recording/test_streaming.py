@@ -5,7 +5,7 @@ import time
 import pytest
 
 from lensvllm import capture, open_trace
-from lensvllm.recording import scribe, session
+from lensvllm.recording import run, scribe, session
 from tests.support.fleet import MIXTRAL, MIXTRAL_HERE
 from tests.support.inspector import on_workers
 from tests.support.truth import assert_rows, generate, token_prompt
@@ -42,7 +42,7 @@ def test_the_engine_waits_for_a_writer_that_is_behind(llm, monkeypatch):
 
     monkeypatch.setattr(scribe.Scribe, "_store", slow_store)
     monkeypatch.setattr(session, "BACKLOG_BYTES", 1000)
-    monkeypatch.setattr(session, "SYNC_SECONDS", 0)
+    monkeypatch.setattr(run, "SYNC_SECONDS", 0)
     with capture(llm) as trace:
         outputs = generate(llm, PROMPTS, 2)
     assert progress[0] == progress[1] < len(trace.steps)
@@ -51,7 +51,7 @@ def test_the_engine_waits_for_a_writer_that_is_behind(llm, monkeypatch):
 
 @pytest.mark.engine(MIXTRAL)
 def test_finished_work_is_committed_while_the_block_sits_idle(llm, tmp_path, monkeypatch):
-    assert scribe.COMMIT_SECONDS + session.SYNC_SECONDS < 10
+    assert scribe.COMMIT_SECONDS + run.SYNC_SECONDS < 10
     monkeypatch.setattr(scribe, "COMMIT_SECONDS", 0.1)
     with capture(llm, tmp_path / "run"):
         generate(llm, PROMPTS[:2], 2)

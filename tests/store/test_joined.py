@@ -7,6 +7,7 @@ import xarray as xr
 
 from lensvllm import LensWarning, open_trace
 from lensvllm.errors import DamagedStoreError, StoreNotFoundError, UsageError
+from lensvllm.store.schema import STEP_COLUMNS
 from tests.support.stores import RULE, add, assert_holds, numbered, text, values, writer
 from tests.support.traces import random_sites, random_trace, request, write_trace
 
@@ -33,8 +34,7 @@ def test_prompts_and_steps_of_different_stores_stay_distinct(tmp_path):
     for name in "ab":
         with writer(tmp_path / name) as out:
             add(out, [0, 1])
-            columns = ("step", "tokens", "requests", "eager")
-            out.append({f"steps/{column}": np.arange(3) for column in columns})
+            out.append({f"steps/{column}": np.arange(3) for column in STEP_COLUMNS})
             out.seal()
             out.commit(complete=name == "a")
     joined = open_trace([tmp_path / "a", tmp_path / "b"])

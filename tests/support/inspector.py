@@ -99,21 +99,21 @@ def hide_spool(worker, folder):
 
 def fail_from_step(worker, first_step, how, rank=0):
     """From that step of a capture on, a tap raises, is bypassed, or finds the disk full."""
-    from lensvllm.engine.recorder import Recorder
+    from lensvllm.engine.tapper import Tapper
 
-    put = Recorder._put
+    record = Tapper._record_plain
 
-    def failing(recorder, name, slot, *values):
-        if recorder._step < first_step or worker.rank != rank:
-            put(recorder, name, slot, *values)
+    def failing(tapper, number, *rest):
+        if tapper.recorder._step < first_step or worker.rank != rank:
+            record(tapper, number, *rest)
         elif how == "raise":
             raise ZeroDivisionError("planted in a tap")
         elif how == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif slot != 1:
-            put(recorder, name, slot, *values)
+        elif number != 1:
+            record(tapper, number, *rest)
 
-    patch(worker, "lensvllm.engine.recorder.Recorder._put", failing)
+    patch(worker, "lensvllm.engine.tapper.Tapper._record_plain", failing)
 
 
 def fail_to_start(worker, rank):

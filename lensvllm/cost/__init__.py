@@ -1,0 +1,1 @@
+"""FLOPs and bytes moved, from a config."""

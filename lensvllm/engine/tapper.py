@@ -1,0 +1,192 @@
+"""A worker's side of a block: tap the planned sites, change them, and record them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+
+from lensvllm.engine.access import Access, Ranks
+from lensvllm.engine.anatomy import as_items, given_items
+from lensvllm.engine.editor import Editor
+from lensvllm.engine.expert_math import ExpertMath
+from lensvllm.engine.patching import watch_module
+from lensvllm.engine.point import Point
+from lensvllm.engine.probe import Probe
+from lensvllm.engine.recorder import Recorder
+from lensvllm.engine.routers import tap_router
+from lensvllm.engine.runners import Batch
+from lensvllm.engine.stage import StagePlan, Tap
+from lensvllm.engine.steps import StepWatcher
+
+
+class Observer(Protocol):
+    """Something with taps of its own, which see the values after every change."""
+
+    moe_layers: Collection[int]
+    """The layers for which ``routed`` is called."""
+
+    def attach(self, undo: ExitStack) -> None: ...
+    def begin(self, batch: Batch) -> None: ...
+    def routed(self, layer: int, hidden_states: torch.Tensor, ids: torch.Tensor) -> None: ...
+    def end(self, batch: Batch) -> None: ...
+
+
+class Tapper(StepWatcher):
+    """Every rank has one. Ranks that do not record tap only what they must change or share."""
+
+    def __init__(
+        self,
+        worker: Any,
+        mark: str,
+        tokens: str | None,
+        plan: StagePlan,
+        hooks: dict[int, Any],
+        probe: Probe,
+        undo: ExitStack,
+    ) -> None:
+        """``undo`` takes the spool away, so it must outlive the taps."""
+        super().__init__(worker, mark, tokens)
+        self.probe, self.ranks = probe, Ranks()
+        self.observer: Observer | None = None
+        self.editor = Editor(self, self.ranks, plan.edits, hooks)
+        is_recording = bool(plan.fields) and worker.rank == plan.ranks[0]
+        self.recorder = Recorder(plan, self.device, undo) if is_recording else None
+        self._taps_planned = [
+            tap
+            for tap in plan.taps
+            if is_recording or self.editor.changes(tap) or _is_shared_work(tap)
+        ]
+        self._fired: list[int] = []
+        self._rows = 0
+
+    def attach(self, undo: ExitStack) -> None:
+        routed: dict[int, dict[str, int]] = defaultdict(dict)
+        for number, tap in enumerate(self._taps_planned):
+            if tap.point is None:
+                assert tap.layer is not None
+                routed[tap.layer][tap.site] = number
+            else:
+                self._attach_point(undo, number, tap.point, self.probe.anatomy.modules)
+        for layer in {*routed, *(self.observer.moe_layers if self.observer else ())}:
+            self._attach_router(undo, layer, routed[layer])
+        if self.observer:
+            self.observer.attach(undo)
+
+    def begin(self, batch: Batch) -> None:
+        self._fired = [0] * len(self._taps_planned)
+        self._rows = batch.rows
+        self.editor.begin(batch)
+        if self.recorder:
+            self.guard(self.recorder.begin, batch, self.schedule)
+        if self.observer:
+            self.guard(self.observer.begin, batch)
+
+    def end(self, batch: Batch) -> None:
+        if self._fired.count(1) != len(self._fired):
+            number = next(number for number, count in enumerate(self._fired) if count != 1)
+            raise RuntimeError(
+                f"the tap for {self._taps_planned[number]} fired {self._fired[number]} times in "
+                "one step, not once: the model ran by a path that bypasses it. Build the LLM "
+                "with enforce_eager=True."
+            )
+        self.editor.end()
+        if self.observer:
+            self.guard(self.observer.end, batch)
+        if self.recorder:
+            self.guard(self.recorder.end, batch.request_ids, True)
+
+    def skip(self) -> None:
+        if self.recorder:
+            self.recorder.skip(self.eager.always_eager)
+
+    def _attach_point(self, undo: ExitStack, number: int, point: Point, modules: Any) -> None:
+        see = self._seer(number, point)
+        if point.is_input:
+            watch_module(undo, modules[point.module], lambda a, k: see(given_items(a, k)))
+        else:
+            watch_module(undo, modules[point.module], after=see)
+
+    def _seer(self, number: int, point: Point) -> Any:
+        tap, access = self._taps_planned[number], Access(point, self.ranks, self.device)
+        if point.is_plain and not self.editor.changes(tap) and self.recorder:
+            return self.tap(partial(self._record_plain, number, tap.slots, access))
+        return self.tap(partial(self._see, number, tap, access), in_step=True)
+
+    def _record_plain(self, number: int, slots: Any, access: Access, given: Any) -> None:
+        """The usual case, kept short: the stager adds the two halves of a stream as it copies."""
+        assert self.recorder is not None
+        point = access.point
+        given = (given,) if isinstance(given, torch.Tensor) else given
+        tensors = [given[item] for item in point.items]
+        if any(tensor.shape != (self._rows, point.width) for tensor in tensors):
+            tensors = [
+                t[: self._rows].reshape(-1, point.width) for t in self._tensors(access, given)
+            ]
+        for name, slot in slots:
+            self.recorder.put(name, slot, *tensors)
+        self._fired[number] += 1
+
+    def _see(self, number: int, tap: Tap, access: Access, given: Any) -> None:
+        tensors = self._tensors(access, given if isinstance(given, dict) else as_items(given))
+        self.editor.change(tap, access, tensors)
+        if tap.slots and (self.schedule.wanted or not _is_shared_work(tap)):
+            self._record(tap, access.read(tensors, slice(self._rows)))
+        self._fired[number] += 1
+
+    def _tensors(self, access: Access, given: Any) -> list[torch.Tensor]:
+        assert self.batch is not None
+        return access.tensors(given, self.batch.padded_rows)
+
+    def _record(self, tap: Tap, rows: torch.Tensor) -> None:
+        if self.recorder:
+            for name, slot in tap.slots:
+                self.guard(self.recorder.put, name, slot, rows)
+
+    def _attach_router(self, undo: ExitStack, layer: int, numbers: dict[str, int]) -> None:
+        experts, rule = self.probe.anatomy.experts[layer][0], self.probe.rule(layer)
+        source, see_logits = self.probe.logits_source(layer), None
+        if (number := numbers.pop("router_logits", None)) is not None:
+            point = Point("the router", [source[1] if source else 0], rule.experts)
+            see_logits = self._seer(number, point)
+            if source:
+                watch_module(undo, source[0], after=see_logits)
+        taps = {site: self._taps_planned[number] for site, number in numbers.items()}
+        math = ExpertMath(experts) if "expert_output_norm" in taps else None
+        # vLLM applies this factor to the experts' output; Transformers has it in the weights.
+        scale = experts.runner.routed_scaling_factor
+        reroute = self.editor.router(layer, rule, scale, sees_logits=source is None)
+        observer = self.observer if self.observer and layer in self.observer.moe_layers else None
+
+        def see_choice(weights: torch.Tensor, ids: torch.Tensor, hidden: torch.Tensor) -> None:
+            # Some kernels ask for unsigned ids, for which torch has few operations.
+            ids = ids.view(torch.int32) if ids.dtype is torch.uint32 else ids
+            if reroute:
+                self.attempt(reroute, weights, ids)
+            if len(ids) != self._rows:
+                weights, ids, hidden = (rows[: self._rows] for rows in (weights, ids, hidden))
+            if math and self.schedule.wanted:
+                outputs = self.ranks.add_up(math.outputs(hidden, ids))
+                self._record(taps["expert_output_norm"], outputs.float().norm(dim=-1))
+            if "expert_ids" in taps:
+                scaled = weights if scale == 1 else weights.float() * scale
+                self._record(taps["expert_ids"], ids)
+                self._record(taps["expert_weights"], scaled)
+            if observer:
+                self.guard(observer.routed, layer, hidden, ids)
+            for number in numbers.values():
+                self._fired[number] += 1
+
+        see = self.tap(see_choice, in_step=True)
+        tap_router(undo, self, experts, None if source else see_logits, see)
+
+
+def _is_shared_work(tap: Tap) -> bool:
+    """Whether recording it takes every rank."""
+    if tap.point is None:
+        return tap.site == "expert_output_norm"
+    return bool(tap.slots) and (tap.point.parts is not None or tap.point.is_partial)

@@ -1,0 +1,183 @@
+"""The changes that can be made to a model while it runs, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+from lensvllm.plan.layers import Layers
+from lensvllm.plan.positions import Positions
+
+Requests = int | Iterable[int] | None
+
+_data = dataclass(frozen=True, eq=False, repr=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Intervention:
+    """What every intervention takes: where it applies. By default, that is everywhere.
+
+    Args:
+        requests: Request numbers, as the trace gives them: from 0, in the order submitted.
+        positions: Numbers, a slice, or ``"prompt"``, ``"generated"``, ``"sampling"`` or
+            ``"last_prompt"``. Negatives count from the end of the prompt.
+
+    >>> Steer(12, [0.5, 0.5], requests=[0, 2], positions="sampling")
+    Steer(layer=12, vector=[0.5, 0.5], requests=[0, 2], positions='sampling')
+    """
+
+    requests: Requests = None
+    positions: Positions = None
+
+    def __repr__(self) -> str:
+        given = (
+            f"{field.name}={_short(value)}"
+            for field in sorted(fields(self), key=lambda field: bool(field.kw_only))
+            if (value := getattr(self, field.name)) is not field.default
+        )
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+@_data
+class Steer(Intervention):
+    """Add ``scale`` times a vector to a site, in one layer or several.
+
+    With ``match_norm``, what is added is ``scale`` times as long as the row that it is added to.
+    Several layers share one vector, or take one each.
+
+    >>> Steer(12, happy - sad, scale=0.2, match_norm=True)  # doctest: +SKIP
+    """
+
+    layer: Layers
+    vector: Any
+    scale: float = 1.0
+    _: KW_ONLY
+    site: str = "resid_post"
+    match_norm: bool = False
+
+
+@_data
+class Ablate(Intervention):
+    """Zero a site, or set it to a ``mean``, or project a ``direction`` out of it.
+
+    ``head`` and ``neuron`` limit it to those, and make the default site ``z`` or ``mlp_hidden``.
+    ``mean`` is a vector, or a trace to average. ``direction`` may be a matrix, with one a row.
+
+    >>> Ablate(5, "attn_out"), Ablate(5, head=3, mean=trace)  # doctest: +SKIP
+    >>> Ablate(slice(None), direction=refusal)                # doctest: +SKIP
+    """
+
+    layer: Layers
+    site: str | None = None
+    _: KW_ONLY
+    head: int | Iterable[int] | None = None
+    neuron: int | Iterable[int] | None = None
+    mean: Any = None
+    direction: Any = None
+
+
+@_data
+class Patch(Intervention):
+    """Put in the values that a ``source`` trace holds of a site.
+
+    ``source_requests`` is one request for all, or one for each of ``requests``. By default it is
+    the source's only request, or else the one with the same number. ``source_positions`` pairs
+    with ``positions`` in the same way. By default, every row that the source has goes to its own
+    position. ``head`` and ``neuron`` are as for ``Ablate``.
+
+    >>> Patch(clean, 12, positions=-1, source_requests=0, requests=[1, 2])  # doctest: +SKIP
+    """
+
+    source: Any
+    layer: Layers
+    site: str | None = None
+    _: KW_ONLY
+    source_requests: Requests = None
+    source_positions: Positions = None
+    head: int | Iterable[int] | None = None
+    neuron: int | Iterable[int] | None = None
+
+
+@_data
+class MaskExperts(Intervention):
+    """Never choose these experts, given by layer. The model's own rule picks among the rest.
+
+    >>> MaskExperts({12: [3, 7]})
+    MaskExperts(experts={12: [3, 7]})
+    """
+
+    experts: Mapping[int, Any]
+
+
+@_data
+class ScaleExperts(Intervention):
+    """Multiply the weights of these experts where they are chosen. 0 removes without rerouting.
+
+    A layer has a list of experts, which share ``scale``, or a dict with a scale for each.
+
+    >>> ScaleExperts({12: [3, 7]}, 0.0), ScaleExperts({12: {3: 2.0}})  # doctest: +SKIP
+    """
+
+    experts: Mapping[int, Any]
+    scale: float | None = None
+
+
+@_data
+class BiasRouter(Intervention):
+    """Add to the gate's logits of these experts, to favour or disfavour them.
+
+    A layer has a list of experts, which share ``bias``, or a dict with a bias for each.
+
+    >>> BiasRouter({12: [3, 7]}, 2.0), BiasRouter({12: {3: -1.0}})  # doctest: +SKIP
+    """
+
+    experts: Mapping[int, Any]
+    bias: float | None = None
+
+
+@_data
+class ForceRouting(Intervention):
+    """Use the experts of a ``source`` trace, or those given by layer, whatever the router says.
+
+    Rows pair up as for ``Patch``. Given ids are one set for all rows, or one for each of
+    ``positions``. The weights follow from this run's logits by the model's own rule, unless
+    ``weights`` asks for the trace's.
+
+    >>> ForceRouting(rollout), ForceRouting({12: [3, 7]}, positions=-1)  # doctest: +SKIP
+    """
+
+    source: Any
+    layers: Layers = None
+    _: KW_ONLY
+    source_requests: Requests = None
+    source_positions: Positions = None
+    weights: bool = False
+
+
+@_data
+class Hook(Intervention):
+    """Call your own function on a site's rows. It may return their replacement.
+
+    ``fn(rows)`` gets ``rows.values``, a float32 tensor with a row for each of ``rows.request``,
+    ``rows.position`` and ``rows.token_id``, and ``rows.layer``. ``rows.save(name=tensor)`` keeps
+    a small result for each row, which comes back labelled in the block's ``saved``.
+
+    This sends code to the workers. It needs an engine in this process, or vLLM's own
+    ``VLLM_ALLOW_INSECURE_SERIALIZATION=1``, set before the LLM is built.
+
+    >>> Hook(lambda rows: rows.values.clamp(-50, 50), "mlp_out", [3, 4])  # doctest: +SKIP
+    """
+
+    fn: Callable[[Any], Any]
+    site: str = "resid_post"
+    layers: Layers = None
+
+
+def _short(value: Any) -> str:
+    if getattr(value, "shape", ()):
+        return f"<array {tuple(value.shape)}>"
+    if hasattr(value, "dataset"):
+        return "<trace>"
+    text = getattr(value, "__name__", None) or repr(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,187 @@
+"""Which rows of each request an intervention changes, and which of its values they get."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.arrays import integers
+from lensvllm.plan.edits import Run
+from lensvllm.plan.interventions import ForceRouting, Intervention, Patch
+from lensvllm.plan.positions import Checked, check_positions, is_open, position_runs
+from lensvllm.trace import Trace
+
+MOST_PATCH_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Share:
+    """The rows of an edit's values that one request gets."""
+
+    first: int
+    count: int
+    positions: np.ndarray | None = None
+    """Where they go, unless the intervention's ``positions`` says."""
+
+
+@dataclass(frozen=True)
+class Aim:
+    name: str
+    requests: list[int] | None
+    positions: Checked
+    share_of: Callable[[int], Share] = lambda request: Share(0, 1)
+
+    @classmethod
+    def of(cls, intervention: Intervention) -> Aim:
+        requests = request_numbers(intervention.requests, "requests")
+        return cls(
+            type(intervention).__name__,
+            requests,
+            check_positions(intervention.positions, "positions"),
+        )
+
+    def runs(self, number: int, request: int, prompt_length: int) -> list[Run]:
+        """``number`` is the intervention's place in its list."""
+        share = self.share_of(request)
+        if share.positions is not None:
+            breaks = np.flatnonzero(np.diff(share.positions) != 1) + 1
+            spans = [range(p[0], p[-1] + 1) for p in np.split(share.positions, breaks) if len(p)]
+        else:
+            spans = position_runs(self.positions, prompt_length)
+            if share.count != 1 and is_open(spans):
+                spans = [spans[0][: share.count]]
+            if share.count != 1 and (count := sum(map(len, spans))) != share.count:
+                raise UsageError(
+                    f"{self.name} has {share.count} rows for request {request}, and positions="
+                    f"{self.positions!r} names {count} of its rows. Name as many on both sides, "
+                    "or one source row for all."
+                )
+        runs, row, step = [], share.first, int(share.count != 1)
+        for span in spans:
+            runs.append([number, span.start, span.stop, span.step, row, step])
+            row += len(span) * step
+        return runs
+
+
+def request_numbers(given: Any, argument: str) -> list[int] | None:
+    numbers = None if given is None else integers(given, argument)
+    if numbers and min(numbers) < 0:
+        raise UsageError(f"{argument}={given!r} must be request numbers, which count from 0.")
+    return numbers
+
+
+class SourceRows:
+    """The rows of a source trace that a ``Patch`` or ``ForceRouting`` takes, and whose they are."""
+
+    def __init__(self, given: Patch | ForceRouting) -> None:
+        if not isinstance(given.source, Trace):
+            raise WrongTypeError(
+                f"{type(given).__name__} takes its values from a Trace, not from a "
+                f"{type(given.source).__name__}. Capture the source run first."
+            )
+        self._given, self._own = given, Aim.of(given)
+        self.snapshot = given.source._snapshot
+        named = given.positions if given.source_positions is None else given.source_positions
+        self._positions = check_positions(named, "source_positions")
+        self._sources = self._pair()
+        self._shares: dict[int, Share] = {}
+        rows: list[np.ndarray] = []
+        for request in dict.fromkeys(self._sources.values()):
+            places, positions = self._rows_of(request)
+            # The same words on both sides name the same positions, unless they count from an end.
+            stays = given.source_positions is None and self._positions == "all"
+            self._shares[request] = Share(
+                sum(map(len, rows)), len(places), positions if stays else None
+            )
+            rows.append(places)
+        self._rows = np.concatenate(rows)
+
+    @property
+    def aim(self) -> Aim:
+        positions = self._positions if self._given.positions is None else self._own.positions
+        return Aim(self._own.name, self._own.requests, positions, self._share_of)
+
+    def values(self, site: str, layer: int | None) -> np.ndarray:
+        """(row, width)."""
+        layout, name = self.snapshot.layout, self._own.name
+        if site not in layout.sites:
+            raise UsageError(
+                f"{name} needs {site}, and its source holds {', '.join(layout.sites)}. "
+                f"Capture the source with sites={site!r}."
+            )
+        values = self.snapshot.rows[site]
+        if dim := layout.site(site).layer_dim:
+            if layer not in values[dim]:
+                raise UsageError(
+                    f"{name} needs layer {layer}, and its source has {values[dim].values.tolist()}."
+                )
+            values = values.sel({dim: layer})
+        if (size := len(self._rows) * values[0].size * 4) > MOST_PATCH_BYTES:
+            raise too_large(size)
+        unique, places = np.unique(self._rows, return_inverse=True)
+        return values.variable[unique].values.reshape(len(unique), -1)[places].astype(np.float32)
+
+    def _pair(self) -> dict[int | None, int]:
+        """The source of each request; ``None`` stands for any."""
+        held, targets = self.snapshot.requests.index.tolist(), self._own.requests
+        sources = request_numbers(self._given.source_requests, "source_requests")
+        if sources is None and len(held) != 1:
+            pairs = {number: number for number in targets or held}
+        elif len(sources := sources or held) == 1:
+            return self._checked({None: sources[0]}, held)
+        elif len(sources) == len(targets := targets or list(range(len(sources)))):
+            pairs = dict(zip(targets, sources, strict=True))
+        else:
+            raise UsageError(
+                f"{self._own.name} has {len(targets)} requests and {len(sources)} source_requests. "
+                "Give one source for all, or one for each."
+            )
+        return self._checked(dict(pairs.items()), held)
+
+    def _checked(self, pairs: dict[int | None, int], held: list[int]) -> dict[int | None, int]:
+        if not held or (missing := sorted(set(pairs.values()) - set(held))):
+            lacks = f"no request {missing[0]}" if held else "no requests"
+            raise UsageError(
+                f"The source of {self._own.name} has {lacks}. Choose source_requests from "
+                "source.requests.index."
+            )
+        return pairs
+
+    def _share_of(self, request: int) -> Share:
+        if (source := self._sources.get(request, self._sources.get(None))) is None:
+            raise UsageError(
+                f"{self._own.name} has no source for request {request}. Limit it with requests=, "
+                "or name one source for all with source_requests=."
+            )
+        return self._shares[source]
+
+    def _rows_of(self, request: int) -> tuple[np.ndarray, np.ndarray]:
+        """Places along the source's ``token``, and their positions."""
+        span = self.snapshot.row_span(request)
+        held = self.snapshot.rows["position"].variable[span].values.astype(np.int64)
+        wanted = held
+        if self._positions != "all":
+            runs = position_runs(
+                self._positions, int(self.snapshot.requests.prompt_tokens[request])
+            )
+            if is_open(runs):
+                runs = [range(runs[0].start, held.max(initial=-1) + 1, runs[0].step)]
+            wanted = np.array([position for run in runs for position in run], np.int64)
+        if not len(wanted) or len(missing := np.setdiff1d(wanted, held)):
+            lacks = f"position {missing[0]}" if len(wanted) else "such rows"
+            raise UsageError(
+                f"Request {request} of the source of {self._own.name} lacks {lacks}. Name other "
+                "positions, or capture the source with tokens='all'."
+            )
+        return span.start + np.searchsorted(held, wanted), wanted
+
+
+def too_large(size: int) -> UsageError:
+    return UsageError(
+        f"The interventions hold {size / 2**30:.1f} GiB of values, and the limit is "
+        f"{MOST_PATCH_BYTES >> 30} GiB. Take fewer requests, positions or layers at a time."
+    )

@@ -1,0 +1,124 @@
+"""A block's interventions: what the workers get, what each request gets, and what came of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lensvllm.engine.client import Client
+from lensvllm.engine.code import hook_code
+from lensvllm.engine.facts import ModelFacts
+from lensvllm.errors import WrongTypeError
+from lensvllm.plan import interventions as kinds
+from lensvllm.plan.edits import Run
+from lensvllm.plan.interventions import Intervention
+from lensvllm.recording import resolving, surgery
+from lensvllm.recording.aiming import MOST_PATCH_BYTES, too_large
+from lensvllm.recording.resolving import Resolved
+from lensvllm.recording.saved import Saved
+from lensvllm.store.request import Request
+
+Interventions = Intervention | Iterable[Intervention]
+
+_RESOLVERS: dict[type, Callable[[ModelFacts, int, Any], Resolved]] = {
+    kinds.Steer: resolving.resolve_steer,
+    kinds.Ablate: resolving.resolve_ablate,
+    kinds.Patch: resolving.resolve_patch,
+    kinds.Hook: resolving.resolve_hook,
+    kinds.MaskExperts: surgery.resolve_mask,
+    kinds.ScaleExperts: surgery.resolve_scale,
+    kinds.BiasRouter: surgery.resolve_bias,
+    kinds.ForceRouting: surgery.resolve_force,
+}
+
+
+def as_list(interventions: Any) -> list[Intervention]:
+    several = isinstance(interventions, Iterable) and not isinstance(interventions, str)
+    given = list(interventions) if several else [interventions]
+    for one in given:
+        if type(one) not in _RESOLVERS:
+            raise WrongTypeError(
+                f"A {type(one).__name__} is no intervention. Use lensvllm's "
+                f"{', '.join(kind.__name__ for kind in _RESOLVERS)}."
+            )
+    return given
+
+
+class Treatment:
+    def __init__(self, client: Client, facts: ModelFacts, given: list[Intervention]) -> None:
+        self.saved = Saved()
+        self._given = given
+        self._resolved: list[Resolved] = []
+        size = 0
+        for number, one in enumerate(given):
+            self._resolved.append(resolved := _RESOLVERS[type(one)](facts, number, one))
+            size += sum(edit.values.nbytes for edit in resolved.edits if edit.values is not None)
+            if size > MOST_PATCH_BYTES:
+                raise too_large(size)
+        numbered = list(enumerate(self._resolved))
+        self.edits = [edit for resolved in self._resolved for edit in resolved.edits]
+        self.vectors = {n: one.vectors for n, one in numbered if one.vectors is not None}
+        self.hooks = [
+            [n, {"code": hook_code(client, facts, one.hook), "shape": _shape(facts, one)}]
+            for n, one in numbered
+            if one.hook
+        ]
+        self._for_request: dict[int | None, list[int]] = defaultdict(list)
+        for number, resolved in numbered:
+            requests: Iterable[int | None] = resolved.aim.requests or (None,)
+            for request in set(requests) if resolved.edits else ():
+                self._for_request[request].append(number)
+        self._applied: Counter[int] = Counter()
+        self._missed: Counter[int] = Counter()
+        self._finished = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._given)
+
+    def accounts(self) -> list[dict[str, Any]]:
+        """What the store says was applied."""
+        return [_account(*pair) for pair in zip(self._given, self._resolved, strict=True)]
+
+    def aim(self, request: int, prompt_length: int) -> list[Run]:
+        numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
+        runs = (self._resolved[n].aim.runs(n, request, prompt_length) for n in numbers)
+        return [run for some in runs for run in some]
+
+    def note_finished(self, request_id: str, number: int, request: Request) -> None:
+        self._finished += 1
+        self._applied.update(request.interventions)
+        self._missed.update(request.missed)
+        if self.hooks:
+            self.saved.note_finished(request_id, number, request.rows)
+
+    def warnings(self) -> list[str]:
+        notes = []
+        for number, resolved in enumerate(self._resolved):
+            name = f"Intervention {number}, {self._given[number]!r},"
+            if missed := self._missed[number]:
+                notes.append(f"{name} left {missed} requests as they were: none has its positions.")
+            elif resolved.edits and self._finished and not self._applied[number]:
+                notes.append(f"{name} changed nothing: none of its requests ran.")
+        return notes[:3] + ([f"So did {len(notes) - 3} more interventions."] if notes[3:] else [])
+
+
+def _shape(facts: ModelFacts, resolved: Resolved) -> list[int]:
+    return list(facts.shape(resolved.edits[0].site, resolved.edits[0].layer))
+
+
+def _account(given: Intervention, resolved: Resolved) -> dict[str, Any]:
+    aim, edits, digest = resolved.aim, resolved.edits, hashlib.sha256()
+    for edit in edits:
+        digest.update(b"" if edit.values is None else edit.values.tobytes())
+    positions = aim.positions
+    return {
+        "kind": type(given).__name__,
+        "sites": list(dict.fromkeys(edit.site for edit in edits)),
+        "layers": [edit.layer for edit in edits if edit.layer is not None],
+        "requests": aim.requests,
+        "positions": repr(positions) if isinstance(positions, slice) else positions,
+        **resolved.account,
+        "digest": digest.hexdigest()[:16],
+    }

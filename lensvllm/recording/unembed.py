@@ -1,0 +1,84 @@
+"""Reading vectors as tokens: the user's own, and a capture's rows for the lens and logprobs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.engine.client import Client
+from lensvllm.engine.readout import read_out
+from lensvllm.engine.survey import survey
+from lensvllm.engine.tokenizer import engine_vocabulary
+from lensvllm.errors import UsageError
+from lensvllm.plan.arrays import as_array
+from lensvllm.plan.recording import FINAL, Recording
+from lensvllm.recording.planning import check_candidates, require_site
+
+MOST_VECTORS = 1 << 20
+
+Reader = Callable[..., dict[str, np.ndarray]]
+"""``read_out``, without its first two arguments."""
+
+
+def unembed(llm: Any, vectors: Any, *, candidates: int = 10, norm: bool = True) -> xr.Dataset:
+    """Read directions of the residual stream as tokens, through the model's own norm and head.
+
+    Args:
+        llm: An ordinary ``vllm.LLM``.
+        vectors: (..., hidden), as numpy, torch or xarray. An xarray keeps its labels.
+        candidates: How many tokens to give for each, likeliest first.
+        norm: Apply the final norm first, as the model does.
+
+    Returns:
+        ``token_id``, ``token_text`` and ``logprob`` along ``candidate``, and the ``entropy``.
+
+    >>> unembed(llm, direction).token_text.values  # doctest: +SKIP
+    """
+    client = Client(llm)
+    if "hidden" in getattr(vectors, "dims", ()):
+        vectors = vectors.transpose(..., "hidden")
+    facts = survey(client)
+    require_site(facts, "next_logprob", (None,), "read")
+    count = check_candidates(facts, candidates)
+    if getattr(vectors, "shape", None) and np.prod(vectors.shape[:-1]) > MOST_VECTORS:
+        raise UsageError(f"unembed() takes at most {MOST_VECTORS:,} vectors. Use sites='lens'.")
+    values = as_array(vectors, "vectors")
+    if values.shape[-1:] != (facts.hidden,) or not values.size:
+        raise UsageError(
+            f"vectors has shape {values.shape}, and the stream of {facts.model} is {facts.hidden} "
+            f"wide. Give (..., {facts.hidden})."
+        )
+    found = read_out(client, facts, values, np.array(-1), count, norm=norm)
+    numbered = ["vector"] if values.ndim == 2 else [f"dim_{i}" for i in range(values.ndim - 1)]
+    dims, ids = tuple(getattr(vectors, "dims", [*numbered, ""])[:-1]), found["token_ids"]
+    texts = np.array(engine_vocabulary(client.engine).texts(ids.ravel().tolist()), object)
+    ranked = {"token_id": ids, "token_text": texts.reshape(ids.shape), "logprob": found["logprobs"]}
+    variables = {name: ((*dims, "candidate"), one) for name, one in ranked.items()}
+    coordinates = {
+        # A trace's rows have a token_id of their own.
+        f"input_{name}" if name in ranked else name: one.variable
+        for name, one in getattr(vectors, "coords", {}).items()
+        if set(one.dims) <= set(dims)
+    }
+    return xr.Dataset(variables | {"entropy": (dims, found["entropy"])}, coordinates)
+
+
+def read_out_sites(
+    recording: Recording, read: Reader, values: dict[str, np.ndarray], next_ids: np.ndarray
+) -> dict[str, np.ndarray]:
+    """The sites that are read out of some rows' spooled streams."""
+    layout = recording.layout
+    sites: dict[str, np.ndarray] = {}
+    options = layout.widths.get("candidate", 1), layout.coordinates.get("logit_token", ())
+    if recording.has_lens:
+        found = read(values["resid_post"], next_ids[:, None], *options)
+        sites |= {f"lens_{name}": one for name, one in found.items()}
+        sites["lens_probs"] = np.exp(found["logprobs"])
+    if recording.has_prediction:
+        found = read(values[FINAL.name][:, 0], next_ids, *options)
+        sites |= {f"top_{name}": found[name] for name in ("token_ids", "logprobs")}
+        sites |= {"next_logprob": found["logprob"], "logits": found["logits"]}
+    return sites
