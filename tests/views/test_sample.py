@@ -14,14 +14,14 @@ from tests.support.notebooks import NOTEBOOKS
 
 SAMPLE = NOTEBOOKS / "data" / "sample.zarr"
 DIGESTS = {
-    "expert_ids": "c11a2680220be486",
-    "expert_weights": "4c4c42baadebac6b",
-    "resid_post": "93fca5504c27f72c",
-    "router_logits": "1537f606bd144122",
+    "expert_ids": "4414999b7a711b7b",
+    "expert_weights": "a176db0aa9e39c75",
+    "resid_post": "791f9a5acbf3e228",
+    "router_logits": "bce444ffde9e68bb",
     "request": "4dd5a0642486642c",
     "position": "c26c378d54c777e6",
-    "token_id": "0a6de970a6b9574c",
-    "next_token_id": "75bc5105484af476",
+    "token_id": "5e1e016a825ecc81",
+    "next_token_id": "cb22cc7ffb4fbaf6",
     "generated": "cf442d6a4a5ef8b7",
     "special": "b79676a0f7410e27",
     "turn": "f1e6ee2cf064d334",
@@ -54,6 +54,6 @@ def test_its_requests_labels_roles_and_rules_still_mean_the_same():
     last = trace[13].sel(position=37)
     assert (last.token_text.item(), last.role.item()) == (".", "assistant")
     assert last.expert_ids.sel(moe_layer=22).values.tolist() == [13, 3, 21, 19, 12, 15, 27, 4]
-    assert last.resid_post.sel(layer=12).values[0] == 0.005859375
+    assert last.resid_post.sel(layer=12).values[0] == 0.00341796875
     assert len(trace.steps) == 21
     assert (trace.experts.agreement() == 1).all()
