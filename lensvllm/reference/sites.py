@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from lensvllm.errors import UnsupportedError, UsageError
-
-
-@dataclass
-class _Call:
-    """Copies of the tensors that went into one module and came out of it."""
-
-    inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
+from lensvllm.errors import UsageError
+from lensvllm.plan.arrays import integers, numbers_below
+from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites
+from lensvllm.reference.inner import InnerSites
+from lensvllm.reference.predictions import Predictions
+from lensvllm.reference.routing import Routers
+from lensvllm.reference.watching import decoder_layers, once, unsupported, watch
 
 
 def reference_sites(
-    model: Any, token_ids: Sequence[int] | np.ndarray, *, routing: bool = True
+    model: Any,
+    token_ids: Sequence[int] | np.ndarray,
+    *,
+    sites: str | Iterable[str] = (),
+    routing: bool = True,
+    candidates: int = 5,
+    logit_tokens: int | Iterable[int] | None = None,
 ) -> dict[str, np.ndarray]:
     """Run one sequence through a model from `load_model`, and return its sites.
 
@@ -32,53 +34,69 @@ def reference_sites(
     moe_layer, slot; heaviest first, ties by id), and ``moe_layer``, the real layer numbers;
     ``routing=False`` leaves those out.
 
+    ``sites`` adds others, with ``candidates`` and ``logit_tokens`` as for ``capture``: sites,
+    groups, or modules by their whole names in Transformers. They have a trace's dimensions, with
+    every layer; one that lacks the site, as an MoE layer lacks ``mlp_hidden``, holds NaN.
+
     Example::
 
-        sites = reference_sites(load_model("openai-community/gpt2"), [464, 3139, 286])
+        sites = reference_sites(load_model("openai-community/gpt2"), [464, 3139, 286], sites="q")
         sites["resid_post"].shape  # (3, 12, 768)
+        sites["q"].shape  # (3, 12, 12, 64)
     """
     import torch
 
-    ids = _checked_ids(model, token_ids)
-    layers = _decoder_layers(model)
-    blocks = {i: b for i, layer in enumerate(layers) if routing and (b := _moe_block(model, layer))}
+    ids, layers = _checked_ids(model, token_ids), decoder_layers(model)
+    asked = _asked(sites, logit_tokens)
+    predictions = _predictions(model, asked, candidates, logit_tokens)
+    routing = routing or not {*ROUTER, "shared_expert_out"}.isdisjoint(asked)
     with ExitStack() as hooks, torch.no_grad():
         # A layer's other tensors are masks and attention maps, which grow with the length squared.
-        calls = {layer: _watch(layer, hooks, keep=1) for layer in layers}
-        calls |= {part: _watch(part, hooks) for block in blocks.values() for part in block}
+        calls = [watch(layer, hooks, keep=1) for layer in layers]
+        routers = Routers(model, layers if routing else [], hooks)
+        others = set(asked) - {"embed", "resid_post", *ROUTER, *READ_OUT}
+        inner = InnerSites(model, layers, others, hooks)
         tokens = torch.as_tensor(ids, device=model.device)
         try:
-            logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1].float()
+            logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
         except (ValueError, TypeError, RuntimeError) as error:
-            raise _unsupported(model, f"its forward pass fails ({error})") from error
-        logprobs = logits.gather(1, tokens[1:, None])[:, 0] - logits.logsumexp(1)
+            raise unsupported(model, f"its forward pass fails ({error})") from error
+        logprobs = logits[:-1].gather(1, tokens[1:, None])[:, 0] - logits[:-1].logsumexp(1)
 
-    if any(len(seen) != 1 for seen in calls.values()):
-        raise _unsupported(model, "a layer or router did not run exactly once")
-    streams = [calls[layers[0]][0].inputs[0], *(calls[layer][0].outputs[0] for layer in layers)]
+    streams = [once(model, calls[0]).inputs[0], *(once(model, c).outputs[0] for c in calls)]
     if any(stream.shape[:-1] != (1, len(ids)) for stream in streams):
-        raise _unsupported(model, "its layers do not pass on one residual stream")
-    sites = {
-        "embed": streams[0][0],
-        "resid_post": np.stack([stream[0] for stream in streams[1:]], axis=1),
+        raise unsupported(model, "its layers do not pass on one residual stream")
+    stream = np.stack([one[0] for one in streams], axis=1)
+    found = {
+        "embed": stream[:, 0],
+        "resid_post": stream[:, 1:],
         "logprobs": np.append(logprobs.cpu().numpy(), np.float32("nan")),
+        **routers.sites(len(ids)),
     }
-    if blocks:
-        routed = [
-            _routing(model, calls[gate][0], calls[experts][0], _expert_count(experts), len(ids))
-            for gate, experts in blocks.values()
-        ]
-        for index, name in enumerate(("router_logits", "expert_ids", "expert_weights")):
-            sites[name] = np.stack([layer[index] for layer in routed], axis=1)
-        sites["moe_layer"] = np.array(list(blocks))
-    return sites
+    if "moe_layer" not in found and not {*ROUTER, "shared_expert_out"}.isdisjoint(asked):
+        raise unsupported(model, "it has no routers")
+    found |= inner.sites(stream, found.get("moe_layer", ()))
+    return found | predictions.sites(logits, layers[-1], found["resid_post"], ids)
 
 
-def _unsupported(model: Any, reason: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"Reference sites cannot be read from {type(model).__name__}: {reason}. "
-        "Compare this model by its logprobs, or with hooks of your own."
-    )
+def _asked(sites: str | Iterable[str], logit_tokens: Any) -> tuple[str, ...]:
+    names = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else sites
+    asked = () if names == [] else resolve_sites(names)
+    if logit_tokens is not None and {"logits", "lens_logits"}.isdisjoint(asked):
+        asked += ("logits", "lens_logits") if "lens_probs" in asked else ("logits",)
+    return asked
+
+
+def _predictions(model: Any, asked: Sequence[str], candidates: Any, tokens: Any) -> Predictions:
+    size = model.get_input_embeddings().num_embeddings
+    counts = integers(candidates, "candidates")
+    if len(counts) != 1 or not 1 <= counts[0] <= size:
+        raise UsageError(f"candidates={candidates!r} must be a number from 1 to {size}.")
+    if tokens is None and not {"logits", "lens_logits"}.isdisjoint(asked):
+        raise UsageError("Logits are given for named tokens. Give their ids as logit_tokens=.")
+    ids = numbers_below(() if tokens is None else tokens, size, "logit_tokens", "the model has")
+    wanted = [site for site in asked if site in READ_OUT]
+    return Predictions(model, wanted, counts[0], list(dict.fromkeys(ids)))
 
 
 def _checked_ids(model: Any, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
@@ -92,101 +110,3 @@ def _checked_ids(model: Any, token_ids: Sequence[int] | np.ndarray) -> np.ndarra
     if len(outside := ids[(ids < 0) | (ids >= size)]):
         raise UsageError(f"Token id {outside[0]} is out of range: the model has 0 to {size - 1}.")
     return ids.astype(np.int64)
-
-
-def _decoder_layers(model: Any) -> list[Any]:
-    """The shallowest list, inside the text decoder, that is as long as the config says."""
-    from torch import nn
-
-    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = [
-        (name.count("."), module)
-        for name, module in model.get_decoder().named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == count
-    ]
-    found = [module for depth, module in lists if depth == min(d for d, _ in lists)]
-    if len(found) != 1:
-        raise _unsupported(model, f"it has {len(found)} lists of {count} layers, not one")
-    return list(found[0])
-
-
-def _expert_count(module: Any) -> int:
-    """How many experts a module holds, as stacked matrices or as a list of MLPs. Else 0."""
-    from torch import nn
-
-    if isinstance(module, nn.ModuleList):
-        return len(module)
-    # Transformers stacks each projection of all experts; a convolution has only one such tensor.
-    stacked = [len(p) for p in module.parameters(recurse=False) if p.ndim == 3]
-    return stacked[0] if len(stacked) > 1 and len(set(stacked)) == 1 else 0
-
-
-def _moe_block(model: Any, layer: Any) -> tuple[Any, Any] | None:
-    """A layer's (gate, experts): siblings, the gate's one matrix having a row for each expert."""
-    found = []
-    for parent in layer.modules():
-        for experts in parent.children():
-            if count := _expert_count(experts):
-                gates = [
-                    child
-                    for child in parent.children()
-                    if [len(p) for p in child.parameters() if p.ndim > 1] == [count]
-                ]
-                found.append((gates, experts))
-    if not found:
-        return None
-    if len(found) > 1 or len(found[0][0]) != 1:
-        raise _unsupported(model, "a layer does not have one set of experts with one gate")
-    (gate,), experts = found[0]
-    # A gate around a linear layer may return probabilities; the layer gives the raw scores.
-    linear = [child for child in gate.children() if getattr(child, "out_features", None)]
-    return (linear or [gate])[0], experts
-
-
-def _arrays(value: Any) -> Iterator[np.ndarray]:
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        exact = value.float() if value.is_floating_point() else value
-        # Some layers add to their input in place.
-        yield exact.cpu().numpy().copy()
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _arrays(item)
-
-
-def _watch(module: Any, hooks: ExitStack, keep: int | None = None) -> list[_Call]:
-    """Note each call of a module, with at most `keep` tensors in and as many out."""
-    calls: list[_Call] = []
-
-    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        given = [*args, *kwargs.values()]
-        calls.append(_Call(list(islice(_arrays(given), keep)), []))
-
-    def after(_: Any, args: tuple[Any, ...], output: Any) -> None:
-        calls[-1].outputs = list(islice(_arrays(output), keep))
-
-    hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-    hooks.enter_context(module.register_forward_hook(after))
-    return calls
-
-
-def _routing(
-    model: Any, gate: _Call, experts: _Call, count: int, tokens: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One layer's raw scores, and the ids and weights that its experts were handed."""
-    ids = [a for a in experts.inputs[1:] if a.dtype.kind == "i" and a.shape[:-1] == (tokens,)]
-    floats = [a for a in experts.inputs[1:] if a.dtype.kind == "f"]
-    if len(ids) != 1 or [a.shape for a in floats] != [ids[0].shape]:
-        raise _unsupported(model, "its experts are not handed one set of ids and weights")
-    scores = [a for a in gate.outputs if a.dtype.kind == "f" and a.size == tokens * count]
-    # When every expert is used, the weights have the scores' shape.
-    scores = [a for a in scores if not np.array_equal(a, floats[0])]
-    if len(scores) != 1:
-        raise _unsupported(model, "its gate does not return one raw score for each expert")
-    order = np.lexsort((ids[0], -floats[0]))
-    return (
-        scores[0].reshape(tokens, count),
-        np.take_along_axis(ids[0], order, 1),
-        np.take_along_axis(floats[0], order, 1),
-    )

@@ -101,6 +101,18 @@ RECIPES = {
     ),
     "qwen2": ("qwen2", _DENSE),
     "gemma3": ("gemma3_text", _GEMMA3),
+    # Caps so low that they bend most scores and logits; and one head of keys, for two ranks.
+    "gemma2": (
+        "gemma2",
+        _GEMMA3
+        | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+        | {"query_pre_attn_scalar": 16, "num_key_value_heads": 1},
+    ),
+    "bloom": (
+        "bloom",
+        {"vocab_size": VOCABULARY, "hidden_size": 128, "n_layer": 4, "n_head": 4}
+        | {"bos_token_id": 0, "eos_token_id": 2},
+    ),
     "cohere": ("cohere", _DENSE | {"tie_word_embeddings": True, "logit_scale": 0.25}),
     "gpt2": (
         "gpt2",

@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from lensvllm.plan.sites import READ_OUT
 from lensvllm.reference import load_model, reference_sites
 
 TOLERANCE = 1e-4
@@ -62,9 +63,15 @@ def assert_values(trace, path):
 
 
 def assert_request_values(rows, ids, path):
-    truth, at = reference_sites(reference(path), ids.tolist()), rows.position.values
-    if not len(at):
+    if not len(at := rows.position.values):
         return
+    truth = reference_sites(
+        reference(path),
+        ids.tolist(),
+        sites=list(rows.data_vars),
+        candidates=rows.sizes.get("candidate", 1),
+        logit_tokens=rows.logit_token.values if "logit_token" in rows.dims else None,
+    )
     for site in rows.data_vars:
         expected, values = truth[site][at], rows[site].values
         if "layer" in rows[site].dims:
@@ -74,6 +81,8 @@ def assert_request_values(rows, ids, path):
         assert values.shape == expected.shape, site
         if site == "expert_ids":
             np.testing.assert_array_equal(np.sort(values, -1), np.sort(expected, -1))
+        elif site in READ_OUT:
+            assert_read_out(site, values, expected)
         else:
             assert relative_error(values, expected).max() < TOLERANCE, site
     if "expert_ids" in rows and "expert_weights" in rows:
@@ -83,6 +92,15 @@ def assert_request_values(rows, ids, path):
         ours = rows.expert_ids.values, rows.expert_weights.values
         by_id = [np.take_along_axis(w, np.argsort(i, -1), -1) for i, w in (ours, theirs)]
         assert relative_error(*by_id).max() < TOLERANCE
+
+
+def assert_read_out(site, values, expected):
+    if values.dtype.kind == "f":
+        np.testing.assert_allclose(values, expected, rtol=TOLERANCE, atol=TOLERANCE, err_msg=site)
+    else:
+        # Rounding may swap two tokens that all but tie.
+        assert (values != expected).sum() <= 2 + values.size // 200, site
+        assert site != "lens_rank" or np.abs(values - expected).max() <= 1
 
 
 def assert_matches(trace, outputs, path):
