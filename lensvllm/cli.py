@@ -60,6 +60,18 @@ def _collect(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _cost(arguments: argparse.Namespace) -> int:
+    options = {k: v for k, v in vars(arguments).items() if k not in ("run", "json")}
+    cost = lensvllm.estimate_cost(**options)
+    if not arguments.json:
+        print(cost)
+        return 0
+    totals = {name: getattr(cost, name) for name in cost.components}
+    tables = {name: getattr(cost, name).to_dict("index") for name in ("components", "per_device")}
+    print(json.dumps(totals | tables | {"notes": cost.notes}, indent=2))
+    return 0
+
+
 def _summary(trace: lensvllm.Trace) -> str:
     """The repr, with the store's state in place of its suggestions for a notebook."""
     lines = repr(trace).partition("\n  try ")[0].splitlines()
@@ -140,6 +152,21 @@ def _add_collect(commands: Any) -> None:
     add("--engine", help="any other argument of vllm.LLM", **settings)
 
 
+def _add_cost(commands: Any) -> None:
+    cost = commands.add_parser("cost", help="count a model's parameters, FLOPs and bytes moved")
+    cost.set_defaults(run=_cost)
+    add = cost.add_argument
+    add("model", help="a Hugging Face id, a folder or a config.json; no weights are read")
+    add("--batch", type=int, default=1, help="requests served together (default: 1)")
+    add("--input-len", type=int, default=1024, help="tokens in each prompt (default: 1024)")
+    add("--output-len", type=int, default=128, help="tokens that each generates (default: 128)")
+    add("--tensor-parallel", type=int, default=1, help="devices that share the model (default: 1)")
+    add("--dtype", help="float32, bfloat16 or float16 (default: the config's)")
+    add("--kv-cache-dtype", help="such as fp8 (default: the same as --dtype)")
+    add("--quantization", help="such as fp8, awq or none (default: the config's)")
+    add("--json", action="store_true", help="print the exact numbers as JSON")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lensvllm", description="Record and explore what a vLLM model computes."
@@ -151,6 +178,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.set_defaults(run=_doctor)
 
     _add_collect(commands)
+    _add_cost(commands)
 
     info = commands.add_parser("info", help="summarize a trace, or several as one")
     info.add_argument("stores", nargs="+", metavar="store", help="the trace's path or URL")

@@ -1,0 +1,239 @@
+"""A model as a list of weights and attention layers, read from its config."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from lensvllm.cost.config import Config
+from lensvllm.cost.families import FAMILIES, MUST_STATE, Mixture, Traits
+from lensvllm.errors import did_you_mean
+
+COMPONENTS = (
+    *("embedding", "attention_projections", "attention", "mlp", "router", "experts"),
+    *("shared_experts", "norms", "head"),
+)
+_MOST_LAYERS = 4096
+_FOREIGN = {
+    "is_encoder_decoder": "an encoder",
+    "add_cross_attention": "cross attention",
+    "use_bidirectional_attention": "attention that is not causal",
+    "pre_seq_len": "a tuned prefix",
+    "vision_config": "an image encoder inside the language model",
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    component: str
+    matrix: int
+    """Parameters that each row is multiplied by."""
+    vector: int = 0
+    """The others: biases and norms' weights."""
+    pieces: int | None = None
+    """Into how many pieces tensor parallelism can cut it at most; further ranks hold copies."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's. Widths are of all heads together."""
+
+    width: int
+    """Multiplications for one row and one position: a score, and a weighted value."""
+    decode_width: int
+    cached: int
+    """Numbers in the KV cache for each position."""
+    cache_pieces: int
+    owns_cache: bool
+    slides: bool
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One layer's routed experts."""
+
+    count: int
+    top_k: int
+    each: Weight
+
+
+@dataclass(frozen=True)
+class Architecture:
+    summary: str
+    hidden: int
+    heads: int
+    vocabulary: int
+    positions: int
+    """How many learned position embeddings there are."""
+    tied: bool
+    window: int | None
+    weights: list[Weight]
+    """All that every row uses, so neither embeddings, head nor routed experts."""
+    attention: list[Attention]
+    experts: dict[int, Experts]
+    notes: list[str]
+
+
+def read_architecture(whole: Config) -> Architecture:
+    c, notes = _language_model(whole)
+    layers, hidden = c.size("num_hidden_layers"), c.size("hidden_size")
+    if layers > _MOST_LAYERS:
+        raise c.refusal(f"it has {layers:,} layers, and the limit is {_MOST_LAYERS:,}")
+    traits = FAMILIES[c.get("model_type")](c)
+    _refuse_the_unexplained(c, traits)
+    window, slides = _windows(c, traits)
+    norm = hidden * (1 + traits.norm_bias)
+    weights = [Weight("norms", 0, norm * (layers * traits.norms + traits.outer_norms), 1)]
+    attention, experts = [], {}
+    mixtures = traits.mixtures or [None] * layers
+    widths = traits.widths or c.sizes("intermediate_size", 1 if all(mixtures) else None)
+    for layer, mixture in enumerate(mixtures):
+        build = _latent_attention if traits.latent else _grouped_attention
+        own, projections = build(c, traits, layer % traits.kv_span == 0, slides[layer])
+        attention.append(own)
+        weights += projections
+        if mixture is None:
+            weights.append(_mlp("mlp", hidden, widths[layer], traits.gated, traits.mlp_bias))
+            continue
+        if mixture.top_k > mixture.experts:
+            raise c.refusal(f"it chooses {mixture.top_k} of {mixture.experts} experts")
+        each = _mlp("experts", hidden, mixture.width, True, mixture.bias)
+        experts[layer] = Experts(mixture.experts, mixture.top_k, each)
+        weights += _around_experts(hidden, mixture)
+    if c.get("num_nextn_predict_layers") or c.get("num_mtp_layers"):
+        notes.append("Layers for multi-token prediction are not counted.")
+    return Architecture(
+        _summary(c, traits, window, slides, experts),
+        hidden,
+        c.size("num_attention_heads"),
+        c.size("vocab_size"),
+        traits.positions,
+        c.flag("tie_word_embeddings", traits.tied) or whole.flag("tie_word_embeddings"),
+        window,
+        weights,
+        attention,
+        experts,
+        notes,
+    )
+
+
+def _language_model(c: Config) -> tuple[Config, list[str]]:
+    notes = []
+    if isinstance(inner := c.get("text_config"), Mapping):
+        notes.append("Only the language model is counted, without its encoders of other media.")
+        c = Config(inner, c.name)
+    kind = c.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        hint = did_you_mean(kind, FAMILIES) if kind else ""
+        raise c.refusal(
+            f"its model_type {kind!r} is not known" if kind else "its config has no model_type",
+            f"The known ones are {', '.join(FAMILIES)}.{hint} "
+            "If it is built exactly like one of them, pass its config as a dict with that type.",
+        )
+    for key, families in MUST_STATE.items():
+        if kind in families and key not in c.values:
+            c.size(key)
+    return c, notes
+
+
+def _refuse_the_unexplained(c: Config, traits: Traits) -> None:
+    """A known type's name on a config that has more than that type does."""
+    found = [f"{what} ({key})" for key, what in _FOREIGN.items() if c.get(key)]
+    if not traits.mixtures and max(c.sizes("num_experts", 0, least=0)) > 1:
+        found.append("experts")
+    if not traits.latent and c.get("kv_lora_rank") and c.get("use_mla", True):
+        found.append("latent attention (kv_lora_rank)")
+    if traits.kv_span == 1 and c.flag("use_cla") and c.size("cla_share_factor", 1) > 1:
+        found.append("keys and values shared across layers (use_cla)")
+    if found:
+        raise c.refusal(
+            f"it has {found[0]}, which model_type {c.get('model_type')!r} is not known to have",
+            "Correct the type, or remove the setting if the model ignores it.",
+        )
+
+
+def _windows(c: Config, traits: Traits) -> tuple[int | None, list[bool]]:
+    layers, kinds = c.size("num_hidden_layers"), c.get("layer_types")
+    # Qwen's configs name a window that they do not use.
+    is_used = c.flag("use_sliding_window", not c.get("model_type").startswith("qwen"))
+    window = c.size("sliding_window", 0, least=0) if is_used else 0
+    if kinds is None:
+        return window or None, [bool(window) and traits.slides(n) for n in range(layers)]
+    if not isinstance(kinds, list | tuple) or len(kinds) != layers:
+        raise c.refusal(f"its layer_types is not a list of {layers} names, one a layer")
+    for kind in kinds:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise c.refusal(
+                f"its layer_types has {kind!r}", "Only full and sliding attention are known."
+            )
+    return window or None, [bool(window) and kind == "sliding_attention" for kind in kinds]
+
+
+def _projection(inputs: int, outputs: int, bias: bool = False, pieces: int | None = None) -> Weight:
+    return Weight("attention_projections", inputs * outputs, outputs * bias, pieces)
+
+
+def _grouped_attention(
+    c: Config, traits: Traits, owns_cache: bool, slides: bool
+) -> tuple[Attention, list[Weight]]:
+    hidden, heads, kv_heads = c.size("hidden_size"), c.size("num_attention_heads"), traits.kv_heads
+    if heads % kv_heads:
+        raise c.refusal(f"its {heads} heads cannot share {kv_heads} KV heads evenly")
+    if c.get("head_dim") is None and hidden % heads:
+        raise c.refusal(f"it has no head_dim, and {heads} heads do not divide a width of {hidden}")
+    size = c.size("head_dim", hidden // heads)
+    queries, keys = heads * size, kv_heads * size
+    weights = [
+        _projection(hidden, queries, traits.qkv_bias),
+        _projection(hidden, 2 * keys * owns_cache, traits.qkv_bias, kv_heads),
+        _projection(queries, hidden, traits.out_bias),
+        Weight("attention_projections", 0, heads * traits.sinks),
+        Weight("norms", 0, {"": 0, "head": 2 * size, "all": queries + keys}[traits.qk_norm], 1),
+    ]
+    return Attention(2 * queries, 2 * queries, 2 * keys, kv_heads, owns_cache, slides), weights
+
+
+def _latent_attention(
+    c: Config, traits: Traits, owns_cache: bool, slides: bool
+) -> tuple[Attention, list[Weight]]:
+    hidden, heads = c.size("hidden_size"), c.size("num_attention_heads")
+    rank, query_rank = c.size("kv_lora_rank"), c.size("q_lora_rank", 0, least=0)
+    plain, rotary, value = map(c.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    weights = [
+        _projection(hidden, query_rank + rank + rotary, traits.qkv_bias, 1),
+        _projection(query_rank or hidden, heads * (plain + rotary)),
+        _projection(rank, heads * (plain + value)),
+        _projection(heads * value, hidden, traits.out_bias),
+        Weight("norms", 0, query_rank + rank, 1),
+    ]
+    # To decode, vLLM folds the up projection into the queries, and attends to the latents as such.
+    widths = heads * (plain + rotary + value), heads * (2 * rank + rotary)
+    return Attention(*widths, rank + rotary, 1, owns_cache, slides), weights
+
+
+def _mlp(component: str, hidden: int, width: int, gated: bool = True, bias: bool = False) -> Weight:
+    return Weight(component, (2 + gated) * hidden * width, bias * ((1 + gated) * width + hidden))
+
+
+def _around_experts(hidden: int, mixture: Mixture) -> Iterator[Weight]:
+    yield Weight("router", hidden * mixture.experts, mixture.experts * mixture.bias, 1)
+    yield _mlp("shared_experts", hidden, mixture.shared_width)
+    yield Weight("shared_experts", hidden * mixture.gates_shared, pieces=1)
+
+
+def _summary(
+    c: Config, traits: Traits, window: int | None, slides: list[bool], experts: dict[int, Experts]
+) -> str:
+    heads = f"{c.size('num_attention_heads')} heads"
+    parts = [
+        f"{len(slides)} layers of width {c.size('hidden_size'):,}",
+        f"{heads}, latent KV" if traits.latent else f"{heads}, {traits.kv_heads} for KV",
+    ]
+    if traits.kv_span > 1:
+        parts.append(f"KV shared by {traits.kv_span} layers")
+    if any(slides):
+        parts.append(f"a window of {window:,} in {sum(slides)} layers")
+    if experts:
+        rules = dict.fromkeys(f"{layer.top_k} of {layer.count}" for layer in experts.values())
+        parts.append(f"{' or '.join(rules)} experts in {len(experts)} layers")
+    return "; ".join(parts)

@@ -1,0 +1,171 @@
+"""``estimate_cost``: the FLOPs and bytes of a batch, from a config alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+
+from lensvllm.cost.architecture import COMPONENTS, read_architecture
+from lensvllm.cost.config import is_whole, load_config
+from lensvllm.cost.counting import Ledger, expected_experts
+from lensvllm.cost.precision import read_precision
+from lensvllm.cost.sheet import Sheet
+from lensvllm.cost.units import format_amount, format_parameters
+from lensvllm.cost.work import Work, decode, prefill
+from lensvllm.errors import UsageError
+
+_LARGEST = 10**9
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CostEstimate:
+    """What ``estimate_cost`` returns. Its numbers are the whole model's, for the whole batch.
+
+    >>> cost = estimate_cost("openai-community/gpt2", input_len=99, output_len=9)  # doctest: +SKIP
+    >>> cost.components.decode_bytes / cost.decode_bytes                           # doctest: +SKIP
+    """
+
+    parameters: int
+    active_parameters: int
+    """Without the routed experts that a token does not visit."""
+    weight_bytes: float
+    kv_cache_bytes: float
+    """What the batch holds in the cache at its end."""
+    prefill_flops: float
+    prefill_bytes: float
+    decode_flops: float
+    decode_bytes: float
+    components: pd.DataFrame
+    """A column for each of the numbers above, and a line for each part of the model."""
+    per_device: pd.DataFrame
+    """The same for one of ``tensor_parallel`` devices, with its copies of what cannot be split."""
+    notes: list[str]
+    """What was assumed or left out for this model."""
+    _sheet: Sheet = field(kw_only=True)
+
+    def __repr__(self) -> str:
+        return self._sheet.text()
+
+    def _repr_html_(self) -> str:
+        return self._sheet.html()
+
+
+def estimate_cost(
+    model: Any,
+    *,
+    batch: int = 1,
+    input_len: int,
+    output_len: int,
+    tensor_parallel: int = 1,
+    dtype: Any = None,
+    kv_cache_dtype: Any = None,
+    quantization: str | None = None,
+) -> CostEstimate:
+    """Count a model's parameters, and the FLOPs and bytes moved to serve a batch of requests.
+
+    ``model`` is a folder, a ``config.json``, a name on the Hugging Face hub, or a config as a dict
+    or as Transformers' object. No weights are read. ``dtype`` and ``quantization`` default to the
+    config's, and ``kv_cache_dtype`` to ``dtype``.
+
+    Prefill is one step, which gives the first token; decode is ``output_len - 1`` steps. FLOPs are
+    those of matrix products, with the causal half of attention and the head on sampled rows only.
+    Bytes are the weights that each step reads, and the KV cache read and written.
+
+    >>> config = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
+    >>> config |= {"vocab_size": 50257, "n_positions": 1024}
+    >>> cost = estimate_cost(config, batch=8, input_len=512, output_len=128)
+    >>> cost.parameters, round(cost.prefill_flops / 1e9)
+    (124439808, 735)
+    """
+    batch, ranks = _whole("batch", batch, 1), _whole("tensor_parallel", tensor_parallel, 1)
+    input_len, output_len = _whole("input_len", input_len, 1), _whole("output_len", output_len, 0)
+    config = load_config(model)
+    built = read_architecture(config)
+    precision = read_precision(config, dtype, kv_cache_dtype, quantization)
+    job = batch, input_len, output_len, built.window
+    phases = {"prefill": prefill(*job), "decode": decode(*job)}
+    whole, share = (_table(Ledger(built, precision, n), phases, batch) for n in (1, ranks))
+    whole = whole.astype({"parameters": "int64", "active_parameters": "int64"})
+
+    notes = built.notes + precision.notes
+    if built.experts:
+        notes.append(
+            "The experts' bytes assume that tokens choose at random. trace.cost() counts the "
+            "experts that a run really read."
+        )
+    if built.positions and input_len + phases["decode"].passes > built.positions:
+        notes.append(f"The model cannot run this long: it has {built.positions:,} positions.")
+    totals = {name: whole[name].sum().item() for name in whole}
+    facts = {
+        "model": built.summary,
+        "precision": str(precision),
+        "job": f"batch {batch:,}; {input_len:,} tokens in and {output_len:,} out, each",
+        **_facts(totals, phases),
+    }
+    lines = pd.concat([whole, whole.sum().to_frame("total").T])
+    if ranks > 1:
+        lines.loc[f"each of {ranks} devices"] = share.sum()
+        facts["each device"] = _memory(share.sum())
+    sheet = Sheet(f"Cost of {config.name}", facts, _readable(lines), notes)
+    return CostEstimate(**totals, components=whole, per_device=share, notes=notes, _sheet=sheet)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if not is_whole(value) or not least <= value <= _LARGEST:
+        raise UsageError(f"{name}={value!r} must be an integer from {least} to {_LARGEST:,}.")
+    return int(value)
+
+
+def _table(ledger: Ledger, phases: dict[str, Work], batch: int) -> pd.DataFrame:
+    rows = sum(work.tokens for work in phases.values()) // batch
+    columns = {
+        "parameters": ledger.parameters(),
+        "active_parameters": ledger.parameters(active=True),
+        "weight_bytes": ledger.weight_bytes(),
+        "kv_cache_bytes": {"attention": batch * ledger.cache_bytes(rows)},
+    }
+    for phase, work in phases.items():
+        read = {
+            number: work.passes * expected_experts(layer, work.tokens / max(work.passes, 1))
+            for number, layer in ledger.model.experts.items()
+        }
+        columns[f"{phase}_flops"] = ledger.flops(work)
+        columns[f"{phase}_bytes"] = ledger.bytes(work, read)
+    table = {name: [float(of.get(part, 0)) for part in COMPONENTS] for name, of in columns.items()}
+    return pd.DataFrame(table, pd.Index(COMPONENTS, name="component"))
+
+
+def _facts(totals: dict[str, Any], phases: dict[str, Work]) -> dict[str, str]:
+    every, active = (format_parameters(totals[n]) for n in ("parameters", "active_parameters"))
+    facts = {
+        "parameters": every if every == active else f"{every}, of which {active} are active",
+    }
+    for phase, work in phases.items():
+        if work.tokens:
+            flops, moved = totals[f"{phase}_flops"], totals[f"{phase}_bytes"]
+            facts[phase] = (
+                f"{format_amount(flops / work.tokens, 'FLOP')} and "
+                f"{format_amount(moved / work.tokens, 'B')} a token, "
+                f"or {float(f'{flops / moved:.3g}'):,g} FLOP a byte"
+            )
+    return facts | {"memory": _memory(totals)}
+
+
+def _memory(totals: Any) -> str:
+    weights, cache = (format_amount(totals[n], "B") for n in ("weight_bytes", "kv_cache_bytes"))
+    return f"{weights} of weights and {cache} of KV cache"
+
+
+def _readable(lines: pd.DataFrame) -> pd.DataFrame:
+    lines = lines[lines.any(axis=1)]
+    columns = {
+        "parameters": lines["parameters"].map(format_parameters),
+        "active": lines["active_parameters"].map(format_parameters),
+    }
+    for phase in ("prefill", "decode"):
+        for name, unit in (("FLOPs", "FLOP"), ("bytes", "B")):
+            values = lines[f"{phase}_{name.lower()}"]
+            columns[f"{phase} {name}"] = values.apply(format_amount, unit=unit)
+    return pd.DataFrame(columns).replace(["0", "0 B", "0 FLOP"], "-")

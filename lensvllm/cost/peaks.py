@@ -1,0 +1,62 @@
+"""The peaks that a run is held against: given, or measured on the hardware that it ran on."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+import subprocess
+import sys
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from lensvllm.cost.hardware import hardware_name
+from lensvllm.errors import UsageError
+
+_PATIENCE = 120
+_SMALLEST_PEAK = 1e6
+
+
+class NoProbeError(Exception):
+    """Says why the peaks cannot be measured here."""
+
+
+def given_peak(name: str, value: Any, example: str) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real) or not _SMALLEST_PEAK <= float(value) < math.inf:
+        raise UsageError(
+            f"{name}={value!r} must be one device's peak a second, with no prefix such as tera: "
+            f"{example}. Leave it out to have it measured."
+        )
+    return float(value)
+
+
+@cache
+def measured_peaks(device: str, hardware: str | None, dtype: str) -> tuple[float, float]:
+    """FLOP/s and bytes/s, if this machine has the ``hardware`` that a trace names."""
+    if not hardware:
+        raise NoProbeError(f"the trace does not say which {device} device it ran on")
+    if device == "cpu":
+        found = {"hardware": hardware_name(device)}
+        found = _probe(device, dtype, hardware) if found["hardware"] == hardware else found
+    else:
+        found = _probe(device, dtype, hardware) if find_spec("torch") else {"hardware": ""}
+    if found["hardware"] != hardware:
+        here = found["hardware"] or f"no {device} device that torch can use"
+        raise NoProbeError(f"the trace ran on {hardware}, and this machine has {here}")
+    return float(found["flops"]), float(found["bandwidth"])
+
+
+def _probe(*arguments: str) -> dict[str, Any]:
+    # In this process, CUDA would keep memory for good, and no engine could be forked afterwards.
+    command = [sys.executable, "-P", "-m", "lensvllm.cost.probe", *arguments]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise NoProbeError(f"the probe did not run to its end ({type(error).__name__})") from None
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise NoProbeError(f"the probe failed ({reason[:200]})")
+    return dict(json.loads(done.stdout.strip().rpartition("\n")[2]))
