@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A test's engine uses one core. On a GPU, two engines would compete for its memory.
+JOBS ?= $(if $(shell command -v nvidia-smi),0,2)
 
 # Without cached bytecode, every process compiles vLLM and torch from source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -20,7 +22,7 @@ demo: setup ## Capture a real MoE into out/ (ARGS="--model NAME")
 	$(BIN)/python examples/quickstart.py $(ARGS)
 
 test: setup ## Run the tests (ARGS="tests/store -x")
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: setup ## Check style, types and the order of imports
 	$(BIN)/ruff check .

@@ -69,7 +69,10 @@ class DiskFullError(StoreError):
 
 
 class LensWarning(UserWarning):
-    """The category of every warning that lensvllm gives."""
+    """The category of every warning that lensvllm gives.
+
+    >>> warnings.simplefilter("error", LensWarning)  # doctest: +SKIP
+    """
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

@@ -84,17 +84,27 @@ def _engine_of(item):
     return item.callspec.params["engine"] if item.get_closest_marker("engine") else None
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Put the quick tests first, then each engine's together, so that it starts once."""
+    """Put each engine's tests together, and in one process, so that it starts once.
+
+    Engines that need a vLLM imported in their own way form the longest groups, so they go first.
+    """
     first_seen = {}
 
-    def order(item):
+    def place(item):
         if (engine := _engine_of(item)) is None:
-            return (0,)
-        return 1, engine.imports, first_seen.setdefault(engine, len(first_seen))
+            return 1, first_seen.setdefault(item.path, len(first_seen))
+        number = first_seen.setdefault(engine, len(first_seen))
+        if engine.imports[1:] == (False, ()):
+            return 2, number
+        return 0, first_seen.setdefault(engine.imports, len(first_seen)), number
 
-    items.sort(key=order)
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(str(place(item)[1])))
+    result = yield
+    items.sort(key=place)
+    return result
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,11 +16,7 @@ MODELS = {
     "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32"),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "bfloat16"),
 }
-WORKLOADS = {
-    "32 x (64 + 32)": Workload(32, 64, 32),
-    "1 x (64 + 64)": Workload(1, 64, 64),
-    "32 x 64, prefill": Workload(32, 64, 1),
-}
+SINGLE = Workload(1, 64, 64)
 EVERY_LAYER = {"sites": "resid_post"}
 PARTS = ("lensvllm", "peers", "compiled", "memory")
 
@@ -41,7 +37,7 @@ def spread(values, digits=2):
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def table(title, baseline, contenders, rounds):
+def table(title, baseline, contenders, rounds, prompts):
     """``baseline`` and each contender are (engine, *options of its run)."""
 
     def runner(engine, *options, work):
@@ -52,7 +48,8 @@ def table(title, baseline, contenders, rounds):
         return engine("run", work, *options)
 
     runner.last, cells = None, defaultdict(list)
-    for work in WORKLOADS.values():
+    workloads = Workload(prompts, 64, 32), SINGLE, Workload(prompts, 64, 1)
+    for work in workloads:
         runs = {name: partial(runner, *how, work=work) for name, how in contenders.items()}
         for how in {how[0]: how for how in (baseline, *contenders.values())}.values():
             runner(*how, work=work)
@@ -60,33 +57,30 @@ def table(title, baseline, contenders, rounds):
         cells["Baseline, seconds"].append(spread(seconds))
         for name, values in ratios.items():
             cells[name].append(spread(values))
-    print(f"\n| {title} | {' | '.join(WORKLOADS)} |\n{'|---' * (len(WORKLOADS) + 1)}|")
+    print(f"\n| {title} | {' | '.join(map(str, workloads))} |\n{'|---' * (len(workloads) + 1)}|")
     for name, row in cells.items():
         print(f"| {name} | {' | '.join(row)} |", flush=True)
 
 
 def after_the_block(plain, untouched, rounds):
     """The engine that was captured many times, against its own speed before the first time."""
-    work = WORKLOADS["1 x (64 + 64)"]
-    ratios = [plain("run", work) / statistics.median(untouched) for _ in range(rounds)]
+    ratios = [plain("run", SINGLE) / statistics.median(untouched) for _ in range(rounds)]
     print(f"\nAfter the block, against before the first: {spread(ratios)}")
     print(f"An empty block, seconds: {spread([plain('run', None, {}) for _ in range(9)], 3)}")
 
 
-def memory(plain):
-    small, large = (plain("peak_memory", Workload(n, 64, 2), EVERY_LAYER) for n in (32, 320))
+def memory(plain, prompts):
+    works = (Workload(count, 64, 2) for count in (prompts, 10 * prompts))
+    small, large = (plain("peak_memory", work, EVERY_LAYER) for work in works)
     print(f"Peak memory at 10 x the tokens: {large / small:.3f} ({small / 1e9:.2f} GB at 1 x)")
 
 
-def measure(model, dtype, is_moe, parts, rounds):
-    print(f"\n## {model}, {dtype}: median (least to most) of {rounds} ratios", flush=True)
+def against_eager(model, dtype, is_moe, parts, rounds, prompts):
     with ExitStack() as engines:
-
-        def start(kind):
-            return engines.enter_context(Remote(kind, model, dtype))
-
-        plain = start(Plain)
-        untouched = [plain("run", WORKLOADS["1 x (64 + 64)"]) for _ in range(rounds + 1)][1:]
+        kinds = [Plain, *([VllmLens, Nnsight] if "peers" in parts else [])]
+        starting = [Remote(kind, model, dtype) for kind in kinds]
+        plain, *peers = map(engines.enter_context, starting)
+        untouched = [plain("run", SINGLE) for _ in range(rounds + 1)][1:]
         contenders = {"lensvllm, every layer": (plain, EVERY_LAYER)}
         if "lensvllm" in parts:
             contenders["lensvllm, one layer"] = plain, EVERY_LAYER | {"layers": 12}
@@ -94,13 +88,18 @@ def measure(model, dtype, is_moe, parts, rounds):
                 contenders["lensvllm, routing"] = plain, {"sites": "router"}
         plain("run", Workload(2, 8, 2), EVERY_LAYER)
         if "memory" in parts:
-            memory(plain)
-        if "peers" in parts:
-            contenders["vllm-lens, every layer, in memory"] = (start(VllmLens),)
-            contenders["nnsight, every layer, in memory"] = (start(Nnsight),)
+            memory(plain, prompts)
+        for kind, peer in zip(kinds[1:], peers, strict=True):
+            contenders[f"{kind.peer}, every layer, in memory"] = (peer,)
         if {"lensvllm", "peers"} & set(parts):
-            table("Against plain eager vLLM", (plain,), contenders, rounds)
+            table("Against plain eager vLLM", (plain,), contenders, rounds, prompts)
             after_the_block(plain, untouched, rounds)
+
+
+def measure(model, dtype, is_moe, parts, rounds, prompts):
+    print(f"\n## {model}, {dtype}: median (least to most) of {rounds} ratios", flush=True)
+    if set(parts) - {"compiled"}:
+        against_eager(model, dtype, is_moe, parts, rounds, prompts)
     if "compiled" in parts:
         with Remote(Compiled, model, dtype) as compiled:
             contenders = {
@@ -110,7 +109,7 @@ def measure(model, dtype, is_moe, parts, rounds):
                 ),
                 "lensvllm, every layer": (compiled, EVERY_LAYER),
             }
-            table("Against compiled vLLM", (compiled,), contenders, rounds)
+            table("Against compiled vLLM", (compiled,), contenders, rounds, prompts)
 
 
 def main():
@@ -118,13 +117,13 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--prompts", type=int, default=32, help="how many in a batch")
     parser.add_argument("--dtype", help="in the place of each model's default here")
     arguments = parser.parse_args()
     for name in arguments.models:
         model, dtype = MODELS[name]
-        measure(
-            model, arguments.dtype or dtype, name == "granite", arguments.parts, arguments.rounds
-        )
+        sizes = arguments.rounds, arguments.prompts
+        measure(model, arguments.dtype or dtype, name == "granite", arguments.parts, *sizes)
 
 
 if __name__ == "__main__":

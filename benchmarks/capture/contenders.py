@@ -23,6 +23,9 @@ class Workload:
     prompt_tokens: int
     new_tokens: int
 
+    def __str__(self) -> str:
+        return f"{self.prompts} x ({self.prompt_tokens} + {self.new_tokens})"
+
     @property
     def rows(self) -> int:
         return self.prompt_tokens + self.new_tokens - 1

@@ -30,6 +30,7 @@ class _Sequence:
     request: Request
     in_deltas: bool
     label: Callable[[Request], Request] | None
+    number: int
     runs: list[Run]
     output_ids: list[int] = field(default_factory=list)
     text: str = ""
@@ -46,6 +47,8 @@ class Watch:
         """The number of the next request to be taken."""
         self.aim: Callable[[int, int], list[Run]] | None = None
         """From a request's number and its prompt's length to the rows that are to be changed."""
+        self.renumbered = 0
+        """How many requests moved up after they were submitted, since earlier ones were lost."""
         self.errored = 0
         """How many requests vLLM ended with an error."""
         self.given_index: int | None = None
@@ -124,6 +127,7 @@ class Watch:
             request = _with_interventions(request, sequence.runs) if sequence.runs else request
             if revised := self.revise(sequence.label(request) if sequence.label else request):
                 finished.append((sequence.id, revised))
+                self.renumbered += sequence.number != self.next_request
                 self.next_request += 1
             else:
                 self.live.discard(sequence.id)
@@ -163,6 +167,7 @@ class Watch:
             ),
             in_deltas=params.output_kind.name == "DELTA",
             label=self._label,
+            number=number,
             runs=runs,
         )
         mark_request(request, self._mark, (number, runs))

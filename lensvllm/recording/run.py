@@ -67,6 +67,12 @@ class Run:
 
     def warnings(self, unfinished: int) -> list[str]:
         notes = self.treatment.warnings()
+        if self.watch.renumbered and self.treatment.tells_requests_apart:
+            notes.append(
+                f"{self.watch.renumbered} requests moved to a smaller number after they were "
+                "submitted, as earlier ones were aborted. Interventions went by the old numbers; "
+                "trace.requests.interventions says what each request got."
+            )
         if self.watch.errored:
             notes.append(f"vLLM ended {self.watch.errored} requests in error; none is stored.")
         if unfinished:

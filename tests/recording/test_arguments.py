@@ -145,7 +145,7 @@ def test_labels_given_inside_the_block_are_kept(llm, tmp_path):
         ({"store": "."}, FileExistsError, "not a trace"),
         ({"store": "notes.txt/run"}, OSError, "Cannot write"),
         ({"store": "/proc/run"}, OSError, "Cannot write"),
-        ({"interventions": [object()]}, ValueError, "only records"),
+        ({"interventions": [object()]}, ValueError, "is no intervention"),
     ],
 )
 def test_bad_use_is_refused_and_touches_nothing(llm, tmp_path, options, kind, message):

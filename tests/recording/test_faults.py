@@ -138,8 +138,8 @@ def test_compiled_code_that_stays_on_is_caught_by_the_count_of_taps(llm, engine,
 def test_rows_served_from_a_cache_are_an_error_not_a_gap(llm, monkeypatch):
     from lensvllm.engine import marks, watch
 
-    def mark_but_read_the_cache(request, mark):
-        marks.mark_request(request, mark)
+    def mark_but_read_the_cache(request, *mark):
+        marks.mark_request(request, *mark)
         request.cache_salt, request.params.skip_reading_prefix_cache = None, False
 
     prompt = {"prompt_token_ids": [77] * 200}

@@ -31,14 +31,14 @@ def test_the_spool_is_trimmed_as_requests_are_stored(llm, tmp_path):
 def test_the_engine_waits_for_a_writer_that_is_behind(llm, monkeypatch):
     store, progress = scribe.Scribe._store, []
 
-    def slow_store(self, finished, spool_is_whole):
+    def slow_store(self, finished, *rest):
         if finished and not progress:
             # Wait for the pause to take hold; then the spool must not grow while we dawdle.
             for _ in range(2):
                 time.sleep(1)
                 progress.append(self._assembler._indexes[0]._reader.folder.joinpath("0.log"))
                 progress[-1] = len(progress[-1].read_bytes().splitlines())
-        store(self, finished, spool_is_whole)
+        store(self, finished, *rest)
 
     monkeypatch.setattr(scribe.Scribe, "_store", slow_store)
     monkeypatch.setattr(session, "BACKLOG_BYTES", 1000)

@@ -1,0 +1,73 @@
+"""The code in the README and the manual runs, and its links lead somewhere."""
+
+import inspect
+import re
+
+import pytest
+
+import lensvllm
+from tests.support.cache import ROOT
+from tests.support.fleet import MIXTRAL_HERE
+from tests.support.pages import python_blocks
+from tests.support.scripts import run_cells
+from tests.support.truth import PROMPTS, greedy
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The tiny model has four layers, and the tests of remote stores start the real servers.
+STAND_INS = {
+    "12": "2",
+    "s3://": "memory://",
+    '"tcp://scheduler:8786"': "processes=False, dashboard_address=None, protocol='tcp://', host='127.0.0.1'",
+    "num_workers=4": "num_workers=0",
+}
+
+
+def run_page(page, llm, folder, **variables):
+    pattern = "|".join(rf"(?<![\w.]){re.escape(old)}" for old in STAND_INS)
+    cells = [re.sub(pattern, lambda found: STAND_INS[found[0]], c) for c in python_blocks(page)]
+    return run_cells(cells, llm, folder, {"lensvllm": lensvllm, "llm": llm, **variables})
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_the_readme_captures_and_the_format_page_reads_that_store(llm, tmp_path):
+    run_page("README.md", llm, tmp_path)
+    trace = lensvllm.open_trace(tmp_path / "run.zarr").label(domain=["prose", "code"])
+    read = run_page("docs/format.md", llm, tmp_path)
+    assert read["labels"] == {"domain": ["prose", "code"]}
+    assert read["token_ids"][1].tolist() == trace.token_ids(1).tolist()
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_the_recording_page_runs(llm, tmp_path):
+    given = {
+        "prompts": PROMPTS,
+        "params": greedy(2),
+        "messages": [{"role": "user", "content": "A"}],
+    }
+    made = run_page("docs/recording.md", llm, tmp_path, **given)
+    assert (len(made["trace"]), made["vectors"].shape) == (4, (3, 1, 128))
+    assert made["scores"].dataset.direction.values.tolist() == ["first"]
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_the_corpora_page_runs(llm, tmp_path):
+    seen = []
+    given = {"texts": PROMPTS, "domains": ["a", "b", "a"], "rank": 0, "jobs": 1}
+    made = run_page("docs/corpora.md", llm, tmp_path, train=seen.append, **given)
+    assert sum(map(len, seen)) == 3 * made["rows"].dataset.sizes["token"]
+    assert made["counts"].domain.values.tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    for name, anchor in links:
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("name", lensvllm.__all__)
+def test_every_public_name_has_a_docstring_with_an_example(name):
+    assert ">>>" in inspect.getdoc(getattr(lensvllm, name))
