@@ -52,6 +52,8 @@ class ModelFacts:
             for stage, ranks in enumerate(self.stages)
             for layer in ranks[0]["stream"]["layers"]
         }
+        # vLLM's layers return the stream in two halves. By its name a layer gives their sum.
+        self._layer_modules = {name: number for number, (_, name) in self._layers.items()}
         if first["stream"]["embed_argument"] is None:
             self._problems["embed", None] = "layer 0 does not take one tensor as its input"
         self._judge_stream()
@@ -65,6 +67,11 @@ class ModelFacts:
     def vocabulary_size(self) -> int:
         return int(self.config.model_config.get_vocab_size())
 
+    @property
+    def final_norm(self) -> str | None:
+        """The name of that module."""
+        return self.stages[-1][0]["final_norm"]  # type: ignore[no-any-return]
+
     @cached_property
     def modules(self) -> dict[str, int]:
         """The stage of each module that returns a row for every token, by name."""
@@ -73,6 +80,8 @@ class ModelFacts:
 
     def problem(self, site: str, layers: Sequence[int | None] | None = None) -> str | None:
         """Why a site cannot be had in one of the given layers, or in any."""
+        if site in self._layer_modules:
+            return self.problem("resid_post", (self._layer_modules[site],))
         if site not in SITES:
             found = self._locators[self.modules[site]].module(site)
             return found if isinstance(found, str) else None
@@ -87,8 +96,14 @@ class ModelFacts:
         every = self.rules if SITES[site].is_routing else self._layers
         for layer in every if layers is None else layers:
             if problem := self._problem_in(site, layer):
-                return f"in layer {layer}, {problem}"
+                is_general = all(self._problem_in(site, other) == problem for other in every)
+                return f"in {'every layer' if is_general else f'layer {layer}'}, {problem}"
         return None
+
+    def layers_with(self, site: str) -> list[int]:
+        """Where a site that has layers can be had."""
+        every = self.rules if SITES[site].is_routing else self._layers
+        return [layer for layer in sorted(every) if not self.problem(site, (layer,))]
 
     def stage_of(self, site: str, layer: int | None) -> int:
         return self._layers[layer or 0][0] if site in SITES else self.modules[site]
@@ -97,6 +112,8 @@ class ModelFacts:
         """Where a site that has no ``problem`` is tapped; ``None`` if at the router."""
         if site in _AT_THE_ROUTER:
             return None
+        if site in self._layer_modules:
+            return self.point("resid_post", self._layer_modules[site])
         if site == "embed":
             argument = self.stages[0][0]["stream"]["embed_argument"]
             return Point(self._layers[0][1], [argument], self.hidden, is_input=True)

@@ -112,10 +112,12 @@ class LayerProbe:
 
     def _mlp_hidden(self, number: int) -> dict[str, Any] | str:
         if number in self._anatomy.experts:
-            return "the MLP is a mixture of experts; choose dense layers with layers="
+            return "the MLP is a mixture of experts"
         attention = {child for child, _ in self._mixers}
         calls = [call for child, call in self._linears if child not in attention]
         downs = [c for c in calls[1:] if 0 in self._streams(c.outputs) and len(c.inputs) == 1]
+        # A rank's share of an up projection may be as wide as the stream too.
+        downs = [c for c in downs if not _same(c.inputs, calls[0].inputs)]
         if len(downs) != 1:
             return f"it has {len(downs)} projections that could be an MLP's last, not one"
         ((item, rows),) = downs[0].inputs.items()
@@ -172,6 +174,10 @@ class LayerProbe:
         ]
         scales = [1.0, *(scale for value in own if value for scale in (value, 1 / value))]
         return list(dict.fromkeys(scales))[:_MOST_MULTIPLIERS]
+
+
+def _same(first: Tensors, second: Tensors) -> bool:
+    return len(first) == len(second) and all(map(torch.equal, first.values(), second.values()))
 
 
 class _Fit:

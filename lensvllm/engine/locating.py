@@ -42,7 +42,7 @@ class StageLocator:
         if site == "shared_expert_out":
             name = seen[0]["shared_expert"]
             if name not in self._ranks[0]["modules"]:
-                return "vLLM's MoE layer runs no shared expert"
+                return "the MoE block has no shared expert"
             return self._module(name, is_partial=True)
         if problem := next((rank[site] for rank in seen if isinstance(rank[site], str)), None):
             return problem
@@ -98,6 +98,7 @@ def _copies(sketches: list[list[float]]) -> int:
     """How many neighbouring ranks hold the same rows as the first."""
     first = np.array(sketches[0])
     for count, other in enumerate(sketches):
-        if np.linalg.norm(first - other) > 2e-2 * np.linalg.norm(first):
+        # Written so that NaN counts as different: a shard must never pass for the whole.
+        if count and not np.linalg.norm(first - other) <= 2e-2 * np.linalg.norm(first):
             return count
     return len(sketches)

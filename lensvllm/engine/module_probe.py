@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from lensvllm.engine.anatomy import Anatomy, as_items, flat_rows, sketch
+from lensvllm.engine.anatomy import Anatomy, Experts, as_items, flat_rows, sketch
 from lensvllm.engine.patching import watch_module
 from lensvllm.engine.steps import StepWatcher
 
@@ -19,15 +20,37 @@ class ModuleProbe:
         self.findings: dict[str, dict[str, Any]] = {}
         """By name, for the modules that returned one row a token."""
         self._anatomy, self._watcher = anatomy, watcher
+        self._names: dict[Any, str] = {module: name for name, module in anatomy.modules.items()}
         self._latest: list[tuple[str, torch.Tensor]] = []
         self._packed = getattr(anatomy.model, "packed_modules_mapping", {})
 
     def attach(self, undo: ExitStack) -> None:
         tap = self._watcher.tap
         for name, module in self._anatomy.modules.items():
-            if name:
+            # Only a dot tells a module's name from a site's.
+            if "." in name:
                 before = tap(self._see_shard) if _takes_shards(module) else None
                 watch_module(undo, module, before, tap(partial(self._see, name, module)))
+
+    def shared_expert(self, experts: Experts) -> str | None:
+        """The module that vLLM's MoE layer runs as one, or else the one that its block adds."""
+        if (own := getattr(experts.runner, "shared_experts", None)) is not None:
+            return self._names.get(getattr(own, "_layer", None))
+        whole, routed = map(self._sketch, (experts.block, experts.runner))
+        if whole is None or routed is None:
+            return None
+        for child in experts.block.children():
+            if child is experts.runner or (added := self._sketch(child)) is None:
+                continue
+            # Sketches are sums, so they add up as their rows do.
+            if np.linalg.norm(routed + added - whole) < 5e-2 * np.linalg.norm(added):
+                return self._names[child]
+        return None
+
+    def _sketch(self, module: nn.Module) -> np.ndarray | None:
+        found = self.findings.get(self._names.get(module, ""))
+        is_stream = found and found["width"] == self._anatomy.hidden
+        return np.array(found["sketch"]) if found and is_stream else None
 
     def _see(self, name: str, module: nn.Module, output: Any) -> None:
         assert self._watcher.batch is not None

@@ -59,6 +59,7 @@ class Probe(StepWatcher):
         return self._routers[layer].current_rule()
 
     def findings(self) -> dict[str, Any]:
+        norms = (name for name, one in self.anatomy.modules.items() if one is self.final_norm)
         return {
             "runner": self.runner.name,
             "model_class": type(self.anatomy.model).__name__,
@@ -66,15 +67,15 @@ class Probe(StepWatcher):
             "hidden": self.anatomy.hidden,
             "stream": self._stream_findings,
             "has_final_norm": self.final_norm is not None,
+            "final_norm": next(norms, None),
             "routers": [{"number": n, **r.findings()} for n, r in self._routers.items()],
         }
 
     def details(self) -> dict[str, Any]:
         """What only the sites inside layers need. It is larger, so it is asked for apart."""
-        names = {module: name for name, module in self.anatomy.modules.items()}
-        layers = []
-        for number, found in self._layers.findings.items():
-            runner = self.anatomy.experts[number][0].runner if number in self._routers else None
-            shared = getattr(getattr(runner, "shared_experts", None), "_layer", None)
-            layers.append({**found, "number": number, "shared_expert": names.get(shared)})
+        shared = {n: self._modules.shared_expert(one[0]) for n, one in self.anatomy.experts.items()}
+        layers = [
+            {**found, "number": number, "shared_expert": shared.get(number)}
+            for number, found in self._layers.findings.items()
+        ]
         return {"layers": layers, "modules": self._modules.findings}

@@ -10,6 +10,7 @@ import numpy as np
 
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.engine.stage import StagePlan, Tap
+from lensvllm.errors import UnsupportedError
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.recording import FINAL, Recording
 from lensvllm.plan.sites import READ_OUT, SITES, Site
@@ -24,6 +25,13 @@ _PAIR = ("expert_ids", "expert_weights")
 def stage_plans(
     facts: ModelFacts, recording: Recording | None, edits: Sequence[Edit] = ()
 ) -> list[StagePlan]:
+    is_read_out = recording and (recording.has_lens or recording.has_prediction)
+    if is_read_out and any(edit.site == facts.final_norm for edit in edits):
+        raise UnsupportedError(
+            f"The lens, logprobs and logits are read out of resid_post, so they would miss a "
+            f"change to {facts.final_norm}. Change resid_post of the last layer, or ask vLLM for "
+            "logprobs in SamplingParams."
+        )
     return [_plan(facts, stage, recording, edits) for stage in range(len(facts.stages))]
 
 

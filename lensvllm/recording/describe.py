@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import html
+import textwrap
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,13 +19,13 @@ from lensvllm.engine.provenance import model_provenance, run_provenance
 from lensvllm.engine.survey import survey
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import GROUPS, SITES
 from lensvllm.recording.planning import Wishes, plan_recording
 
 
 @dataclass(frozen=True, repr=False)
 class Description:
-    """What ``describe`` returns. It prints as three tables."""
+    """What ``describe`` returns. It prints a group of sites, such as ``lens``, as one line."""
 
     summary: pd.Series
     """The model, its layers, experts and routing rule, the engine, and the bytes a token."""
@@ -37,17 +39,44 @@ class Description:
     def __repr__(self) -> str:
         width = max(map(len, self.summary.index))
         summary = "\n".join(f"{name:{width}}  {value}" for name, value in self.summary.items())
-        with pd.option_context("display.max_colwidth", None):
-            return "\n\n".join([summary, self.sites.to_string(), self.workers.to_string()])
+        sizes, reasons = self._folded()
+        width = max(map(len, sizes), default=4)
+        table = [f"{'site':{width}}  bytes a token"]
+        table += [f"{site:{width}}  {size:13,}" for site, size in sizes.items()]
+        absent = [
+            textwrap.fill(f"No {sites}: {why}", 100, subsequent_indent="  ")
+            for sites, why in reasons.items()
+        ]
+        parts = summary, "\n".join(table), "\n".join(absent), self.workers.to_string()
+        return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(str(value))}</td></tr>"
-            for name, value in self.summary.items()
-        )
-        with pd.option_context("display.max_colwidth", None):
-            tables = f"<table>{rows}</table>{self.sites.to_html()}{self.workers.to_html()}"
+        sizes, reasons = self._folded()
+        sites = {site: f"{size:,} bytes a token" for site, size in sizes.items()}
+        sites |= {f"No {names}": why for names, why in reasons.items()}
+        tables = _table(self.summary.items()) + _table(sites.items()) + self.workers.to_html()
         return f"<div class='tex2jax_ignore mathjax_ignore'>{tables}</div>"
+
+    def _folded(self) -> tuple[dict[str, int], dict[str, str]]:
+        """Sizes of what is offered and reasons for what is not. A group of one fate is one line."""
+        sizes: dict[str, int] = defaultdict(int)
+        refused: dict[str, dict[str, None]] = defaultdict(dict)
+        alike = (g for g, sites in GROUPS.items() if self.sites.why_not[[*sites]].nunique() == 1)
+        groups = {site: group for group in alike for site in GROUPS[group]}
+        for site, _, size, why_not in self.sites.itertuples():
+            if why_not:
+                refused[why_not][groups.get(site, site)] = None
+            else:
+                sizes[groups.get(site, site)] += size
+        return sizes, {", ".join(sites): f"{why.rstrip('.')}." for why, sites in refused.items()}
+
+
+def _table(rows: Iterable[tuple[Any, Any]]) -> str:
+    cells = (
+        f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(str(value))}</td></tr>"
+        for name, value in rows
+    )
+    return f"<table>{''.join(cells)}</table>"
 
 
 def describe(llm: Any) -> Description:
@@ -70,7 +99,8 @@ def describe(llm: Any) -> Description:
         }
         for worker in facts.workers
     ).set_index("rank")
-    modules = pd.DataFrame([_site(facts, name) for name in facts.modules]).set_index("site")
+    modules = pd.DataFrame([_site(facts, name) for name in facts.modules])
+    modules = modules.set_index("site").rename_axis("module")
     return Description(_summary(client, facts), sites, workers, modules)
 
 
@@ -84,6 +114,9 @@ def _site(facts: ModelFacts, site: str) -> dict[str, Any]:
         size, why_not = _size(facts, site), ""
     except UsageError as error:
         size, why_not = 0, facts.problem(site) or str(error)
+        if site in SITES and SITES[site].layer_dim and facts.problem(site):
+            layers = facts.layers_with(site)
+            why_not += f"; the layers that have it are {format_layers(layers)}" if layers else ""
     return {"site": site, "available": not why_not, "bytes_per_token": size, "why_not": why_not}
 
 

@@ -17,7 +17,7 @@ from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Site, resolve_sites
 from lensvllm.plan.tokens import check_tokens
 from lensvllm.recording.reducing import check_pool, reduced
 
-MOST_CANDIDATES = 1024
+CANDIDATES, MOST_CANDIDATES = 5, 1024
 MOST_MODULES = 512
 
 
@@ -31,7 +31,7 @@ class Wishes:
     tokens: str = "all"
     pool: str | None = None
     project: Any = None
-    candidates: int = 5
+    candidates: int = CANDIDATES
     logit_tokens: int | Iterable[int] | None = None
 
     def __post_init__(self) -> None:
@@ -71,6 +71,8 @@ def require_site(
     if problem := facts.problem(site, layers):
         possible = [name for name in ("embed", "resid_post", *ROUTER) if not facts.problem(name)]
         advice = f"Choose other sites, as from {', '.join(possible)}. " if possible else ""
+        if site in SITES and SITES[site].layer_dim and (others := facts.layers_with(site)):
+            advice = f"Choose from the layers that have it: {format_layers(others)}. "
         raise UnsupportedError(
             f"Cannot {verb} {site} of {facts.model}: {problem}. "
             f"{advice}lensvllm.describe(llm) lists what this model has."
@@ -150,9 +152,14 @@ def _with_widths(facts: ModelFacts, layout: Layout) -> Layout:
 
 def _with_tokens(facts: ModelFacts, layout: Layout, wishes: Wishes) -> Layout:
     dims = {dim for site in layout.sites if site in READ_OUT for dim in SITES[site].dims}
+    count = check_candidates(facts, wishes.candidates)
     if "candidate" in dims:
-        count = check_candidates(facts, wishes.candidates)
         layout = replace(layout, widths=layout.widths | {"candidate": count})
+    elif count != CANDIDATES:
+        raise UsageError(
+            f"candidates={count} is given, but no site that has candidates is. Add 'lens' or "
+            "'logprobs' to sites, or leave candidates out."
+        )
     if "logit_token" not in dims:
         return layout
     if wishes.logit_tokens is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,12 +13,12 @@ from lensvllm.engine.client import Client
 from lensvllm.engine.readout import read_out
 from lensvllm.engine.survey import survey
 from lensvllm.engine.tokenizer import engine_vocabulary
-from lensvllm.errors import UsageError
+from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arrays import as_array
 from lensvllm.plan.recording import FINAL, Recording
-from lensvllm.recording.planning import check_candidates, require_site
+from lensvllm.recording.planning import check_candidates
 
-MOST_VECTORS = 1 << 20
+MOST_RESULTS = 1 << 20
 
 Reader = Callable[..., dict[str, np.ndarray]]
 """``read_out``, without its first two arguments."""
@@ -41,17 +42,24 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 10, norm: bool = True) 
     if "hidden" in getattr(vectors, "dims", ()):
         vectors = vectors.transpose(..., "hidden")
     facts = survey(client)
-    require_site(facts, "next_logprob", (None,), "read")
+    if problem := facts.problem("next_logprob"):
+        raise UnsupportedError(f"unembed() cannot read vectors with {facts.model}: {problem}.")
     count = check_candidates(facts, candidates)
-    if getattr(vectors, "shape", None) and np.prod(vectors.shape[:-1]) > MOST_VECTORS:
-        raise UsageError(f"unembed() takes at most {MOST_VECTORS:,} vectors. Use sites='lens'.")
+    # Before a lazy array is loaded, and again for a list, which has no shape.
+    _require_few(getattr(vectors, "shape", ()), count)
     values = as_array(vectors, "vectors")
+    _require_few(values.shape, count)
     if values.shape[-1:] != (facts.hidden,) or not values.size:
         raise UsageError(
             f"vectors has shape {values.shape}, and the stream of {facts.model} is {facts.hidden} "
             f"wide. Give (..., {facts.hidden})."
         )
-    found = read_out(client, facts, values, np.array(-1), count, norm=norm)
+    found = read_out(client, facts, values, np.array(-1), count, norm=bool(norm))
+    if np.isnan(found["entropy"]).any():
+        raise UsageError(
+            f"vectors holds values as large as {np.abs(values).max():.3g}, which overflow in "
+            f"{facts.model}. Scale them down."
+        )
     numbered = ["vector"] if values.ndim == 2 else [f"dim_{i}" for i in range(values.ndim - 1)]
     dims, ids = tuple(getattr(vectors, "dims", [*numbered, ""])[:-1]), found["token_ids"]
     texts = np.array(engine_vocabulary(client.engine).texts(ids.ravel().tolist()), object)
@@ -64,6 +72,14 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 10, norm: bool = True) 
         if set(one.dims) <= set(dims)
     }
     return xr.Dataset(variables | {"entropy": (dims, found["entropy"])}, coordinates)
+
+
+def _require_few(shape: tuple[int, ...], candidates: int) -> None:
+    if (count := math.prod(shape[:-1])) * candidates > MOST_RESULTS:
+        raise UsageError(
+            f"unembed() gives at most {MOST_RESULTS:,} tokens, and {count:,} vectors with "
+            f"candidates={candidates} make more. Give fewer, or capture with sites='lens'."
+        )
 
 
 def read_out_sites(

@@ -6,10 +6,22 @@ import numpy as np
 import pytest
 
 from lensvllm import LensError, capture, check, describe
+from lensvllm.engine.locating import INNER
+from lensvllm.experiments.check import TOLERANCES
+from lensvllm.plan.sites import READ_OUT, ROUTER
+from lensvllm.reference import reference_sites
 from tests.support.checkpoints import checkpoint
 from tests.support.engines import Engine
 from tests.support.recipes import RECIPES
-from tests.support.truth import assert_matches, generate, token_prompt
+from tests.support.truth import (
+    assert_adds_up,
+    assert_matches,
+    assert_patterns,
+    generate,
+    reference,
+    relative_error,
+    token_prompt,
+)
 
 FAMILIES = [Engine(name) for name in RECIPES]
 BACK_END = {"model_impl": "transformers"}
@@ -20,9 +32,46 @@ THROUGH_TRANSFORMERS = [
 LLAMA, MIXTRAL, DEEPSEEK = (Engine(name) for name in ("llama", "mixtral", "deepseek_v3"))
 
 
-def record_all(llm):
-    sites = describe(llm).sites
-    with capture(llm, sites=sites.index[sites.available]) as trace:
+HALVED = [
+    *(
+        Engine(name, dtype=dtype)
+        for name in ("mixtral", "cohere")
+        for dtype in ("bfloat16", "float16")
+    ),
+    DEEPSEEK.but(dtype="float16"),
+]
+QUANTIZED = [Engine("llama_gptq", dtype="bfloat16"), Engine("llama_w8a8")]
+# There vLLM itself leaves out logits_scaling; test_lens.py holds it to vLLM's own logprobs.
+UNSCALED = Engine("granite_moe", options=BACK_END)
+
+# The sites that each family lacks, with a part of the reason.
+_DENSE = dict.fromkeys([*ROUTER, "shared_expert_out"], "dense model")
+_SHARED = {"mlp_hidden": "mixture of experts"}
+_MOE = _SHARED | {"shared_expert_out": "no shared expert"}
+_LATENT = dict.fromkeys("qkvz", "latent attention (MLA)")
+_PARALLEL = {"resid_mid": "side by side"}
+LACKS = {
+    **dict.fromkeys(["llama", "qwen2", "gemma2", "gemma3", "bloom", "gpt2", "llava"], _DENSE),
+    **dict.fromkeys(["cohere", "gpt_neox"], _DENSE | _PARALLEL),
+    **dict.fromkeys(["mixtral", "qwen3_moe", "olmoe", "granite_moe", "gpt_oss"], _MOE),
+    **dict.fromkeys(["qwen2_moe", "hunyuan_moe", "glm4_moe"], _SHARED),
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], _SHARED | _LATENT),
+    "gemma4_moe": _MOE,
+    "llama_w8a8": _DENSE,
+}
+
+
+def assert_offers(llm, lacks):
+    why_not = describe(llm).sites.why_not.drop("expert_output_norm")
+    found = {site: why for site, why in why_not.items() if why}
+    assert found.keys() == lacks.keys(), found
+    assert all(lacks[site] in why for site, why in found.items()), found
+
+
+def record_all(llm, but=()):
+    sites = describe(llm).sites.drop(["expert_output_norm", *but])
+    named = [70, 9] if "logits" in sites.index and sites.available["logits"] else None
+    with capture(llm, sites=sites.index[sites.available], logit_tokens=named) as trace:
         outputs = generate(llm, [token_prompt(21), token_prompt(3, 1)], 4)
     return trace, outputs
 
@@ -36,13 +85,22 @@ def model_of(llm):
     return llm.apply_model(lambda model: model)[0]
 
 
+@pytest.mark.engine(*FAMILIES, *THROUGH_TRANSFORMERS, Engine("llama_w8a8"))
+def test_family_offers_the_sites_that_it_has(llm, engine):
+    assert_offers(llm, LACKS[engine.model])
+
+
 @pytest.mark.engine(*FAMILIES, *THROUGH_TRANSFORMERS)
 def test_family_matches_transformers_at_every_site(llm, engine):
-    trace, outputs = record_all(llm)
-    assert len(trace.dataset.data_vars) == (5 if llm.model_config.is_moe else 2)
+    # The reference cannot see BLOOM's heads; test_layer_sites.py works them out.
+    but = {Engine("bloom"): "qkvz", UNSCALED: READ_OUT}.get(engine, ())
+    trace, outputs = record_all(llm, but)
+    rows = trace.dataset.compute()
     assert_matches(trace, outputs, engine.path)
+    assert_adds_up(rows)
+    if "q" in rows:
+        assert_patterns(trace, engine.path)
     if llm.model_config.is_moe:
-        rows = trace.dataset.compute()
         # Gemma 4 weighs each expert by a learned factor, which no rule describes.
         unknown = {rule.scoring == "unknown" for rule in trace.rules.values()}
         assert unknown == {engine.model == "gemma4_moe"}
@@ -95,16 +153,25 @@ def test_routers_of_gpt2_are_refused_before_any_generation(llm):
     assert "dense" in describe(llm).sites.why_not["expert_ids"]
 
 
-@pytest.mark.engine(
-    *(
-        Engine(name, dtype=dtype)
-        for name in ("mixtral", "cohere")
-        for dtype in ("bfloat16", "float16")
-    ),
-    DEEPSEEK.but(dtype="float16"),
-    Engine("llama_gptq", dtype="bfloat16"),
-    Engine("llama_w8a8"),
-)
+@pytest.mark.engine(*HALVED)
+def test_rounding_costs_no_site_and_rescales_none(llm, engine):
+    assert_offers(llm, LACKS[engine.model])
+    trace = record_all(llm)[0]
+    rows = trace[0].compute()
+    sites = [site for site in rows.data_vars if site in (*INNER, "lens_probs", "top_logprobs")]
+    truth = reference_sites(reference(engine.path), rows.token_id.values, sites=sites)
+    # As in check(): rounding flips some experts, so the median token counts.
+    tolerance = TOLERANCES[engine.dtype]
+    for site in sites:
+        errors = relative_error(rows[site].values, truth[site])
+        assert np.median(errors, 0).max() < tolerance, site
+    assert_adds_up(rows, tolerance)
+    rules = trace.dataset.attrs.get("attention", {})
+    assert len(rules) == 4 * ("q" in rows)
+    assert not any(rule["problem"] for rule in rules.values())
+
+
+@pytest.mark.engine(*HALVED, *QUANTIZED)
 def test_half_precision_and_quantized_models_follow_transformers(llm, engine):
     plain = checkpoint("llama_gptq_plain") if engine.model == "llama_gptq" else None
     result = check(llm, reference=plain)

@@ -4,13 +4,24 @@ from functools import cache
 
 import numpy as np
 
+from lensvllm.plan.attention import AttentionRule
 from lensvllm.plan.sites import READ_OUT
 from lensvllm.reference import load_model, reference_sites
 
 TOLERANCE = 1e-4
 PROMPTS = ["The cat sat on the mat.", "Hi", "def add(a, b):\n    return a + b"]
 
-reference = cache(load_model)
+
+@cache
+def reference(path):
+    import torch
+
+    model = load_model(path)
+    if model.config.model_type == "bloom":
+        # vLLM runs BLOOM with the exact GELU, and Transformers with an approximation of it.
+        for layer in model.transformer.h:
+            layer.mlp.gelu_impl = torch.nn.GELU()
+    return model
 
 
 def greedy(max_tokens, **options):
@@ -106,3 +117,25 @@ def assert_read_out(site, values, expected):
 def assert_matches(trace, outputs, path):
     assert_rows(trace, outputs)
     assert_values(trace, path)
+
+
+def assert_adds_up(rows, tolerance=TOLERANCE):
+    stream = rows.embed + (rows.attn_out + rows.mlp_out).cumsum("layer")
+    stream = stream.transpose(*rows.resid_post.dims)
+    assert relative_error(stream.values, rows.resid_post.values).max() < tolerance
+
+
+def assert_patterns(trace, path):
+    """Each layer's rule, on the first request's q and k, gives Transformers' eager attention."""
+    import torch
+
+    rows, rules = trace[0].compute(), trace.dataset.attrs["attention"]
+    ids = torch.tensor(rows.token_id.values)[None].long()
+    with torch.no_grad():
+        truth = reference(path)(input_ids=ids, output_attentions=True).attentions
+    assert list(rules) == [str(layer) for layer in rows.layer.values]
+    for layer, plain in rules.items():
+        rule, one = AttentionRule(**plain), rows.sel(layer=int(layer))
+        assert rule.problem is None
+        pattern = rule.pattern(one.q.values, one.k.values, rows.position.values)
+        np.testing.assert_allclose(pattern, truth[int(layer)][0], atol=TOLERANCE)
