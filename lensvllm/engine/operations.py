@@ -22,11 +22,12 @@ from lensvllm.engine.hooks import takes_code
 from lensvllm.engine.meter import Meter
 from lensvllm.engine.plugin import METHOD
 from lensvllm.engine.probe import Probe
+from lensvllm.engine.range_observer import RangeObserver
 from lensvllm.engine.recorder import Recorder
 from lensvllm.engine.stage import StagePlan
 from lensvllm.engine.steps import StepWatcher
 from lensvllm.engine.tapper import Tapper
-from lensvllm.errors import UnsupportedError
+from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.edits import pack, unpack
 
 PIECE_BYTES = 16 << 20
@@ -51,6 +52,13 @@ class _State:
     @property
     def recorder(self) -> Recorder | None:
         return self.tapper.recorder if self.tapper else None
+
+    @property
+    def ranges(self) -> RangeObserver:
+        observer = self.tapper and self.tapper.observer
+        if not isinstance(observer, RangeObserver):
+            raise UsageError("No ranges are being collected.")
+        return observer
 
 
 def perform(owner: Any, operation: str, arguments: dict[str, Any]) -> Any:
@@ -128,7 +136,12 @@ def _unembed(state: _State, vectors: Any, targets: Any, **options: Any) -> Any:
 
 
 def _start(
-    state: _State, mark: str, tokens: str | None, stages: list[Any], hooks: list[list[Any]]
+    state: _State,
+    mark: str,
+    tokens: str | None,
+    stages: list[Any],
+    hooks: list[list[Any]],
+    ranges: dict[str, Any] | None = None,
 ) -> Any:
     _discard(state)
     assert state.probe is not None
@@ -136,6 +149,8 @@ def _start(
     plan = next(StagePlan.from_dict(stage) for stage in stages if worker.rank in stage["ranks"])
     functions = {number: hook for number, hook in hooks}  # noqa: C416 (the pairs are lists)
     state.watcher = Tapper(worker, mark, tokens, plan, functions, state.probe, state.until_stored)
+    if ranges is not None:
+        state.watcher.observer = RangeObserver(state.watcher, worker.vllm_config, **ranges)
     if any(stage["fields"] for stage in stages):
         state.meter = Meter(state.watcher, worker.vllm_config)
         state.meter.install(state.changes)
@@ -164,6 +179,19 @@ def _read(state: _State, rank: int, segment: int, part: str, offset: int, size: 
     return state.recorder.spool.read(segment, part, offset, max(0, min(size, PIECE_BYTES)))
 
 
+def _range_inputs(state: _State) -> list[dict[str, Any]]:
+    return state.ranges.describe()
+
+
+def _range_counts(state: _State) -> dict[str, Any]:
+    return state.ranges.counts()
+
+
+def _read_ranges(state: _State, start: int) -> dict[str, Any]:
+    # A channel is four float32 numbers.
+    return state.ranges.read(start, PIECE_BYTES // 16)
+
+
 def _stop(state: _State) -> None:
     state.changes.close()
 
@@ -188,6 +216,9 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _start,
         _sync,
         _read,
+        _range_inputs,
+        _range_counts,
+        _read_ranges,
         _stop,
         _discard,
     )
