@@ -12,10 +12,12 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis.activations import Activations
+from lensvllm.analysis.attention import attention
 from lensvllm.analysis.batches import MEMORY, Batches
 from lensvllm.analysis.experts import Experts
 from lensvllm.analysis.labelling import request_edits, token_edits
 from lensvllm.analysis.pooling import pool
+from lensvllm.analysis.predictions import logit_lens
 from lensvllm.analysis.select import select
 from lensvllm.analysis.spans import Spans, span_edits
 from lensvllm.errors import NoSuchRequestError, WrongTypeError
@@ -29,6 +31,7 @@ from lensvllm.store.source import Source
 
 # The views load on first use, so that recording and analysis never import plotly or ipywidgets.
 if TYPE_CHECKING:
+    from lensvllm.views.cost import RunCost
     from lensvllm.views.explorer import Widgets
     from lensvllm.views.plots import Plots
 
@@ -228,7 +231,27 @@ class Trace:
         """
         return Batches(self._snapshot, site, layer, size, seed, memory)
 
-    def cost(self, *, peak_flops: float | None = None, peak_bandwidth: float | None = None) -> Any:
+    def logit_lens(self, request: int) -> xr.Dataset:
+        """One request's lens sites by ``position``, with ``lens_token_text`` for their ids.
+
+        >>> trace.logit_lens(0).lens_token_text.sel(candidate=0).to_pandas()  # doctest: +SKIP
+        """
+        return logit_lens(self._snapshot, request)
+
+    def attention(
+        self, request: int, layer: int, *, head: Any = None, positions: slice | None = None
+    ) -> xr.DataArray:
+        """(head, query, key): one layer's attention weights, computed from ``q`` and ``k``.
+
+        ``positions`` and any selection narrow the queries; the keys are all that they saw.
+
+        >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")  # doctest: +SKIP
+        """
+        return attention(self._snapshot, request, layer, head, positions)
+
+    def cost(
+        self, *, peak_flops: float | None = None, peak_bandwidth: float | None = None
+    ) -> RunCost:
         """The run's FLOPs and bytes, step by step, against one device's peaks per second.
 
         >>> trace.cost(peak_flops=989e12, peak_bandwidth=3.35e12).plot()  # doctest: +SKIP

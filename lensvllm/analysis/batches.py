@@ -50,7 +50,7 @@ class Batches:
         self._seed = secrets.randbits(63) if seed is None else at_least("seed", seed, 0)
         self._site, self._stored, self._selected = site, snapshot.stored, snapshot.row_numbers
         layers, shape = _layer_key(snapshot, site, layer), snapshot.layout.shape(site)
-        self._picks = [*map(np.atleast_1d, layers), np.arange(shape[-1])]
+        self._picks = [*map(np.atleast_1d, layers), *map(np.arange, shape[len(layers) :])]
         self._row = self._stored.read(site, (slice(0), *layers))
         """No row, in the shape and type that a batch has."""
         self._labels = {name: (label, label.table()) for name, label in snapshot.labels.items()}

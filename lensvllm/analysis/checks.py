@@ -11,7 +11,7 @@ import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import GROUPS, SITES, Site
 from lensvllm.store.snapshot import Snapshot
 
 MOST_CELLS = 1 << 25
@@ -21,28 +21,32 @@ MOST_CELLS = 1 << 25
 def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
     """Raise unless the trace has these sites and at least one row."""
     recorded = snapshot.layout.sites
-    for site in sites:
+    missing = [site for site in sites if not isinstance(site, str) or site not in recorded]
+    for site in missing:
         if not isinstance(site, str) or site not in (*SITES, *recorded):
             raise UsageError(
                 f"There is no site {site!r}.{did_you_mean(site, recorded)} "
-                f"This trace holds {', '.join(recorded)}."
+                f"This trace holds {listed(recorded)}."
             )
-        if site in recorded:
-            continue
         if reduced := [name for name in recorded if name.startswith(f"{site}_")]:
+            is_vector = is_activation(snapshot.layout.site(reduced[0])) and len(sites) == 1
             raise UsageError(
-                f"{asker} needs every row of {site}, and this trace holds only {reduced[0]}. Give "
-                f"site={reduced[0]!r}, or capture again without pool= and project=."
+                f"{asker} needs every row of {site}, and this trace holds only {reduced[0]}. "
+                + (f"Give site={reduced[0]!r}" if is_vector else "Read that in trace.dataset")
+                + ", or capture again without pool= and project=."
             )
         if SITES[site].is_routing and not snapshot.layout.moe_layers:
             raise UsageError(
                 f"{asker} needs routing, and this trace of {snapshot.attributes.get('model')} "
-                f"holds only {', '.join(recorded)}. A dense model has no experts: use "
+                f"holds only {listed(recorded)}. A dense model has no experts: use "
                 "trace.activations. For an MoE model, capture again with sites='router'."
             )
+        # The names of means and projections are not those that capture takes.
+        kept = [name for name in recorded if name in SITES]
+        wanted = dict.fromkeys("lens" if name in GROUPS["lens"] else name for name in missing)
         raise UsageError(
             f"{asker} needs {site}, which was not recorded: this trace holds "
-            f"{', '.join(recorded)}. Capture again with sites={[*recorded, site]!r}."
+            f"{listed(recorded)}. Capture again with sites={[*kept, *wanted]!r}."
         )
     if not snapshot.rows.sizes["token"]:
         raise UsageError(
@@ -50,6 +54,59 @@ def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
             f"tokens={snapshot.layout.tokens!r} and has {len(snapshot.requests)} requests). "
             "Generate inside the capture block, or keep more rows with tokens='all'."
         )
+
+
+def listed(sites: Sequence[str], most: int = 24) -> str:
+    return ", ".join(sites[:most]) + f" and {len(sites) - most} more" * (len(sites) > most)
+
+
+def is_activation(site: Site) -> bool:
+    """Whether its last dimension is a vector's channels, and not a list of scores or ids."""
+    last = site.dims[-1] if site.dims else ""
+    return last in ("hidden", "neuron", "head_dim") or last.startswith("channel_")
+
+
+def require_tokens(snapshot: Snapshot, asker: str) -> None:
+    """Raise if each row is a request's mean, which only lies at its last token."""
+    if snapshot.layout.pooled:
+        raise UsageError(
+            f"{asker} needs a row for each token, and this trace was captured with pool='mean': "
+            "a row is the mean of a whole request. Work with requests and their labels, as in "
+            "trace.pool(), or capture again without pool=."
+        )
+
+
+def request_number(snapshot: Snapshot, request: Any) -> int:
+    """The number of a selected request with rows. Negatives count back from the last of them."""
+    request, table = plain(request), snapshot.requests
+    if not is_integer(request):
+        raise WrongTypeError(f"request={request!r} must be a whole number.")
+    held = table.index[table["rows"] > 0]
+    if -len(held) <= request < 0:
+        return int(held[request])
+    if request not in held:
+        some = ", ".join(map(str, held[:6])) + f", …, {held[-1]}" * (len(held) > 6)
+        raise UsageError(
+            f"request={request} is not there: this trace, with rows, has requests {some}."
+        )
+    return int(request)
+
+
+def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:
+    """Which of a request's positions lie in a slice. Negatives count back from the last one."""
+    if not isinstance(positions, slice):
+        raise WrongTypeError(f"positions={positions!r} must be a slice, as in slice(10, 50).")
+    start, stop = (
+        end + held[-1] + 1 if is_integer(end) and end < 0 else end
+        for end in (positions.start, positions.stop)
+    )
+    places = np.flatnonzero(in_slice(held, slice(start, stop, positions.step), "positions"))
+    if not len(places):
+        raise UsageError(
+            f"positions={positions!r} keeps no token: request {request} has positions {held[0]} "
+            f"to {held[-1]}."
+        )
+    return places
 
 
 def recorded_layers(snapshot: Snapshot, dim: str) -> tuple[int, ...]:

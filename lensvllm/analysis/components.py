@@ -25,12 +25,12 @@ _TOLERANCE = 1e-5
 
 def pca(snapshot: Snapshot, layer: Any, components: int, site: str, normalize: bool) -> xr.Dataset:
     rows = vectors(snapshot, "pca()", site, layer)
-    if "layer" in rows.dims:
-        if rows.sizes["layer"] > 1:
+    if rows.ndim > 2:
+        if rows.shape[1] > 1:
             raise UsageError(
                 "pca() takes one layer, as in pca(layer=-1) for the last one recorded."
             )
-        rows = rows.isel(layer=0)
+        rows = rows[:, 0]
     count, width = rows.shape
     if checks.at_least("components", components, 1) > min(count - 1, width):
         raise UsageError(
@@ -61,17 +61,17 @@ def pca(snapshot: Snapshot, layer: Any, components: int, site: str, normalize: b
     found = each_row(work, rows.variable)
     squares = found[:, -1]
     if count >= 100 and (share := _largest_share(squares)) > 0.5:
+        advice = "First tokens are often such: try trace.select(position=slice(1, None)), or"
         warn(
             f"A twentieth of the rows holds {share:.0%} of the variance, so the components "
-            "describe those rows. First tokens are often such: try "
-            "trace.select(position=slice(1, None)), or normalize=True."
+            f"describe those rows. {'Try' if snapshot.layout.pooled else advice} normalize=True."
         )
     explained = ratio(np.maximum(values, 0), squares.sum())
     variables = {
         "projection": (("token", "component"), found[:, :-1], "Each row's coordinates"),
-        "direction": (("component", "hidden"), directions.T, "The components, of length 1"),
+        "direction": (("component", rows.dims[1]), directions.T, "The components, of length 1"),
         "explained": (("component",), explained, "The component's share of the variance"),
-        "center": (("hidden",), mean, "The mean that was subtracted"),
+        "center": (rows.dims[1:], mean, "The mean that was subtracted"),
     }
     return xr.Dataset(
         {name: (dims, v, {"description": text}) for name, (dims, v, text) in variables.items()},

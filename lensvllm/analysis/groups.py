@@ -16,7 +16,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis.blocks import Rows, sum_groups, summed
-from lensvllm.analysis.checks import require_room
+from lensvllm.analysis.checks import require_room, require_tokens
 from lensvllm.errors import LensWarning, UsageError, WrongTypeError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
 
@@ -51,6 +51,9 @@ class Column:
                 "trace.label(name=[...]) adds a label."
             )
         per_request = name == "request" or name in requests.columns
+        if not per_request and name not in snapshot.labels:
+            # These describe only the last token of those that a mean was taken of.
+            require_tokens(snapshot, f"Selecting or grouping by {name}")
         given = requests.reset_index()[name] if per_request else snapshot.rows[name].values
         codes, values = pd.factorize(given, sort=True)
         # Gaps turn a label's integers into floats, and its truth values into objects.
@@ -175,7 +178,7 @@ def _names_in(by: By) -> list[str]:
         )
     if len(set(asked)) < len(asked):
         raise UsageError(f"by={by!r} names something twice. Give each name once.")
-    for name in set(asked) & {"layer", "moe_layer", "expert", "slot", "hidden"}:
+    for name in set(asked) & {"layer", "moe_layer", "expert", "slot", "hidden", "head", "kv_head"}:
         raise UsageError(
             f"by={name!r} is not needed: by= groups rows, and a result keeps its {name} "
             "dimension where it has one."

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.checks import is_integer, plain
+from lensvllm.analysis.checks import is_integer, plain, require_tokens
 from lensvllm.analysis.groups import names
 from lensvllm.analysis.select import along_rows
 from lensvllm.errors import UsageError, WrongTypeError
@@ -24,6 +24,7 @@ _RESERVED = frozenset(
     [
         *("token", "layer", "moe_layer", "hidden", "expert", "slot", "where", *SITES),
         *("head", "kv_head", "head_dim", "neuron", "candidate", "logit_token"),
+        *("lens_token_text", "next_token_text"),
         *("tokens", "prompts", "rank", "component", "direction", "token_string"),
         *("other_expert", "next_expert", "next_layer", "other_layer"),
         *("contrast", "contrast_low", "contrast_high"),
@@ -47,6 +48,7 @@ def request_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
 
 def token_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
     """See ``Trace.label_tokens``."""
+    require_tokens(snapshot, "label_tokens()")
     check_names(snapshot, labels, "trace.label_tokens(digit=values)")
     count, edits = snapshot.rows.sizes["token"], {}
     for name, given in labels.items():
@@ -79,7 +81,8 @@ def check_names(snapshot: Snapshot, labels: Iterable[Any], example: str) -> None
         raise UsageError(f"No label was given. Name one, as in {example}.")
     if not len(snapshot.requests):
         raise UsageError("This trace has no requests to label yet. Generate first, then label.")
-    check_new_names(labels, example, (_RESERVED | set(names(snapshot))) - set(snapshot.labels))
+    taken = _RESERVED.union(names(snapshot), snapshot.layout.sites, snapshot.layout.sizes)
+    check_new_names(labels, example, taken - set(snapshot.labels))
 
 
 def check_new_names(labels: Iterable[Any], example: str, taken: Set[str] = TAKEN_NAMES) -> None:

@@ -20,14 +20,15 @@ BATCH_CELLS = 1 << 23
 def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
     """See ``Trace.pool``."""
     layout = snapshot.layout
-    if layout.pooled and how == "mean" and f"{site}_mean" in layout.sites:
+    if layout.pooled and f"{site}_mean" in layout.sites:
         site = f"{site}_mean"
     checks.require(snapshot, "pool()", site)
     rows = snapshot.rows[site]
-    if checks.one_of("how", how, ("mean", "last")) == "mean" and rows.dtype.kind != "f":
-        raise UsageError(
-            f"A mean of {site} has no meaning. Use trace.experts.counts(by='request')."
-        )
+    if checks.one_of("how", how, ("mean", "last")) == "last":
+        checks.require_tokens(snapshot, "pool(how='last')")
+    elif rows.dtype.kind != "f":
+        advice = "trace.experts.counts(by='request')" if site == "expert_ids" else "how='last'"
+        raise UsageError(f"pool() takes no mean of {site}, which holds ids or ranks. Use {advice}.")
     requests = snapshot.requests[snapshot.requests["rows"] > 0]
     cells = math.prod(rows.shape[1:])
     if (size := len(requests) * cells * rows.dtype.itemsize) > MOST_BYTES:

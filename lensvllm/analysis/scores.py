@@ -25,12 +25,12 @@ _TIE = 1e-6
 def scores(snapshot: Snapshot, raw: bool) -> xr.DataArray:
     rules = _rules(snapshot, "scores()")
     logits = snapshot.dataset["router_logits"]
-    function = partial(_each_layer, RoutingRule.scores if raw else RoutingRule.ranking, rules)
+    function = partial(_each_layer, RoutingRule.scores if raw else _ranking, rules)
     result = logits.copy(data=logits.data.map_blocks(function, meta=np.empty((0, 0, 0))))
     result.attrs = {
         "description": "The router's scores before any bias or groups"
         if raw
-        else "What the router takes the top k of: scores plus bias, -inf in groups left out",
+        else "What the router takes the top k of: scores plus bias, -inf where masked or left out",
         # Only a softmax fixes the scores' scale.
         "chance": 1 / rules[0].experts if {r.scoring for r in rules} == {"softmax"} else math.nan,
     }
@@ -121,6 +121,10 @@ def _each_layer(
     return np.stack(layers, 1)
 
 
+def _ranking(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
+    return np.where(rule.is_masked(logits), -np.inf, rule.ranking(logits))
+
+
 def _probabilities(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
     raw = rule.scores(logits)
     return raw / raw.sum(-1, keepdims=True)
@@ -134,7 +138,7 @@ def _entropy(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
 def _margin(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
     if rule.top_k == rule.experts:
         return np.full(len(logits), np.inf)
-    ordered = np.sort(rule.ranking(logits), -1)
+    ordered = np.sort(_ranking(rule, logits), -1)
     return ordered[:, -rule.top_k] - ordered[:, -rule.top_k - 1]
 
 

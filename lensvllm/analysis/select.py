@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.checks import in_slice, layer_numbers, plain, recorded_layers
+from lensvllm.analysis.checks import in_slice, layer_numbers, listed, plain, recorded_layers
 from lensvllm.analysis.groups import Column
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.sites import SITES
@@ -35,7 +35,14 @@ def select(snapshot: Snapshot, /, *, where: Any = None, **conditions: Any) -> Sn
     if where is not None:
         rows = _mask(snapshot, where)
     for name, condition in conditions.items():
-        if name in ("expert", "slot", "hidden", "token", *SITES):
+        if name in (
+            "expert",
+            "slot",
+            "hidden",
+            *snapshot.rows.dims,
+            *SITES,
+            *snapshot.layout.sites,
+        ):
             raise UsageError(
                 f"select({name}=...) cannot narrow a trace by {name}. Use .sel({name}=...) on a "
                 "result, or pick rows with a mask, such as "
@@ -91,7 +98,7 @@ def _with_layers(snapshot: Snapshot, conditions: dict[str, Any]) -> Snapshot:
             hint = f" Did you mean {other}=?" if recorded_layers(snapshot, other) else ""
             raise UsageError(
                 f"select({dim}=...) has nothing to narrow: this trace holds "
-                f"{', '.join(snapshot.layout.sites)}, with no {dim} dimension.{hint}"
+                f"{listed(snapshot.layout.sites)}, with no {dim} dimension.{hint}"
             )
         changes[f"{dim}s"] = tuple(layer_numbers(snapshot, dim, conditions.pop(dim), dim))
     return replace(snapshot, **changes) if changes else snapshot

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lensvllm.analysis.alignment import align
-from lensvllm.analysis.checks import is_integer, one_of
+from lensvllm.analysis.checks import is_integer, one_of, require_tokens
 from lensvllm.analysis.groups import warn
 from lensvllm.analysis.labelling import check_names, row_edit
 from lensvllm.errors import UsageError, WrongTypeError
@@ -33,6 +33,7 @@ _FORMS = (
 
 def span_edits(snapshot: Snapshot, name: str, spans: Spans, text: str) -> LabelEdits:
     """See ``Trace.label_spans``."""
+    require_tokens(snapshot, "label_spans()")
     check_names(snapshot, [name], "trace.label_spans('entity', [(0, 4, 16)])")
     texts = snapshot.requests[one_of("text", text, ("prompt", "output"))]
     by_request = _parse(spans, texts)

@@ -14,33 +14,45 @@ from lensvllm.analysis import checks
 from lensvllm.analysis.blocks import each_block
 from lensvllm.analysis.groups import By, Groups, ratio
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import ROUTER
 from lensvllm.store.snapshot import Snapshot
 
 
-def vectors(snapshot: Snapshot, asker: str, site: str, layer: Any = None) -> xr.DataArray:
+def vectors(
+    snapshot: Snapshot, asker: str, site: str, layer: Any = None, by_head: bool = False
+) -> xr.DataArray:
     """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
     checks.require(snapshot, asker, site)
-    if "hidden" not in snapshot.layout.site(site).dims:
+    kind = snapshot.layout.site(site)
+    if not checks.is_activation(kind):
+        is_routing = site in ROUTER
         raise UsageError(
-            f"{asker} takes an activation site, and {site} is routing: see trace.experts."
+            f"{asker} takes an activation site, such as site='resid_post', and {site} "
+            + ("is routing: see trace.experts." if is_routing else "holds no vectors of channels.")
+            + f" Read it as trace.dataset[{site!r}]." * (not is_routing)
+        )
+    if len(kind.vector_dims) > 1 and not by_head:
+        raise UsageError(
+            f"{asker} takes one vector a token and layer, and {site} has one for each head. Use "
+            f"trace.activations.norms() or outlier_channels(), or trace.dataset[{site!r}]."
         )
     rows = snapshot.rows[site]
     if layer is None:
         return rows
-    if "layer" not in rows.dims:
+    if (dim := kind.layer_dim) is None:
         raise UsageError(f"{site} has no layers. Leave out layer={layer!r}.")
     layer = checks.plain(layer)
-    layers = checks.layer_numbers(snapshot, "layer", layer)
-    return rows.sel(layer=layers[0] if checks.is_integer(layer) else layers)
+    layers = checks.layer_numbers(snapshot, dim, layer)
+    return rows.sel({dim: layers[0] if checks.is_integer(layer) else layers})
 
 
 def layer_dims(rows: xr.DataArray) -> dict[str, np.ndarray]:
-    return {"layer": rows["layer"].values} if "layer" in rows.dims else {}
+    """The labels of all dimensions between the token and the channel: layers, and any heads."""
+    return {str(dim): rows[dim].values for dim in rows.dims[1:-1]}
 
 
 def norms(snapshot: Snapshot, site: str, layer: Any, by: By) -> xr.DataArray:
-    rows = vectors(snapshot, "norms()", site, layer)
+    rows = vectors(snapshot, "norms()", site, layer, by_head=True)
     meaning = f"The Euclidean length of {site}"
     if by is None:
         return by_token(snapshot, rows, _lengths, "norm", meaning, math.nan)
@@ -51,14 +63,14 @@ def norms(snapshot: Snapshot, site: str, layer: Any, by: By) -> xr.DataArray:
 
 def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.DataArray:
     rows = vectors(snapshot, "layer_similarity()", site)
-    if "layer" not in rows.dims:
+    if rows.ndim == 2:
         raise UsageError(f"{site} has no layers to compare. Give site='resid_post'.")
-    layers = rows["layer"].values
+    ((dim, layers),) = layer_dims(rows).items()
     groups = Groups.of(snapshot, by, [len(layers), len(layers)])
     origin = Groups.of(snapshot, None).mean(np.asarray, rows.variable)[0] if center else None
     return groups.array(
         groups.mean(partial(_cosines, origin), rows.variable),
-        {"layer": layers, "other_layer": layers},
+        {dim: layers, "other_layer": layers},
         "layer_similarity",
         f"The mean cosine between a token's {'centred ' * center}{site} in two layers",
         0.0,
@@ -66,7 +78,8 @@ def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.
 
 
 def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
-    rows, above = vectors(snapshot, "outlier_channels()", site), checks.factor("above", above)
+    rows = vectors(snapshot, "outlier_channels()", site, by_head=True)
+    above = checks.factor("above", above)
     found = reduce(_Channels.merge, each_block(_Channels.of, rows.variable, np.arange(len(rows))))
     rms = np.sqrt(found.squares / len(rows))
     multiple = ratio(rms, np.median(rms, -1, keepdims=True))
@@ -81,7 +94,7 @@ def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
     }
     return xr.Dataset(
         {name: (rows.dims[1:], v, {"description": text}) for name, (v, text) in variables.items()},
-        {**layer_dims(rows), "hidden": np.arange(rows.sizes["hidden"])},
+        {**layer_dims(rows), rows.dims[-1]: np.arange(rows.shape[-1])},
         {"description": f"The size of each channel of {site}", "chance": 1.0, "tokens": len(rows)},
     )
 
@@ -89,11 +102,12 @@ def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
 def project(
     snapshot: Snapshot, direction: Any, layer: Any, site: str, cosine: bool, by: By
 ) -> xr.DataArray:
-    own_layers = direction.coords.get("layer") if isinstance(direction, xr.DataArray) else None
-    if layer is None and own_layers is not None and "layer" in getattr(SITES.get(site), "dims", ()):
-        layer = own_layers.values
+    checks.require(snapshot, "project()", site)
+    dim = snapshot.layout.site(site).layer_dim
+    if layer is None and isinstance(direction, xr.DataArray) and dim in direction.coords:
+        layer = direction[dim].values
     rows = vectors(snapshot, "project()", site, layer)
-    unit = _unit_direction(direction, rows)
+    unit = _unit_direction(direction, rows, dim)
     name = "cosine" if cosine else "projection"
     meaning = f"The {name} of {site} {'with' if cosine else 'on'} the unit direction"
     function = partial(_projections, cosine)
@@ -119,24 +133,26 @@ def by_token(
         function,
         lazy.variable,
         *(xr.Variable(rows.dims[1:], other) for other in others),
-        input_core_dims=[["hidden"]] * (1 + len(others)),
+        input_core_dims=[rows.dims[-1:]] * (1 + len(others)),
         dask="parallelized",
         output_dtypes=[np.float64],
     )
-    result = lazy.isel(hidden=0, drop=True).copy(data=values.data, deep=False).rename(name)
+    result = (
+        lazy.isel({rows.dims[-1]: 0}, drop=True).copy(data=values.data, deep=False).rename(name)
+    )
     result.attrs = {"description": meaning, "chance": chance}
     return result
 
 
-def _unit_direction(direction: Any, rows: xr.DataArray) -> np.ndarray:
+def _unit_direction(direction: Any, rows: xr.DataArray, dim: str | None) -> np.ndarray:
     """Of the shape of one row."""
-    if isinstance(direction, xr.DataArray) and "layer" in direction.dims and "layer" in rows.coords:
+    if isinstance(direction, xr.DataArray) and dim in direction.dims:
         try:
-            direction = direction.sel(layer=rows["layer"].values).transpose(..., "hidden")
+            direction = direction.sel({dim: rows[dim].values}).transpose(..., rows.dims[-1])
         except (KeyError, ValueError):
             raise UsageError(
-                f"The direction must have a 'hidden' dimension and layers {rows['layer'].values}. "
-                "Give layer=, or pick one layer's direction with .sel(layer=...)."
+                f"The direction must have a {rows.dims[-1]!r} dimension and layers "
+                f"{rows[dim].values}. Give layer=, or pick one layer's direction with .sel()."
             ) from None
     if hasattr(direction, "detach"):
         direction = direction.detach().cpu().double()

@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import xarray as xr
 
 from lensvllm.analysis import checks
+from lensvllm.analysis.vectors import vectors
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.summary import ranges, row_count
+from lensvllm.views.markup import ranges
+from lensvllm.views.summary import row_count
+
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 
 def require_rows(snapshot: Snapshot) -> None:
@@ -23,12 +29,29 @@ def require_rows(snapshot: Snapshot) -> None:
         )
 
 
-def require_site(snapshot: Snapshot, site: str, view: str, layered: bool = False) -> None:
-    """Raise unless ``site`` was recorded, for at least one row."""
+def require_site(snapshot: Snapshot, site: str | tuple[str, ...], view: str) -> None:
+    """Raise unless the site, or each of several, was recorded, for at least one row."""
     require_rows(snapshot)
-    checks.require(snapshot, view, site)
-    if layered and "layer" not in snapshot.layout.site(site).dims:
-        raise UsageError(f"{view} runs over layers, and {site} has none. Give site='resid_post'.")
+    checks.require(snapshot, view, *(site if isinstance(site, tuple) else [site]))
+
+
+def vector_layers(snapshot: Snapshot, site: str, view: str, layered: bool = True) -> list[int]:
+    """The layers of a site that has one vector in each. Raises for any other site."""
+    require_rows(snapshot)
+    vectors(snapshot, view, site)
+    if (dim := snapshot.layout.site(site).layer_dim) is not None:
+        return list(checks.recorded_layers(snapshot, dim))
+    if layered:
+        raise UsageError(
+            f"{view} runs over layers, and {site} has none. Give site='resid_post', or use "
+            "trace.activations or trace.explore()."
+        )
+    return []
+
+
+def by_layer(found: Labelled) -> Labelled:
+    """A measure whose layers are called ``layer``, even those of an MoE block's site."""
+    return found.rename(moe_layer="layer") if "moe_layer" in found.coords else found
 
 
 def whole_number(name: str, value: Any) -> int:

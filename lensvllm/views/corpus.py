@@ -55,8 +55,14 @@ class Corpus:
     @cached_property
     def fields(self) -> dict[str, Field]:
         fields = {}
-        for name in (*self.snapshot.labels, "role", "generated", "special"):
-            codes, values = pd.factorize(self.snapshot.rows[name].to_numpy(), sort=True)
+        snapshot = self.snapshot
+        changed = ["interventions"] if snapshot.attributes.get("interventions") else []
+        for name in (*snapshot.labels, *changed, "role", "generated", "special"):
+            if name in changed:
+                codes, values = pd.factorize(snapshot.requests[name].to_numpy(), sort=True)
+                codes = np.repeat(codes, snapshot.requests["rows"])
+            else:
+                codes, values = pd.factorize(snapshot.rows[name].to_numpy(), sort=True)
             divides = len(values) > 1 or (codes < 0).any()
             if divides and 0 < len(values) <= MOST_VALUES and all(map(_fits_json, values)):
                 fields[name] = Field(name, values.tolist(), codes.astype(np.int8))

@@ -115,7 +115,7 @@ def explore(
 
     ``panels`` names some of ``trace.widgets``. The options say where to start: ``layer``,
     ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``, ``lens``,
-    and ``by``, which colours each expert by the value of a label that uses it most.
+    ``head``, and ``by``, which colours each expert by the value of a label that uses it most.
 
     >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})  # doctest: +SKIP
     """
@@ -132,7 +132,7 @@ def explore(
     scene = Scene.open(snapshot, **options)
     for name in asked:
         if not PANELS[name].fits(scene):
-            require_site(snapshot, str(PANELS[name].needs), name)
+            require_site(snapshot, PANELS[name].needs, name)
     fitting = [name for name, panel in PANELS.items() if panel.fits(scene)]
     return Explorer(scene, list(dict.fromkeys(asked)) or fitting)
 

@@ -2,31 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
-from typing import Any, ClassVar
-from weakref import WeakValueDictionary
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from lensvllm.analysis.groups import Groups
 from lensvllm.analysis.tally import visits
-from lensvllm.plan.sites import READ_OUT, ROUTER
-from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.corpus import Corpus
-
-NORM = -1
-"""The column of a ``ValueLens`` that holds the vector's length."""
 
 _SAMPLE_ROWS = 1 << 15
 _SAMPLE_BYTES = 256 << 20
 _ENOUGH_ROWS = 256
 _TABLE_CELLS = 1 << 21
-_CHANNELS = 31
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +41,10 @@ class Lens(ABC):
     noun: str
     layers: tuple[int, ...]
     columns: list[int]
+    names: Sequence[str] | None = None
+    """Of the columns, unless they go by number."""
+    has_layers = True
+    """Otherwise ``layers`` is a lone 0, which is never shown."""
 
     def __init__(self, corpus: Corpus, row_bytes: int) -> None:
         self.corpus = corpus
@@ -195,95 +191,8 @@ class ExpertLens(Lens):
         return np.array([np.bincount(i[places].ravel(), minlength=experts) for i in sample.columns])
 
 
-class ValueLens(Lens):
-    """Columns are the norm and the largest channels, in units of each token's own RMS."""
-
-    def __init__(self, corpus: Corpus, site: str) -> None:
-        layout, dims = corpus.snapshot.layout, corpus.snapshot.layout.site(site).dims
-        super().__init__(corpus, layout.site_bytes(site))
-        self.name, self.noun = site, "channel" if dims[-1] == "hidden" else dims[-1]
-        self.layers = {"layer": layout.layers, "moe_layer": layout.moe_layers}.get(dims[0], (0,))
-        self.width = layout.sizes[dims[-1]]
-        # A token's vectors lie in one chunk a layer, and most clicks keep the token.
-        self.token_vectors = lru_cache(8)(partial(self.vectors, index=slice(None)))
-
-    def vectors(self, rows: Any, index: int | slice) -> np.ndarray:
-        """Whole vectors, as (row, layer, channel) less any dimension given by a number."""
-        site = self.corpus.snapshot.rows[self.name].variable
-        if site.ndim == 2:
-            return site[rows].to_numpy()[..., None, :][..., index, :]
-        return site[rows, index].to_numpy()
-
-    @cached_property
-    def columns(self) -> list[int]:  # type: ignore[override]
-        few = self._sampled[:: math.ceil(len(self._sampled) / 1024)]
-        sizes = [
-            np.square(np.nan_to_num(scaled(self.vectors(few, index))[1])).mean(0)
-            for index in range(len(self.layers))
-        ]
-        return [NORM, *sorted(np.argsort(-np.max(sizes, 0), kind="stable")[:_CHANNELS].tolist())]
-
-    def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
-        values = []
-        for index in range(len(self.layers))[layers]:
-            norms, units = scaled(self.vectors(rows, index))
-            values.append(np.column_stack([norms, units[:, self.columns[1:]]]))
-        return Sample(rows, np.array(values, np.float32))
-
-    def _marks(
-        self, sample: Sample, at: Any, layer: int, column: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        place = self.columns.index(column)
-        values = sample.values[at][:, place]
-        centre, reach = self.spread(self.layers.index(layer), place)
-        return values, np.nan_to_num((values - centre) / reach).clip(-1, 1)
-
-    def spread(self, index: int, place: int) -> tuple[float, float]:
-        """A cell's median, and the distance from it that gets the full colour."""
-        values = self.base.values[index, :, place]
-        values = values[np.isfinite(values)]
-        if not len(values):
-            return 0, 1
-        centre = float(np.median(values))
-        return centre, float(np.quantile(np.abs(values - centre), 0.95)) or 1
-
-    def most_telling(self) -> tuple[int, int]:
-        return self.layers[len(self.layers) // 2], NORM
-
-
 def strengths(weights: np.ndarray) -> np.ndarray:
     """How strongly to colour each slot: 1 for a token's first choice, and never invisible."""
     weights = np.where(np.isfinite(weights), weights, 1)
     heaviest = weights.max(-1, keepdims=True)
     return np.asarray(0.15 + 0.85 * weights / np.where(heaviest, heaviest, 1))
-
-
-def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each vector's length, and the vector over its RMS, so that no one token drowns the rest."""
-    norms = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))
-    norms = np.where(np.isfinite(norms), norms, np.nan)
-    rms = np.where(norms == 0, 1, norms) / math.sqrt(vectors.shape[-1])
-    return norms, vectors / rms[..., None].astype(np.float32)
-
-
-class Lenses(dict[str, Lens]):
-    """A lens for the routing and for each other site, the most informative first."""
-
-    _alive: ClassVar[WeakValueDictionary[Snapshot, Lenses]] = WeakValueDictionary()
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.corpus, sites = Corpus(snapshot), snapshot.layout.sites
-        if routed := "expert_ids" in sites:
-            self[ExpertLens.name] = ExpertLens(self.corpus)
-        for site in sorted(map(snapshot.layout.site, sites), key=lambda s: "layer" not in s.dims):
-            is_vector = len(site.vector_dims) == 1 and site.name not in READ_OUT
-            if is_vector and not (routed and site.name in ROUTER):
-                self[site.name] = ValueLens(self.corpus, site.name)
-
-    @classmethod
-    def of(cls, snapshot: Snapshot) -> Lenses:
-        """Shared by a trace's views: a notebook keeps every widget alive, and so its sample."""
-        lenses = cls._alive.get(snapshot)
-        if lenses is None:
-            lenses = cls._alive[snapshot] = cls(snapshot)
-        return lenses

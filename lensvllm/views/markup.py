@@ -5,6 +5,8 @@ from __future__ import annotations
 import html
 import re
 import unicodedata
+from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -42,6 +44,17 @@ def token_name(text: str) -> str:
     return re.sub("^ +| +$", lambda found: "␣" * len(found[0]), visible(text)) or "∅"
 
 
+def cell_word(text: str, limit: int = 14) -> str:
+    """A token in at most ``limit`` columns. Marking the space before every word would bury them.
+
+    >>> cell_word(" cat"), cell_word(" "), cell_word("你好世界", 5)
+    ('cat', '␣', '你好…')
+    """
+    name = token_name(re.sub(r"^ (?=\S)", "", text))
+    fitting = (shorten(name, letters) for letters in range(limit, 1, -1))
+    return next((word for word in fitting if columns(word) <= limit), name[:1])
+
+
 def value_word(name: str, value: object) -> str:
     """A label's or coordinate's value for a legend, where a bare True would say nothing.
 
@@ -50,6 +63,8 @@ def value_word(name: str, value: object) -> str:
     """
     if isinstance(value, bool | np.bool_):
         return _TRUTHS.get(name, (f"not {name}", name))[int(value)]
+    if name == "interventions":
+        return f"under {value}" if value else "unchanged"
     return str(value)
 
 
@@ -98,6 +113,16 @@ def for_plotly(text: object, limit: int = 80) -> str:
     return shorten(visible(text), limit).translate(_PLOTLY_ENTITIES)
 
 
+def ranges(numbers: Sequence[int]) -> str:
+    """Ascending numbers, with runs joined.
+
+    >>> ranges([0, 1, 2, 3, 8, 10, 11])
+    '0 to 3, 8, 10, 11'
+    """
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
+    return ", ".join(f"{r[0]} to {r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
+
+
 def count(number: int, noun: str) -> str:
     """A number with its noun.
 
@@ -113,4 +138,6 @@ def percent(share: float) -> str:
     >>> percent(0.25), percent(0.03125), percent(0.0004)
     ('25%', '3.1%', '0.04%')
     """
+    if 0 < share < 1e-6:
+        return "<0.0001%"
     return f"{share:.0%}" if share >= 0.0995 else f"{float(f'{share * 100:.2g}'):g}%"

@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec
 import plotly.graph_objects as go
 
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.figures import activations, experts, tokens
+from lensvllm.views.figures import activations, attention, experts, predictions, tokens
 
 P = ParamSpec("P")
 
@@ -43,6 +43,8 @@ class Plots:
     pca = _figure(activations.pca)
     projection = _figure(activations.projection)
     token_projection = _figure(tokens.token_projection)
+    logit_lens = _figure(predictions.logit_lens)
+    attention = _figure(attention.attention)
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot

@@ -15,10 +15,14 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from lensvllm import __version__
+from lensvllm.analysis import attention, predictions
+from lensvllm.analysis.checks import is_activation
 from lensvllm.analysis.groups import By
 from lensvllm.errors import LensWarning, StorePermissionError, UsageError, WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import page, summary
+from lensvllm.views.checks import require_rows
+from lensvllm.views.corpus import Corpus
 from lensvllm.views.drawing import element
 from lensvllm.views.figures.activations import MOST_COLOURS
 from lensvllm.views.figures.groups import require_few
@@ -58,18 +62,21 @@ def write_report(
     """
     target, colours = _target(path), resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
-    scene = Scene.open(snapshot)
+    require_rows(snapshot)
+    # A request's mean belongs to no token, so there is no text to colour.
+    scene = None if snapshot.layout.pooled else Scene.open(snapshot)
+    corpus = Corpus(snapshot) if scene is None else scene.corpus
     if by is None:
-        fields = sorted(scene.corpus.fields.values(), key=lambda field: field.codes.min() < 0)
+        fields = sorted(corpus.fields.values(), key=lambda field: field.codes.min() < 0)
         few = [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
         by = next((name for name in few if name in snapshot.labels), None)
     heading = for_html(summary.model_name(snapshot) if title is None else title)
     body = [
         f"<h1>{heading}</h1><p>{summary.size(snapshot)} · made with lensvllm {__version__}</p>",
         summary.html(snapshot, in_notebook=False),
-        _explorer(scene),
+        "" if scene is None else _explorer(scene),
     ]
-    for name, note, figures in _sections(scene, by, theme):
+    for name, note, figures in _sections(corpus, scene, by, theme):
         drawn = "".join(_figure(figure, interactive) for figure in figures)
         body.append(f'<h2>{name}</h2><p>{note}</p><div class="figures">{drawn}</div>')
     palette = (
@@ -88,38 +95,56 @@ def write_report(
     return target
 
 
-def _sections(scene: Scene, by: By, theme: str) -> Iterator[tuple[str, str, list[go.Figure]]]:
-    corpus, snapshot = scene.corpus, scene.corpus.snapshot
-    layout = snapshot.layout
-    if "expert_ids" in layout.sites:
-        plot = Plots(snapshot)
+def _sections(
+    corpus: Corpus, scene: Scene | None, by: By, theme: str
+) -> Iterator[tuple[str, str, list[go.Figure]]]:
+    snapshot = corpus.snapshot
+    layout, plot = snapshot.layout, Plots(snapshot)
+    if scene is not None and "expert_ids" in layout.sites:
         figures = [plot.expert_utilization(by, theme=theme)] if by else []
         figures += [plot.load(theme=theme), plot.routing_map(theme=theme)]
         if layout.top_k > 1:
             figures.append(plot.coactivation(scene.cell[0], theme=theme))
         yield "Routing", for_html(summary.facts(snapshot)["routing"].capitalize()), figures
-    if "resid_post" in layout.sites:
-        budget = min(_ACTIVATION_BYTES // layout.site_bytes("resid_post"), _ACTIVATION_ROWS)
-        rows = corpus.sample(corpus.mask({}), budget)
-        note = f"From {'a sample of ' * (len(rows) < corpus.size)}{count(len(rows), 'token')}."
-        plot = _plots_of(scene, rows)
-        figures = [plot.outlier_channels(theme=theme)]
-        if len(layout.layers) > 1:
-            figures = [plot.norms(theme=theme), *figures, plot.layer_similarity(theme=theme)]
+    if set(predictions.NEEDED) <= set(layout.sites):
+        note = "Each layer's stream, read through the model's own final norm and head."
+        yield "Logit lens", note, [plot.logit_lens(theme=theme)]
+    if set(attention.NEEDED) <= set(layout.sites):
         try:
-            # First tokens are so large that the components would describe only them.
-            later = _plots_of(scene, rows[corpus.positions[rows] > 0])
-            with warnings.catch_warnings(action="ignore", category=LensWarning):
-                figures.append(later.pca(by=by, normalize=True, theme=theme))
-            note += " The principal components leave out each request's first token."
+            yield "Attention", "Computed from q and k.", [plot.attention(theme=theme)]
         except UsageError as error:
-            note += f" No principal components: {for_html(error)}"
-        yield "Activations", note, figures
+            yield "Attention", for_html(error), []
+    for site in map(layout.site, layout.sites):
+        if site.dims[:1] == ("layer",) and len(site.dims) == 2 and is_activation(site):
+            yield "Activations", *_activations(corpus, site.name, by, theme)
+            break
 
 
-def _plots_of(scene: Scene, rows: np.ndarray) -> Plots:
-    requests = np.unique(scene.corpus.owners[scene.corpus.passage_of(rows)])
-    return Plots(scene.corpus.snapshot.take(rows, requests))
+def _activations(corpus: Corpus, site: str, by: By, theme: str) -> tuple[str, list[go.Figure]]:
+    layout = corpus.snapshot.layout
+    budget = min(_ACTIVATION_BYTES // layout.site_bytes(site), _ACTIVATION_ROWS)
+    rows = corpus.sample(corpus.mask({}), budget)
+    amount = count(len(rows), summary.row_noun(corpus.snapshot))
+    note = f"From {'a sample of ' * (len(rows) < corpus.size)}{amount}."
+    plot = _plots_of(corpus, rows)
+    figures = [plot.outlier_channels(site=site, theme=theme)]
+    if len(layout.layers) > 1:
+        figures.insert(0, plot.norms(site=site, theme=theme))
+        figures.append(plot.layer_similarity(site=site, theme=theme))
+    try:
+        # First tokens are so large that the components would describe only them.
+        later = plot if layout.pooled else _plots_of(corpus, rows[corpus.positions[rows] > 0])
+        with warnings.catch_warnings(action="ignore", category=LensWarning):
+            figures.append(later.pca(by=by, normalize=True, site=site, theme=theme))
+        if not layout.pooled:
+            note += " The principal components leave out each request's first token."
+    except UsageError as error:
+        note += f" No principal components: {for_html(error)}"
+    return note, figures
+
+
+def _plots_of(corpus: Corpus, rows: np.ndarray) -> Plots:
+    return Plots(corpus.snapshot.take(rows, np.unique(corpus.owners[corpus.passage_of(rows)])))
 
 
 def _explorer(scene: Scene) -> str:
@@ -140,7 +165,6 @@ def _explorer(scene: Scene) -> str:
         "columns": lens.columns,
         "cell": scene.cell,
         "slots": slots,
-        "noun": lens.noun,
         "weighted": isinstance(lens, ExpertLens) and lens.has_weights,
         "strengths": _encoded((shades * 127).round(), "i1"),
         "values": parts.packed(sample.values if routed else np.zeros(1)),

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.analysis.checks import require_tokens
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.checks import one_of, require_rows, whole_number
+from lensvllm.views.checks import one_of, require_rows, require_site, whole_number
 from lensvllm.views.corpus import Corpus
-from lensvllm.views.lenses import ExpertLens, Lens, Lenses, Sample, ValueLens
+from lensvllm.views.lenses import ExpertLens, Lens, Sample
+from lensvllm.views.value_lenses import NORM, Lenses, ValueLens
 
 PAGE_ROWS = 480
 PAGE_PASSAGES = 6
@@ -27,7 +29,7 @@ class Focus:
     lens: str | None = None
     layer: int | None = None
     column: int | None = None
-    """An expert, or a channel."""
+    """An expert, a channel, or the place of another column of the heatmap."""
     by: str | None = None
     """A label, to colour each expert by the value that uses it most."""
     filters: Mapping[str, Any] = field(default_factory=dict)
@@ -35,6 +37,8 @@ class Focus:
     page: int = 0
     token: tuple[int, int] | None = None
     """A request and a position."""
+    head: int | None = None
+    """The head whose attention colours the text."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,7 @@ class Scene:
     @classmethod
     def open(cls, snapshot: Snapshot, **changes: Any) -> Scene:
         require_rows(snapshot)
+        require_tokens(snapshot, "The explorer")
         lenses = Lenses.of(snapshot)
         return cls(lenses.corpus, lenses, Focus()).moved(**changes)
 
@@ -58,10 +63,13 @@ class Scene:
         name = next(iter(self.lenses)) if focus.lens is None else focus.lens
         if not isinstance(name, str) or name not in self.lenses:
             raise UsageError(f"lens={name!r} is not one of this trace's: {', '.join(self.lenses)}.")
+        if "layer" in changes and "lens" not in changes:
+            name = self._lens_with(focus.layer, name)
         lens, layer, column = self.lenses[name], focus.layer, focus.column
         if name != self.focus.lens:
             column = changes.get("column")
-            layer = layer if "layer" in changes or layer in lens.layers else None
+            had_layers = self.focus.lens is not None and self.lens.has_layers
+            layer = layer if "layer" in changes or (had_layers and layer in lens.layers) else None
         if layer is None or column is None:
             telling = lens.most_telling()
             layer = telling[0] if layer is None else layer
@@ -90,6 +98,7 @@ class Scene:
             None if focus.request is None else self._request(focus.request),
             max(whole_number("page", page), 0),
             None if token is None else self._token(token),
+            None if focus.head is None else self._head(focus.head),
         )
         return replace(self, focus=focus)
 
@@ -102,6 +111,17 @@ class Scene:
         assert self.focus.layer is not None
         assert self.focus.column is not None
         return self.focus.layer, self.focus.column
+
+    @property
+    def is_in_rms(self) -> bool:
+        """Whether the cell's values are multiples of each token's RMS."""
+        return isinstance(self.lens, ValueLens) and self.cell[1] != NORM
+
+    def layer_among(self, layers: Sequence[int]) -> int:
+        """The one nearest to the chosen layer, or the last if the lens has none."""
+        if not self.lens.has_layers:
+            return layers[-1]
+        return min(layers, key=lambda layer: abs(layer - self.cell[0]))
 
     @property
     def experts(self) -> ExpertLens | None:
@@ -186,7 +206,7 @@ class Scene:
             changes |= {"lens": ExpertLens.name, "column": changes.pop("expert")}
         if "channel" in changes:
             lens = self.activations if self.focus.lens else None
-            others = [name for name in self.lenses if name != ExpertLens.name]
+            others = [name for name, one in self.lenses.items() if isinstance(one, ValueLens)]
             name = lens.name if lens else next(iter(others), "resid_post")
             changes = {"lens": name, "column": changes.pop("channel")} | changes
         known = [*(item.name for item in fields(Focus)), "expert", "channel"]
@@ -198,6 +218,17 @@ class Scene:
                 f"The explorer has no option {name!r}.{hint} It takes {', '.join(known)}."
             )
         return changes
+
+    def _lens_with(self, layer: Any, name: str) -> str:
+        """The named lens, unless only others have this layer."""
+        lenses = (self.lenses[name], *self.lenses.values())
+        number = None if layer is None else whole_number("layer", layer)
+        return next((one.name for one in lenses if one.has_layers and number in one.layers), name)
+
+    def _head(self, head: Any) -> int:
+        snapshot = self.corpus.snapshot
+        require_site(snapshot, ("q", "k"), "head=")
+        return one_of("head", head, range(snapshot.layout.sizes["head"]), "this model")
 
     def _by(self, by: Any) -> str:
         if not isinstance(by, str) or by not in self.comparable:

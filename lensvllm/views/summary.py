@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 
+from lensvllm.analysis import attention, predictions
+from lensvllm.analysis.checks import is_activation
 from lensvllm.disk import format_bytes
+from lensvllm.plan.routing import MASKED
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import NO_MATH, count, for_html, shorten, visible
+from lensvllm.views.changes import changes
+from lensvllm.views.markup import NO_MATH, count, for_html, ranges, shorten, visible
 
 _SHOWN_REQUESTS = 3
 _SHOWN_VALUES = 5
+_SHOWN_SITES = 32
 _FAINT = "opacity:.65"
 _CELL = "text-align:left;vertical-align:top;padding:2px 14px 2px 0;border:0"
 _CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
@@ -27,6 +31,7 @@ def text(snapshot: Snapshot) -> str:
     sections = {
         **{name: [(value, "")] for name, value in facts(snapshot).items()},
         "sites": [(name, shape) for name, shape, _ in _sites(snapshot)],
+        "changes": changes(snapshot),
         "labels": _labels(snapshot),
         "note": [(note, "") for note in notes(snapshot)],
         "try": [(call, f"# {why}") for call, why in _suggestions(snapshot)],
@@ -51,6 +56,7 @@ def html(snapshot: Snapshot, *, in_notebook: bool = True) -> str:
         del known["store"]
     sections = {name: for_html(value) for name, value in known.items()} | {
         "sites": _grid(_sites(snapshot)),
+        "changes": _grid(changes(snapshot)),
         "labels": _grid(_labels(snapshot)),
         "requests": _grid(_first_requests(snapshot) if in_notebook else []),
         "try": _grid(_suggestions(snapshot) if in_notebook else []),
@@ -81,22 +87,23 @@ def model_name(snapshot: Snapshot) -> str:
     return str(snapshot.attributes.get("model", "an unnamed model"))
 
 
+def short_name(snapshot: Snapshot) -> str:
+    """For a caption, which must not pass a changed model off as the plain one."""
+    name = shorten(model_name(snapshot).rstrip("/").rpartition("/")[2], 40)
+    applied = snapshot.requests.get("interventions")
+    return name + ", with interventions" * (applied is not None and bool((applied != "").any()))
+
+
+def row_noun(snapshot: Snapshot) -> str:
+    return "request mean" if snapshot.layout.pooled else "token"
+
+
 def row_count(snapshot: Snapshot) -> int:
     return int(snapshot.requests["rows"].sum())
 
 
 def size(snapshot: Snapshot) -> str:
     return f"{count(len(snapshot.requests), 'request')}, {count(row_count(snapshot), 'row')}"
-
-
-def ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers, with runs joined.
-
-    >>> ranges([0, 1, 2, 3, 8, 10, 11])
-    '0 to 3, 8, 10, 11'
-    """
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
-    return ", ".join(f"{r[0]} to {r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
 
 
 def facts(snapshot: Snapshot) -> dict[str, str]:
@@ -106,11 +113,13 @@ def facts(snapshot: Snapshot) -> dict[str, str]:
     rules = "; ".join(dict.fromkeys(map(str, snapshot.rules.values())))
     known = {
         "store": snapshot.stored.place,
-        "rows": f'tokens="{layout.tokens}", {volume} before compression'
+        "rows": "one a request, the mean over " * layout.pooled
+        + f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
         + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),
         "layers": ranges(layout.layers),
         "routing": f"layers {ranges(layout.moe_layers)}: {rules}" if layout.moe_layers else "",
+        "along": shorten(", ".join(map(str, layout.coordinates.get("direction", ()))), 80),
     }
     return {name: value for name, value in known.items() if value}
 
@@ -127,8 +136,13 @@ def notes(snapshot: Snapshot) -> list[str]:
             "Expert ids were recomputed by vLLM's router, because a fused kernel routes "
             "internally. They can differ from the kernel's own at near ties."
         )
-    if snapshot.attributes.get("interventions"):
-        found.append("Recorded under interventions; see trace.dataset.attrs['interventions'].")
+    if accounts := snapshot.attributes.get("interventions"):
+        found.append(
+            "Recorded under interventions. trace.requests.interventions has each request's."
+        )
+        has_logits = any(site.startswith("router_logits") for site in snapshot.layout.sites)
+        if has_logits and any(account["kind"] == "MaskExperts" for account in accounts):
+            found.append(f"A masked expert's router logit is {MASKED:g}, also in any mean.")
     if snapshot.request_numbers is not None:
         whole = snapshot.all_requests
         found.append(
@@ -147,14 +161,16 @@ def notes(snapshot: Snapshot) -> list[str]:
 def _sites(snapshot: Snapshot) -> list[tuple[str, str, str]]:
     layout = snapshot.layout
     sizes = layout.sizes | {"token": row_count(snapshot)}
-    return [
+    lines = [
         (
             name,
             "(" + ", ".join(f"{d}: {sizes[d]:,}" for d in ("token", *layout.site(name).dims)) + ")",
             layout.site(name).meaning,
         )
-        for name in layout.sites
+        for name in layout.sites[:_SHOWN_SITES]
     ]
+    more = len(layout.sites[_SHOWN_SITES:])
+    return lines + [("…", f"{more} more in trace.dataset", "")] * bool(more)
 
 
 def _labels(snapshot: Snapshot) -> list[tuple[str, str]]:
@@ -190,11 +206,24 @@ def _suggestions(snapshot: Snapshot) -> list[tuple[str, str]]:
         if 2 <= len(np.unique(label.values)) <= _SHOWN_VALUES
     ]
     calls = [("trace.explore()", "linked views of the text and what was recorded")]
-    if "expert_ids" in layout.sites:
-        by = f"by={few[0]!r}" if few else ""
+    by = f"by={few[0]!r}" if few else ""
+    if layout.pooled:
+        site = layout.sites[0]
+        calls = [(f"trace.pool({site!r})", "the means, by request and with its labels")]
+        if is_activation(kind := layout.site(site)) and len(kind.vector_dims) == 1:
+            given = ", ".join(filter(None, (by, f"site={site!r}")))
+            calls.append((f"trace.plot.pca({given})", "the requests on two components"))
+    elif "expert_ids" in layout.sites:
         calls.append((f"trace.plot.expert_utilization({by})", "which experts the tokens visit"))
     elif "resid_post" in layout.sites:
         calls.append(("trace.plot.norms()", "how the stream grows from layer to layer"))
+    if set(predictions.NEEDED) <= set(layout.sites):
+        calls.append(("trace.plot.logit_lens()", "what each layer would predict"))
+    if set(attention.NEEDED) <= set(layout.sites) and layout.tokens in ("all", "prompt"):
+        rules = snapshot.attributes.get("attention", {})
+        if known := [n for n in layout.layers if str(n) in rules and not rules[str(n)]["problem"]]:
+            layer = known[len(known) // 2]
+            calls.append((f"trace.plot.attention(layer={layer})", "where each head looks"))
     if not snapshot.labels:
         calls.append(("trace.label(domain=[...])", "one value a request, for by= and select()"))
     return [*calls, ("trace.dataset", "every row, as a lazy xarray.Dataset")]

@@ -1,6 +1,7 @@
 """Stores written from given arrays, for tests that need no engine."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
@@ -27,8 +28,21 @@ def row_count(item):
     return len(item.prompt_ids) + max(len(item.output_ids) - 1, 0)
 
 
-def header(sites, *, layers=None, moe_layers=None, rule=None, vocabulary=BYTES, model="test/model"):
-    """The header that fits ``sites``, a dict of (token, ...) arrays. Routing needs ``rule``."""
+def header(
+    sites,
+    *,
+    layers=None,
+    moe_layers=None,
+    rule=None,
+    vocabulary=BYTES,
+    model="test/model",
+    attributes=(),
+    **more,
+):
+    """The header that fits ``sites``, a dict of (token, ...) arrays. Routing needs ``rule``.
+
+    ``more`` has further fields of the layout.
+    """
     routing = next((v for k, v in sites.items() if k.startswith(("expert", "router"))), None)
     stream = sites.get("resid_post", sites.get("embed"))
     if layers is None:
@@ -43,26 +57,34 @@ def header(sites, *, layers=None, moe_layers=None, rule=None, vocabulary=BYTES, 
         experts=rule.experts if rule else 0,
         top_k=rule.top_k if rule else 0,
     )
-    provenance = {"model": model, "dtype": "float32"}
+    layout = replace(layout, **more)
+    sizes = {}
+    for name, values in sites.items():
+        sizes |= dict(zip(layout.site(name).dims, values.shape[1:], strict=True))
+    layout = replace(layout, widths={d: n for d, n in sizes.items() if d not in layout.sizes})
+    provenance = {"model": model, "dtype": "float32", **dict(attributes)}
     return Header(layout, provenance, vocabulary, dict.fromkeys(layout.moe_layers, rule))
 
 
-def append_requests(writer, requests, sites, vocabulary=BYTES):
+def append_requests(writer, requests, sites, vocabulary=BYTES, layout=None):
     start = 0
     for item in requests:
-        count = row_count(item)
+        kept = range(row_count(item))
+        if layout is not None:
+            kept = layout.positions(len(item.prompt_ids), len(item.output_ids))
+        count = len(kept)
         writer.append({name: values[start : start + count] for name, values in sites.items()})
-        writer.append(item.columns(writer.next_request, range(count), np.zeros(count), vocabulary))
+        writer.append(item.columns(writer.next_request, kept, np.zeros(count), vocabulary))
         writer.seal()
         writer.next_request += 1
         start += count
 
 
 def write_trace(store, requests, sites, mode="w-", **options):
-    """Store ``sites``, which hold all rows of ``requests`` in order, and open the trace."""
+    """Store ``sites``, which hold the kept rows of ``requests`` in order, and open the trace."""
     head = header(sites, **options)
     with closing(Writer(Location.parse(store), head, mode)) as writer:
-        append_requests(writer, requests, sites, head.vocabulary)
+        append_requests(writer, requests, sites, head.vocabulary, head.layout)
         writer.commit(complete=True)
     return open_trace(store)
 

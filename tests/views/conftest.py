@@ -18,6 +18,16 @@ def awkward(tmp_path_factory):
     return cases.awkward(tmp_path_factory.mktemp("views") / "awkward.zarr")
 
 
+@pytest.fixture(scope="package")
+def full(tmp_path_factory):
+    return cases.by_hand(tmp_path_factory.mktemp("views") / "full.zarr", cases.USUAL + cases.INNER)
+
+
+@pytest.fixture(scope="package")
+def awkward_inside(tmp_path_factory):
+    return cases.awkward(tmp_path_factory.mktemp("views") / "inside.zarr", with_inner=True)
+
+
 @pytest.fixture(scope="module")
 def browser():
     # By module, because Playwright's event loop would break asyncio in the tests that follow.

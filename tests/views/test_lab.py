@@ -113,3 +113,30 @@ def test_markup_and_formulas_stay_text_in_reprs_widgets_and_figures(lab, page, a
     expect(page.locator(".jp-RenderedHTML").first).to_contain_text(cases.AWKWARD_LABEL)
     assert page.locator("mjx-container").count() == 0
     assert page.errors == []
+
+
+def test_the_lens_and_attention_follow_clicks_on_each_other_and_on_the_text(lab, page, full):
+    lab.run(page, [opening(full=full), "full.explore(request=0, layer=5)"])
+    live = page.locator(".lens-live")
+    text, lens, attention = (
+        live.locator(f"[data-panel={name}]") for name in ("text", "logit_lens", "attention")
+    )
+    text.locator('[data-position="2"]').click()
+    expect(lens).to_contain_text("Layer 5, after ␣saw → ␣saw 50% ␣the 25%")
+    expect(attention).to_contain_text("Head 1 looks at ␣cat 100% at 1")
+
+    lens.locator("tr").last.locator("td").nth(4).click()
+    expect(text.locator(".lens-chosen")).to_have_attribute("data-position", "4")
+    expect(attention).to_contain_text("Head 1 looks at the 100% at 0")
+    attention.locator("rect").first.click()
+    expect(attention).to_contain_text("Head 0 looks at the 20% at 0")
+    attention.locator('[data-position="3"]').click()
+    expect(lens).to_contain_text("Layer 11, after ␣the → ␣cat 90%")
+    attention.get_by_label("Previous layer").click()
+    expect(lens).to_contain_text("Layer 5, after ␣the → ␣the 50%")
+
+    live.locator("[name=lens]").select_option(label="lens")
+    click_cell(live.locator("[data-panel=heatmap]"), row=2, column=4, columns=5)
+    expect(live.locator(".lens-tip")).to_have_text("Layer 11, entropy mean 0.5")
+    expect(text).to_contain_text("Layer 11, entropy in the text")
+    assert page.errors == []

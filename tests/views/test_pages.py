@@ -59,6 +59,26 @@ def test_markup_stays_text_in_a_report(tmp_path, page, awkward, interactive):
     assert page.errors == []
 
 
+def test_a_report_shows_the_lens_and_attention_with_markup_as_text(tmp_path, page, awkward_inside):
+    page.goto(awkward_inside.report(tmp_path / "r.html").as_uri())
+    lens, heads = (
+        page.locator(".js-plotly-plot", has_text=title) for title in ("Logit lens", "Attention in")
+    )
+    expect(lens.locator(".heatmap-label").nth(0)).to_have_text("<script>w…")
+    expect(lens.locator(".heatmap-label", has_text="%{x}")).to_have_count(3)
+    area = heads.locator(".nsewdrag").nth(1)
+    box = area.bounding_box()
+    # The first key and the fifth query have ticks, whose text must not replace their names.
+    for key, query, said in ((4, 5, "“$x$” at position 4"), (0, 4, "“<b>” at position 0")):
+        place = {"x": (key + 0.5) * box["width"] / 14, "y": (query + 0.5) * box["height"] / 14}
+        area.hover(position=place, force=True)
+        weight = "100.0%" if key else "0.0%"
+        expect(heads.locator(".hovertext")).to_contain_text(
+            f"“{cases.AWKWARD[query]}” at position {query}gives {weight} to {said}"
+        )
+    assert page.errors == []
+
+
 def test_a_report_does_not_grow_with_the_trace(tmp_path):
     small, large = (
         random_trace(tmp_path / f"{n}.zarr", ["abcd" * 120] * n)
@@ -86,14 +106,14 @@ def test_a_report_that_cannot_be_written_says_why_and_leaves_nothing(tmp_path, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "t.zarr"]
 
 
-def test_an_exported_notebook_shows_every_view_offline_and_is_small(tmp_path, page, trace):
+def test_an_exported_notebook_shows_every_view_offline_and_is_small(tmp_path, page, full):
     arguments = {"coactivation": "5", "transitions": "5"} | dict.fromkeys(
         ["projection", "token_projection"], "[1, 0, 0, 0]"
     )
     figures = [f"trace.plot.{name}({arguments.get(name, '')})" for name in FIGURES]
     figures.append("trace.plot.load().update_layout(title='Mine').show()")
     widgets = ["trace.explore()", *(f"trace.widgets.{name}()" for name in PANELS)]
-    opening = f"import lensvllm\ntrace = lensvllm.open_trace({trace.path!r})\ntrace"
+    opening = f"import lensvllm\ntrace = lensvllm.open_trace({full.path!r})\ntrace"
     notebook = run_notebook([opening, *figures, *widgets], tmp_path)
     assert "widgets" not in notebook.metadata
     assert len(nbformat.writes(notebook)) < 300_000
@@ -108,7 +128,8 @@ def test_an_exported_notebook_shows_every_view_offline_and_is_small(tmp_path, pa
     for code, cell in zip(figures + widgets, cells, strict=True):
         widths = cell.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
         assert all(widths), code
-        assert widths or "Layer 5, expert 2" in cell.locator(".lens").inner_text(), code
+        shown = "Logit lens" if "logit_lens" in code else "Layer 5, expert 2"
+        assert widths or shown in cell.locator(".lens").inner_text(), code
         assert cell.bounding_box()["height"] > 120, code
-    expect(coloured_still := cells[len(figures)].locator(".lens-words [style]")).to_have_count(4)
+    expect(coloured_still := cells[len(figures)].locator(".lens-passage [style]")).to_have_count(4)
     expect(coloured_still.first).to_be_visible()

@@ -20,6 +20,7 @@ from tests.views.cases import Markup
 
 FIGURES = [name for name in vars(Plots) if not name.startswith("_")]
 ROUTING = ["expert_utilization", "load", "coactivation", "transitions", "routing_map", "token_path"]
+INNER = ["logit_lens", "attention"]
 
 
 def draw(trace, name, **options):
@@ -38,8 +39,8 @@ def colour_at(heatmap, value):
 
 @pytest.mark.parametrize("name", FIGURES)
 @pytest.mark.parametrize("theme", THEMES)
-def test_every_figure_is_plain_titled_themed_and_has_a_still(trace, name, theme):
-    figure = draw(trace, name, theme=theme)
+def test_every_figure_is_plain_titled_themed_and_has_a_still(full, name, theme):
+    figure = draw(full, name, theme=theme)
     assert type(figure) is go.Figure
     assert figure.layout.template.layout.paper_bgcolor == THEMES[theme].paper
     assert any(mark.hovertemplate for mark in figure.data)
@@ -190,7 +191,7 @@ def test_a_dense_model_is_refused_routing_figures_with_advice(dense, name):
 
 def test_a_site_that_was_not_recorded_is_named_with_the_fix(tmp_path):
     ids_only = cases.by_hand(tmp_path / "t.zarr", ["expert_ids"])
-    for name in set(FIGURES) - set(ROUTING):
+    for name in set(FIGURES) - {*ROUTING, *INNER}:
         with pytest.raises(LensError, match=r"needs resid_post.*Capture again with sites="):
             draw(ids_only, name)
     for name in ROUTING:
@@ -202,7 +203,7 @@ def test_a_site_that_was_not_recorded_is_named_with_the_fix(tmp_path):
 )
 def test_one_token_and_one_layer_can_be_drawn_under_any_rule(tmp_path, rule):
     tiny = random_trace(tmp_path / "t.zarr", ["a"], rule, layers=1)
-    for name in set(FIGURES) - {"pca", "transitions"}:
+    for name in set(FIGURES) - {"pca", "transitions", *INNER}:
         assert "nan" not in Markup(to_svg(draw(tiny, name))).text
 
 

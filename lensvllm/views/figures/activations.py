@@ -15,10 +15,11 @@ from lensvllm.analysis.groups import By, Groups
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import drawing
-from lensvllm.views.checks import one_of, require_site
+from lensvllm.views.checks import by_layer, one_of, vector_layers
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
 from lensvllm.views.markup import count, for_plotly, percent, token_name
+from lensvllm.views.summary import row_noun
 from lensvllm.views.theme import Theme, resolve_theme
 
 MOST_COLOURS = 7
@@ -35,11 +36,11 @@ def norms(
 
     >>> trace.plot.norms(by="generated")  # doctest: +SKIP
     """
-    require_site(snapshot, site, "norms", layered=True)
+    vector_layers(snapshot, site, "norms")
     colours = resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
-    found = Activations(snapshot).norms(site, by=by or None)
-    figure = _by_layer(snapshot, found, by, colours, f"Norm of {site}", "norm")
+    found = by_layer(Activations(snapshot).norms(site, by=by or None))
+    figure = _over_layers(snapshot, found, by, colours, f"Norm of {site}", "norm")
     shown = np.concatenate([trace.y for trace in figure.data])
     shown = np.log10(shown[np.isfinite(shown) & (shown > 0)])
     if len(shown) and np.ptp(shown) > 1:
@@ -65,13 +66,15 @@ def projection(
 
     >>> trace.plot.projection(code_less_prose, by="domain", cosine=True)  # doctest: +SKIP
     """
-    require_site(snapshot, site, "projection", layered=True)
+    vector_layers(snapshot, site, "projection")
     colours = resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
-    found = Activations(snapshot).project(direction, site=site, cosine=cosine, by=by or None)
+    found = by_layer(
+        Activations(snapshot).project(direction, site=site, cosine=cosine, by=by or None)
+    )
     found = found if "layer" in found.dims else found.expand_dims("layer")
     title = f"Cosine of {site} with" if cosine else f"Projection of {site} on"
-    return _by_layer(snapshot, found, by, colours, f"{title} a direction", str(found.name))
+    return _over_layers(snapshot, found, by, colours, f"{title} a direction", str(found.name))
 
 
 def layer_similarity(
@@ -81,8 +84,7 @@ def layer_similarity(
 
     >>> trace.plot.layer_similarity(center=True)  # doctest: +SKIP
     """
-    require_site(snapshot, site, "layer_similarity", layered=True)
-    colours, layers = resolve_theme(theme), list(snapshot.layout.layers)
+    layers, colours = vector_layers(snapshot, site, "layer_similarity"), resolve_theme(theme)
     values = Activations(snapshot).layer_similarity(site, center=center).to_numpy()
     title = f"Similarity of {'centred ' * center}{site} between layers"
     figure = canvas.new_figure(colours, title, canvas.source(snapshot), 400)
@@ -111,18 +113,17 @@ def outlier_channels(
 
     >>> trace.select(position=slice(1, None)).plot.outlier_channels(n=12)  # doctest: +SKIP
     """
-    require_site(snapshot, site, "outlier_channels", layered=True)
-    colours, layers = resolve_theme(theme), list(snapshot.layout.layers)
+    layers, colours = vector_layers(snapshot, site, "outlier_channels"), resolve_theme(theme)
     if checks.at_least("n", n, 1) > MOST_CHANNELS:
         raise UsageError(
             f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
             "trace.activations.outlier_channels() has them all."
         )
-    found = Activations(snapshot).outlier_channels(site)
+    found = by_layer(Activations(snapshot).outlier_channels(site))
     order = np.argsort(-found["ratio"].fillna(np.inf).max("layer").to_numpy(), kind="stable")[:n]
-    found, height = found.isel(hidden=order), canvas.rows_height(len(layers))
+    found, height = found.isel({found["rms"].dims[-1]: order}), canvas.rows_height(len(layers))
     subtitle = f"{canvas.source(snapshot)} · each channel's RMS over the median channel's"
-    if (found["peak_position"] == 0).mean() > 0.5:
+    if (found["peak_position"] == 0).mean() > 0.5 and not snapshot.layout.pooled:
         subtitle += " · most peaks lie in first tokens"
     figure = canvas.new_figure(colours, f"Outlier channels of {site}", subtitle, height)
     details = ("ratio", "rms", "peak", "peak_request", "peak_position")
@@ -133,7 +134,7 @@ def outlier_channels(
         customdata=np.stack([found[name] for name in details], -1).astype(np.float32),
         hovertemplate="<b>Layer %{y}, channel %{x}</b><br>RMS %{customdata[1]:.3g}, "
         "%{customdata[0]:.1f} times the median channel's<br>peak %{customdata[2]:.4g} in request "
-        "%{customdata[3]:d}, position %{customdata[4]:d}<extra></extra>",
+        f"%{{customdata[3]:d}}{_position(snapshot, 4)}<extra></extra>",
         **canvas.on_log_scale(found["ratio"].to_numpy().clip(1), colours, "Times median", height),
     )
     return figure.update_layout(
@@ -163,10 +164,9 @@ def pca(
 
     >>> trace.select(position=slice(1, None)).plot.pca(12, by="domain")  # doctest: +SKIP
     """
-    require_site(snapshot, site, "pca")
-    colours, layers = resolve_theme(theme), snapshot.layout.layers
+    layers, colours = vector_layers(snapshot, site, "pca", layered=False), resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
-    if "layer" in snapshot.rows[site].dims:
+    if layers:
         layer = layers[len(layers) // 2] if layer is None else one_of("layer", layer, layers)
     groups = Groups.of(snapshot, by or None)
     found = Activations(snapshot).pca(layer, site=site, normalize=normalize)
@@ -176,10 +176,10 @@ def pca(
         rows = np.sort(np.random.default_rng(0).choice(rows, MOST_POINTS, replace=False))
         subtitle += f" · a random {MOST_POINTS:,} are drawn"
     place = "" if layer is None else f" in layer {layer}"
-    title = f"Principal components of {site}{place}{by_words(by)}"
+    title = f"Principal components of {for_plotly(site)}{place}{by_words(by)}"
     figure = canvas.new_figure(colours, title, subtitle, 420)
     points = found["projection"].to_numpy().astype(np.float32)
-    ids, *address = (snapshot.rows[n].to_numpy() for n in ("token_id", "request", "position"))
+    address = [snapshot.rows[name].to_numpy() for name in ("request", "position")]
     numbered = groups.array(np.arange(groups.count), {}, "group", "", np.nan)
     drawn = [(n, rows[groups.codes[rows] == int(code)]) for n, code in split(numbered, ()).items()]
     for (name, members), colour in zip(
@@ -188,13 +188,13 @@ def pca(
         figure.add_scatter(
             x=points[members, 0],
             y=points[members, 1],
-            text=[for_plotly(token_name(t)) for t in snapshot.vocabulary.texts(ids[members])],
+            text=_point_names(snapshot, members),
             customdata=np.column_stack([values[members] for values in address]).astype(np.int32),
             mode="markers",
             name=for_plotly(name, 18),
             marker={"size": 5, "color": colour, "opacity": 0.7},
-            hovertemplate="<b>%{text}</b><br>request %{customdata[0]}, position %{customdata[1]}"
-            f"<extra>{for_plotly(name)}</extra>",
+            hovertemplate="<b>%{text}</b><br>request %{customdata[0]}"
+            f"{_position(snapshot, 1)}<extra>{for_plotly(name)}</extra>",
         )
     first, second = (percent(share) for share in found["explained"].fillna(0).to_numpy())
     return figure.update_layout(
@@ -206,12 +206,25 @@ def pca(
     )
 
 
-def _by_layer(
+def _point_names(snapshot: Snapshot, rows: np.ndarray) -> list[str]:
+    if snapshot.layout.pooled:
+        prompts = snapshot.requests["prompt"].loc[snapshot.rows["request"].to_numpy()[rows]]
+        return [for_plotly(prompt, 48) for prompt in prompts]
+    ids = snapshot.rows["token_id"].to_numpy()[rows]
+    return [for_plotly(token_name(text)) for text in snapshot.vocabulary.texts(ids)]
+
+
+def _position(snapshot: Snapshot, column: int) -> str:
+    """For a hover template. A request's mean has no position."""
+    return "" if snapshot.layout.pooled else f", position %{{customdata[{column}]:d}}"
+
+
+def _over_layers(
     snapshot: Snapshot, found: xr.DataArray, by: By, theme: Theme, title: str, name: str
 ) -> go.Figure:
     """A line for each group's mean; without groups, the spread over tokens."""
     layers = found["layer"].to_numpy()
-    note = "each group's mean" if by else "spread over the tokens"
+    note = "each group's mean" if by else f"spread over the {row_noun(snapshot)}s"
     found = found.compute()
     if lost := int((~np.isfinite(found)).sum()) if not by else 0:
         note += f" · {count(lost, 'value')} {'is' if lost == 1 else 'are'} not finite, and left out"

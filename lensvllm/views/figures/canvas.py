@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +11,18 @@ import xarray as xr
 
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import drawing
-from lensvllm.views.markup import columns, count, for_plotly, percent, shorten, token_name
+from lensvllm.views.markup import (
+    cell_word,
+    columns,
+    count,
+    for_plotly,
+    percent,
+)
 from lensvllm.views.still import with_still
-from lensvllm.views.summary import model_name, row_count
+from lensvllm.views.summary import row_count, row_noun, short_name
 from lensvllm.views.theme import FONT, Theme, chance_ceiling
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 140, 84, 56
-_LONGEST_TOKEN = 14
 
 
 def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> go.Figure:
@@ -72,11 +76,11 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
 def source(snapshot: Snapshot, measure: xr.DataArray | None = None) -> str:
     """The model and the amount of data, for a subtitle. A measure may leave out some rows."""
     tokens = None if measure is None else measure.attrs.get("tokens")
-    return f"{short_model(snapshot)} · {count(tokens or row_count(snapshot), 'token')}"
+    return f"{short_model(snapshot)} · {count(tokens or row_count(snapshot), row_noun(snapshot))}"
 
 
 def short_model(snapshot: Snapshot) -> str:
-    return for_plotly(model_name(snapshot).rstrip("/").rpartition("/")[2], 40)
+    return for_plotly(short_name(snapshot))
 
 
 def rows_height(rows: int, each: float = 15) -> float:
@@ -109,9 +113,7 @@ def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarra
         names = [str(position) for position in positions[places]]
         figure.update_xaxes(title_text="Position", tickvals=places, ticktext=names, tickangle=0)
         return
-    # Marking the space before every word would bury the words; the hover text has it.
-    bare = [re.sub(r"^ (?=\S)", "", text) for text in texts[::every]]
-    names = [shorten(token_name(text), _LONGEST_TOKEN) for text in bare]
+    names = [cell_word(text) for text in texts[::every]]
     longest = round(max(map(columns, names)) * 6.6)
     is_upright = longest * len(names) > 640
     room = max(longest - 10, 0) * is_upright

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.checks import one_of, require_site
 from lensvllm.views.figures import canvas
+from lensvllm.views.figures.facets import Facets
 from lensvllm.views.figures.groups import by_words, require_few, split
 from lensvllm.views.markup import count, for_plotly, percent, value_word
 from lensvllm.views.theme import resolve_theme
@@ -53,10 +53,9 @@ def expert_utilization(
     if difference is not False:
         facets = _differences(facets, difference, by)
     across = 1 if layout.experts > 64 else {4: 2}.get(len(facets), min(len(facets), 3))
-    down = math.ceil(len(facets) / across)
     each = canvas.rows_height(len(layout.moe_layers), 15 if len(facets) == 1 else 11)
-    each = each if down == 1 else min(each, 300)
-    height = down * (each + 34) - 34
+    grid = Facets(len(facets), across, each if len(facets) <= across else min(each, 300))
+    height = grid.height
     title = f"Expert utilization{by_words(by)}"
     everything = np.stack(list(facets.values()))
     if difference is False:
@@ -70,10 +69,12 @@ def expert_utilization(
     figure = canvas.new_figure(
         colours, title, f"{canvas.source(snapshot, shares)} · {meaning}", height
     )
-    for place, (name, values) in enumerate(facets.items()):
-        line, column = divmod(place, across)
-        suffix = str(place + 1) if place else ""
-        figure.add_heatmap(
+    for name, values in facets.items():
+        grid.add(
+            figure,
+            name if by else None,
+            canvas.whole_axis(range(layout.experts), "Expert", 16 // across),
+            canvas.layer_axis(layout.moe_layers, grid.each),
             z=values.astype(np.float32),
             x=np.arange(layout.experts),
             y=list(layout.moe_layers),
@@ -81,43 +82,8 @@ def expert_utilization(
             name=for_plotly(name),
             hovertemplate=f"<b>Layer %{{y}}, expert %{{x}}</b><br>{hover}"
             f"<extra>{for_plotly(name)}</extra>",
-            hoverongaps=False,
-            showscale=place == 0,
-            xaxis=f"x{suffix}",
-            yaxis=f"y{suffix}",
             **scale,
         )
-        is_lowest = place + across >= len(facets)
-        top = 1 - line * (each + 34) / height
-        left = column * 1.025 / across
-        figure.layout[f"xaxis{suffix}"] = canvas.whole_axis(
-            range(layout.experts), "Expert" if is_lowest else "", 16 // across
-        ) | {
-            "domain": [left, min(left + 1.025 / across - 0.025, 1)],
-            "anchor": f"y{suffix}",
-            "matches": "x" if place else None,
-            "showticklabels": is_lowest,
-        }
-        figure.layout[f"yaxis{suffix}"] = canvas.layer_axis(
-            layout.moe_layers, each, "" if column else "Layer"
-        ) | {
-            "domain": [max(top - each / height, 0), top],
-            "anchor": f"x{suffix}",
-            "matches": "y" if place else None,
-            "showticklabels": column == 0,
-        }
-        if by:
-            figure.add_annotation(
-                text=for_plotly(name, 96 // across),
-                xref=f"x{suffix} domain",
-                yref=f"y{suffix} domain",
-                x=0,
-                y=1,
-                xanchor="left",
-                yanchor="bottom",
-                showarrow=False,
-                font={"size": 13, "weight": 600},
-            )
     return figure
 
 

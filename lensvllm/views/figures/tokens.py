@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,92 +11,20 @@ import xarray as xr
 from lensvllm.analysis import checks
 from lensvllm.analysis.activations import Activations
 from lensvllm.analysis.experts import Experts
-from lensvllm.analysis.text import display_texts, in_context
-from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.analysis.text import in_context
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.checks import one_of, require_site
+from lensvllm.views.checks import by_layer, one_of, require_site, vector_layers
 from lensvllm.views.figures import canvas
-from lensvllm.views.markup import count, for_plotly, tail, token_name
+from lensvllm.views.figures.stretch import DEFAULT_TOKENS, Stretch, request_or_first
+from lensvllm.views.markup import for_plotly, tail, token_name
 from lensvllm.views.theme import Theme, resolve_theme
 
-DEFAULT_TOKENS = 48
-MOST_TOKENS = 1024
 _COLOURINGS = {
     "expert": "the first-choice expert",
     "weight": "the first choice's weight",
     "entropy": "the router's entropy",
     "margin": "the margin to the first expert left out",
 }
-
-
-@dataclass(frozen=True)
-class Stretch:
-    """Some rows of one request."""
-
-    snapshot: Snapshot
-    request: int
-    positions: np.ndarray
-    texts: list[str]
-    caption: str
-
-    @classmethod
-    def of(cls, snapshot: Snapshot, request: int | None, positions: slice | None) -> Stretch:
-        request, span = _request(snapshot, request)
-        held = snapshot.rows["position"][span].to_numpy()
-        if positions is not None and not isinstance(positions, slice):
-            raise WrongTypeError(f"positions={positions!r} must be a slice, as in slice(10, 50).")
-        places = np.arange(min(len(held), DEFAULT_TOKENS))
-        if positions is not None:
-            bounds = (positions.start, positions.stop)
-            start, stop = (
-                b + held[-1] + 1 if checks.is_integer(b) and b < 0 else b for b in bounds
-            )
-            wanted = slice(start, stop, positions.step)
-            places = np.flatnonzero(checks.in_slice(held, wanted, "positions"))
-        if not 0 < len(places) <= MOST_TOKENS:
-            raise UsageError(
-                f"positions={positions!r} keeps {len(places):,} tokens, and a figure shows 1 to "
-                f"{MOST_TOKENS:,}. Request {request} has positions {held[0]} to {held[-1]}."
-            )
-        texts = display_texts(snapshot.vocabulary, snapshot.token_ids(request), repeat=True)
-        amount = count(len(held), "token")
-        if len(places) < len(held):
-            amount = f"{len(places)} of {amount}" + " (positions= shows others)" * (not positions)
-        return cls(
-            snapshot.take(span.start + places, np.array([request])),
-            request,
-            held[places],
-            [texts[position] for position in held[places]],
-            f"{canvas.short_model(snapshot)} · request {request}, {amount}",
-        )
-
-    def ordinary(self, values: np.ndarray) -> np.ndarray:
-        """The columns that set a colour scale. A first token is often an attention sink."""
-        return values[:, 1:] if self.positions[0] == 0 and len(self.positions) > 8 else values
-
-    def heatmap(
-        self, theme: Theme, title: str, note: str, layers: Any, cells: Any, **settings: Any
-    ) -> go.Figure:
-        """Layer by token. ``cells`` is each one's hover text."""
-        height, values = canvas.rows_height(len(layers)), settings["z"]
-        low, high = settings["zmin"], settings["zmax"]
-        if self.positions[0] == 0 and ((values[:, 0] < low) | (values[:, 0] > high)).any():
-            note += " · the first token is off the scale"
-        figure = canvas.new_figure(theme, title, f"{self.caption} · {note}", height)
-        names = [
-            f"“{for_plotly(token_name(text))}” at position {position}"
-            for text, position in zip(self.texts, self.positions, strict=True)
-        ]
-        figure.add_heatmap(
-            x=np.arange(len(names)),
-            y=[int(layer) for layer in layers],
-            hovertext=[[f"{n}<br>{c}" for n, c in zip(names, line, strict=True)] for line in cells],
-            hovertemplate="%{hovertext}<extra>Layer %{y}</extra>",
-            **settings,
-        )
-        figure.update_yaxes(canvas.layer_axis(layers, height))
-        canvas.set_token_axis(figure, self.texts, self.positions)
-        return figure
 
 
 def routing_map(
@@ -139,6 +66,8 @@ def routing_map(
             [f"{color} {value:.3g}<br>{cell}" for value, cell in zip(*line, strict=True)]
             for line in zip(values, cells, strict=True)
         ]
+        # The margin is infinite where no other expert is eligible.
+        values = np.where(np.isfinite(values), values, np.nan)
         settings = {
             "z": values.astype(np.float32),
             "zmin": float(np.float32(np.fmin.reduce(stretch.ordinary(values), None))),
@@ -167,7 +96,8 @@ def token_path(
     """
     require_site(snapshot, "expert_ids", "token_path")
     colours, layout = resolve_theme(theme), snapshot.layout
-    request, span = _request(snapshot, request)
+    request = request_or_first(snapshot, request)
+    span = snapshot.row_span(request)
     held = snapshot.rows["position"][span].to_numpy().tolist()
     position = one_of("position", position, held, f"request {request}")
     ids, weights = _routing(snapshot.rows.isel(token=span.start + held.index(position)))
@@ -221,14 +151,14 @@ def token_norms(
 
     >>> trace.plot.token_norms(request=0)  # doctest: +SKIP
     """
-    require_site(snapshot, site, "token_norms", layered=True)
+    layers = vector_layers(snapshot, site, "token_norms")
     colours, stretch = resolve_theme(theme), Stretch.of(snapshot, request, positions)
     values = Activations(stretch.snapshot).norms(site).to_numpy().T
     return stretch.heatmap(
         colours,
         f"Norm of {site}, token by token",
         "logarithmic colours",
-        snapshot.layout.layers,
+        layers,
         [[f"norm {value:.4g}" for value in line] for line in values],
         z=canvas.logarithms(values),
         **canvas.on_log_scale(
@@ -251,9 +181,9 @@ def token_projection(
 
     >>> trace.plot.token_projection(code_less_prose, request=3)  # doctest: +SKIP
     """
-    require_site(snapshot, site, "token_projection", layered=True)
+    vector_layers(snapshot, site, "token_projection")
     colours, stretch = resolve_theme(theme), Stretch.of(snapshot, request, positions)
-    found = Activations(stretch.snapshot).project(direction, site=site, cosine=cosine)
+    found = by_layer(Activations(stretch.snapshot).project(direction, site=site, cosine=cosine))
     found = found if "layer" in found.dims else found.expand_dims("layer")
     values = found.transpose("layer", "token").to_numpy()
     name = "Cosine" if cosine else "Projection"
@@ -268,15 +198,6 @@ def token_projection(
             stretch.ordinary(values), colours, name, canvas.rows_height(len(values))
         ),
     )
-
-
-def _request(snapshot: Snapshot, request: int | None) -> tuple[int, slice]:
-    table = snapshot.requests
-    held = table.index[table["rows"] > 0].tolist()
-    request = (
-        held[0] if request is None else one_of("request", request, held, "this trace, with rows,")
-    )
-    return request, snapshot.row_span(request)
 
 
 def _routing(rows: xr.Dataset) -> tuple[np.ndarray, np.ndarray | None]:

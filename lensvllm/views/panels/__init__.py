@@ -10,7 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from lensvllm.views.panels import detail, overview, text, token
+from lensvllm.analysis.attention import NEEDED as FOR_ATTENTION
+from lensvllm.analysis.predictions import NEEDED as FOR_THE_LENS
+from lensvllm.views.panels import attention, detail, overview, predictions, text, token
 from lensvllm.views.scene import Scene
 
 
@@ -18,17 +20,22 @@ from lensvllm.views.scene import Scene
 class Panel:
     draw: Callable[[Scene], str]
     column: Literal["main", "side"]
-    needs: str | None = None
-    """The site to ask for, where ``fits`` says no."""
-    fits: Callable[[Scene], bool] = lambda scene: True
+    needs: tuple[str, ...] = ()
+    """The sites to ask for, where it does not fit."""
+    also_fits: Callable[[Scene], bool] = lambda scene: False
+
+    def fits(self, scene: Scene) -> bool:
+        return set(self.needs) <= set(scene.corpus.snapshot.layout.sites) or self.also_fits(scene)
 
 
 PANELS = {
     "heatmap": Panel(overview.heatmap, "main"),
     "text": Panel(text.text, "main"),
+    "attention": Panel(attention.attention, "main", FOR_ATTENTION),
     "detail": Panel(detail.detail, "side"),
-    "token_routing": Panel(token.routing, "side", "expert_ids", lambda s: s.experts is not None),
+    "token_routing": Panel(token.routing, "side", ("expert_ids",)),
+    "logit_lens": Panel(predictions.logit_lens, "side", FOR_THE_LENS),
     "token_activations": Panel(
-        token.activations, "side", "resid_post", lambda s: s.activations is not None
+        token.activations, "side", ("resid_post",), lambda s: s.activations is not None
     ),
 }

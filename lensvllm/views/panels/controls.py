@@ -11,7 +11,7 @@ from lensvllm.views.drawing import element
 from lensvllm.views.markup import count, for_html
 from lensvllm.views.panels.parts import faint, sets
 from lensvllm.views.scene import Scene
-from lensvllm.views.summary import model_name
+from lensvllm.views.summary import short_name
 
 _TITLES = {"generated": "tokens"}
 
@@ -43,8 +43,7 @@ def caption(scene: Scene) -> str:
     amount = count(corpus.size, "token")
     if scene.size < corpus.size:
         amount = f"{scene.size:,} of {amount}"
-    name = model_name(corpus.snapshot).rstrip("/").rpartition("/")[2]
-    return f"<b>{for_html(name, 48)}</b> {faint(amount)}"
+    return f"<b>{for_html(short_name(corpus.snapshot))}</b> {faint(amount)}"
 
 
 def button(sign: str, tip: str, change: dict[str, Any] | None) -> str:

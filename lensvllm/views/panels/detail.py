@@ -34,8 +34,8 @@ def detail(scene: Scene) -> str:
         bars, tokens = _bars(scene, lens.chance, percent), _typical(scene, ~np.isnan(values))
     else:
         known = values[np.isfinite(values)]
-        note = f"median {drawing.number(np.median(known))}" if len(known) else "not finite"
-        if len(known) and scene.cell[1] >= 0:
+        note = f"median {drawing.number(np.median(known))}" if len(known) else "no finite value"
+        if len(known) and scene.is_in_rms:
             note += " times the token's RMS"
         bars, tokens = _bars(scene, 0, drawing.number), _extremes(scene, values)
     return head(cell_name(lens, *scene.cell), note) + bars + tokens

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
+from lensvllm.analysis.groups import ratio
 from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label
 from lensvllm.views.lenses import ExpertLens
@@ -11,6 +14,7 @@ from lensvllm.views.markup import count, for_html, percent, shorten, visible
 from lensvllm.views.panels.parts import GREEN, HUES, SIGNED, Grid, chart, faint, head, packed
 from lensvllm.views.scene import Scene
 from lensvllm.views.theme import chance_ceiling
+from lensvllm.views.value_lenses import MeasureLens
 
 _WIDTH = 640
 
@@ -21,6 +25,8 @@ def heatmap(scene: Scene) -> str:
         return head("No token passes these filters") + faint("Set one of them back to all.")
     lens = scene.lens
     grid = Grid(lens, 36, 4, _WIDTH - 116, min(max(len(lens.layers) * 12, 84), 300))
+    if isinstance(lens, MeasureLens):
+        return _measures(scene, lens, grid)
     if not isinstance(lens, ExpertLens):
         return _values(scene, grid)
     by = scene.focus.by
@@ -113,11 +119,48 @@ def _values(scene: Scene, grid: Grid) -> str:
         + grid.marker(*scene.cell)
         + grid.area(unit="times the token's RMS", **packed(means))
     )
-    sampled = "a sample of " if len(scene.rows) < scene.size else ""
-    note = f"mean over {sampled}{count(len(scene.rows), 'token')} · click a cell"
-    return head(f"Largest {noun}s of {scene.lens.name}", note) + chart(
+    return head(for_html(f"Largest {noun}s of {scene.lens.name}"), _over(scene)) + chart(
         body, _WIDTH, grid.height + 54, f"Heatmap of {scene.lens.name}"
     )
+
+
+def _measures(scene: Scene, lens: MeasureLens, grid: Grid) -> str:
+    values = scene.sample.values[:, scene.mask[scene.sample.rows]]
+    known = np.isfinite(values)
+    means = ratio(values.sum(1, np.float64, where=known), known.sum(1))
+    scale: list[tuple[float, Any]] = [(0.0, (*GREEN, 12)), (1.0, (*GREEN, 255))]
+    top = float(np.abs(np.nan_to_num(means)).max()) or 1
+    if lens.measures.is_mixed:
+        low, high = np.fmin.reduce(means), np.fmax.reduce(means)
+        shares, ticks = (means - low) / np.where(high > low, high - low, 1), {0: "low", 1.0: "high"}
+    elif (means < 0).any():
+        shares, scale = 0.5 + means / top / 2, SIGNED
+        ticks = {share: drawing.number(top * (2 * share - 1)) for share in (0, 0.5, 1)}
+    else:
+        shares, ticks = means / top, {share: drawing.number(top * share) for share in (0, 0.5, 1)}
+    written = "".join(
+        label(grid.x(place), grid.y(index), drawing.number(mean), font_size=9)
+        for (index, place), mean in np.ndenumerate(means)
+        if np.isfinite(mean) and grid.cell[0] > 44 and grid.cell[1] > 9
+    )
+    body = (
+        grid.axes(lens.noun.title())
+        + drawing.picture(
+            drawing.paint(shares, scale), grid.left, grid.top, grid.width, grid.height
+        )
+        + written
+        + _key(grid, drawing.paint(np.linspace(1, 0, 64)[:, None], scale), ticks)
+        + grid.marker(*scene.cell)
+        + grid.area(means=[drawing.number(m) if np.isfinite(m) else "" for m in means.ravel()])
+    )
+    return head(for_html(lens.measures.title), _over(scene)) + chart(
+        body, _WIDTH, grid.height + 38, f"Heatmap of {lens.name}"
+    )
+
+
+def _over(scene: Scene) -> str:
+    sampled = "a sample of " if len(scene.rows) < scene.size else ""
+    return f"mean over {sampled}{count(len(scene.rows), 'token')} · click a cell"
 
 
 def _key(grid: Grid, ramp: np.ndarray, ticks: dict[float, str]) -> str:

@@ -12,9 +12,10 @@ import numpy as np
 
 from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label, upright
-from lensvllm.views.lenses import NORM, Lens
-from lensvllm.views.markup import for_html, token_name
+from lensvllm.views.lenses import Lens
+from lensvllm.views.markup import for_html, shorten, token_name
 from lensvllm.views.theme import FONT, THEMES
+from lensvllm.views.value_lenses import NORM
 
 WARM, COOL, GREEN = (232, 112, 26), (43, 131, 198), (0, 158, 115)
 HUES = (*THEMES["light"].series[:-1], "#888888")
@@ -53,7 +54,10 @@ def word(text: str) -> str:
 
 
 def cell_name(lens: Lens, layer: int, column: int) -> str:
-    return f"Layer {layer}, " + ("norm" if column == NORM else f"{lens.noun} {column}")
+    """As markup. pointer.js names cells in the same way."""
+    name = "norm" if column == NORM else f"{lens.noun} {column}"
+    place = f"Layer {layer}" if lens.has_layers else lens.name
+    return for_html(f"{place}, {lens.names[column] if lens.names else name}")
 
 
 def chart(body: str, width: float, height: float, description: str) -> str:
@@ -110,8 +114,16 @@ class Grid:
         marks = [
             label(self.left - 5, self.y(index), layers[index], "end")
             for index in range(0, len(layers), drawing.stride(len(layers), self.height / 20))
+            if self.lens.has_layers
         ]
-        if name_every_column:
+        if names := self.lens.names:
+            every = drawing.stride(len(names), self.width / 44)
+            room = int(self.cell[0] * every / 5.2)
+            marks += [
+                label(self.x(place), bottom + 10, shorten(names[place], room), font_size=10)
+                for place in range(0, len(names), every)
+            ]
+        elif name_every_column:
             marks += [
                 upright(self.x(place), bottom + 4, "norm" if c == NORM else c, "end", font_size=10)
                 for place, c in enumerate(columns)
@@ -125,7 +137,7 @@ class Grid:
             self.box(fill="#808694", opacity="0.07")
             + element("g", "".join(marks), opacity="0.68")
             + label(self.left + self.width / 2, bottom + (40 if name_every_column else 25), title)
-            + upright(6, self.top + self.height / 2, "Layer")
+            + upright(6, self.top + self.height / 2, "Layer" * self.lens.has_layers)
         )
 
     def marker(self, layer: int, column: int) -> str:
@@ -152,5 +164,7 @@ class Grid:
             "noun": lens.noun,
             "layers": lens.layers,
             "columns": lens.columns,
+            **({"titles": lens.names} if lens.names else {}),
+            **({} if lens.has_layers else {"flat": True}),
         }
         return self.box(fill="#000", fill_opacity=0, data_grid=sets(**grid, **hover))

@@ -80,7 +80,7 @@ def _passage(scene: Scene, number: int, linked: bool) -> str:
     for position, piece in _with_context(scene, ids, list(place_of), is_last):
         shown = for_html(piece, _LONGEST_TOKEN)
         if (place := place_of.get(position)) is None:
-            words.append(element("span", _broken(shown, piece), class_="lens-context"))
+            words.append(element("span", broken(shown, piece), class_="lens-context"))
             continue
         kinds = {
             "lens-generated": position >= prompt_tokens,
@@ -90,7 +90,7 @@ def _passage(scene: Scene, number: int, linked: bool) -> str:
         words.append(
             element(
                 "span",
-                _broken(shown, piece),
+                broken(shown, piece),
                 data_position=position,
                 data_tip=f"{name[:_LONGEST_TOKEN]} · position {position} · "
                 + _reading(scene, values[place]),
@@ -127,14 +127,16 @@ def texts_of(
     return list(texts[start - first : stop - first])
 
 
-def _broken(markup: str, piece: str) -> str:
+def broken(markup: str, piece: str) -> str:
     return markup.replace("↵", "↵<br>") if "\n" in piece else markup
 
 
 def _reading(scene: Scene, value: float) -> str:
     lens = scene.lens
     if not isinstance(lens, ExpertLens):
-        return drawing.number(value) + ("" if scene.cell[1] < 0 else " RMS")
+        if np.isnan(value):
+            return "no value"
+        return drawing.number(value) + " RMS" * scene.is_in_rms
     if np.isnan(value):
         return "does not visit"
     if np.isinf(value):

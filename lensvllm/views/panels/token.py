@@ -7,10 +7,11 @@ import numpy as np
 from lensvllm.analysis.text import in_context
 from lensvllm.views import drawing
 from lensvllm.views.drawing import element, label
-from lensvllm.views.lenses import NORM, ExpertLens, scaled
+from lensvllm.views.lenses import ExpertLens
 from lensvllm.views.markup import count, for_html, tail
 from lensvllm.views.panels.parts import COOL, GREEN, WARM, Grid, chart, css, faint, head, sets, word
 from lensvllm.views.scene import Scene
+from lensvllm.views.value_lenses import NORM, scaled
 
 _WIDTH = 420
 
@@ -71,12 +72,13 @@ def activations(scene: Scene) -> str:
         picture = chart(body, _WIDTH, 118, "The token's norm in every layer")
     else:
         picture = faint(f"The norm of {lens.name} is {drawing.number(norms[0])}.", "div")
-    index = int(np.abs(layers - scene.cell[0]).argmin())
+    index = lens.layers.index(scene.layer_among(lens.layers))
     sizes = units[index] * norms[index] / np.sqrt(lens.width)
     largest = " ".join(
         element("span", f"{c} <small>{drawing.number(sizes[c])}</small>", class_="lens-word")
         for c in np.argsort(-np.abs(np.nan_to_num(sizes)), kind="stable")[:4]
     )
+    place = f" in layer {layers[index]}" * lens.has_layers
     if lost := int(np.isnan(norms).sum()):
         largest += faint(f" Its vector is not finite in {count(lost, 'layer')}.")
     return (
@@ -84,7 +86,7 @@ def activations(scene: Scene) -> str:
         + picture
         + element(
             "div",
-            f"{faint(f'Largest {lens.noun}s in layer {layers[index]}')} {largest}",
+            f"{faint(f'Largest {lens.noun}s{place}')} {largest}",
             class_="lens-chips",
         )
     )
@@ -101,8 +103,8 @@ def _heading(scene: Scene, row: int, title: str, with_context: bool = True) -> s
 
 
 def _choices(scene: Scene, lens: ExpertLens, ids: np.ndarray, weights: np.ndarray) -> str:
-    index = int(np.abs(np.array(lens.layers) - scene.cell[0]).argmin())
-    layer = lens.layers[index]
+    layer = scene.layer_among(lens.layers)
+    index = lens.layers.index(layer)
     chips = [
         element(
             "span",

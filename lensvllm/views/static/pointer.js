@@ -24,9 +24,16 @@ function cellAt(area, event) {
   return { grid, row, place: place(event.clientX - box.left, box.width, grid.columns) };
 }
 
+function cellName(grid, layer, column) {
+  const name = grid.titles?.[column] ?? (column < 0 ? "norm" : `${grid.noun} ${column}`);
+  return `${grid.flat ? grid.lens : `Layer ${layer}`}, ${name}`;
+}
+
 function describe({ grid, row, place }) {
   const column = grid.columns[place];
-  const name = `Layer ${grid.layers[row]}, ${column < 0 ? "norm" : `${grid.noun} ${column}`}`;
+  const name = cellName(grid, grid.layers[row], column);
+  const mean = grid.means?.[row * grid.columns.length + place];
+  if (mean !== undefined) return `${name}\n${mean ? `mean ${mean}` : "no value"}`;
   const code = grid.values?.[row * grid.columns.length + place];
   if (code === undefined || column < 0) return name;
   const value = grid.low + code * grid.step;
@@ -69,8 +76,9 @@ function listen(root, send) {
     if (event.key === "Enter" && event.target.matches("input")) root.focus({ preventScroll: true });
     const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (!step || event.target !== root) return;
-    const spans = [...root.querySelectorAll("[data-position]")];
-    const next = spans[spans.indexOf(root.querySelector(".lens-chosen")) + step];
+    const chosen = root.querySelector(".lens-chosen");
+    const spans = [...(chosen?.closest(".lens-panel") ?? root).querySelectorAll("[data-position]")];
+    const next = spans[spans.indexOf(chosen) + step];
     if (next) send(tokenAt(next));
     event.preventDefault();
     event.stopPropagation();

@@ -1,7 +1,7 @@
 // The report's explorer. With no kernel, it recolours the passages that the page carries.
 
 function startReport(root, data) {
-  const { layers, columns, slots, noun } = data;
+  const { layers, columns, slots } = data;
   const strengths = new Int8Array(bytesOf(data.strengths).buffer);
   const values = new Uint16Array(bytesOf(data.values.values).buffer);
   const ids = data.ids && new Uint16Array(bytesOf(data.ids).buffer);
@@ -21,8 +21,8 @@ function startReport(root, data) {
     const [row, place] = [layers.indexOf(layer), columns.indexOf(column)];
     marker.setAttribute("x", x(place) - number(marker, "width") / 2);
     marker.setAttribute("y", y(row) - number(marker, "height") / 2);
-    const name = column < 0 ? "norm" : `${noun} ${column}`;
-    root.querySelector('[data-panel="text"] b').textContent = `Layer ${layer}, ${name} in the text`;
+    const name = cellName(gridOf(area), layer, column);
+    root.querySelector('[data-panel="text"] b').textContent = `${name} in the text`;
     const totals = new Map(passages.map((passage) => [passage, { sum: 0, hits: 0, size: 0 }]));
     spans.forEach((span, token) => {
       const first = start(row, token);

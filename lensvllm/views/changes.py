@@ -1,0 +1,89 @@
+"""A trace's interventions in words."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.markup import count, ranges, shorten
+
+_SHOWN = 5
+_LONGEST_LIST = 40
+
+Account = Mapping[str, Any]
+
+
+def changes(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """The number and a sentence for each of the first few that changed a selected request."""
+    accounts = snapshot.attributes.get("interventions") or []
+    if not accounts:
+        return []
+    applied: Counter[str] = Counter()
+    for numbers, times in snapshot.requests["interventions"].value_counts().items():
+        applied.update(dict.fromkeys(str(numbers).split(","), times))
+    order = sorted(range(len(accounts)), key=lambda number: not applied[str(number)])
+    total = count(len(snapshot.requests), "request")
+    lines = [
+        (str(n), f"{_deed(accounts[n])}{_place(accounts[n])}; {applied[str(n)]:,} of {total}")
+        for n in sorted(order[:_SHOWN])
+    ]
+    if more := len(order[_SHOWN:]):
+        lines.append(("…", f"{more:,} more in trace.dataset.attrs['interventions']"))
+    return lines
+
+
+def _deed(account: Account) -> str:
+    site = " and ".join(account.get("sites", ()))
+    for unit in ("head", "neuron"):
+        if unit in account:
+            site = f"{_some(unit, account[unit])} of {site}"
+    by_layer = account.get("experts") or {}
+    named = [sorted(map(int, experts)) for experts in by_layer.values()]
+    experts = "some experts"
+    if named and all(some == named[0] for some in named):
+        experts = _some("expert", named[0])
+    match account["kind"], account.get("how"):
+        case "Steer", _:
+            length = " of the row's length" * bool(account.get("match_norm"))
+            return f"added {account['scale']:g} times a vector{length} to {site}"
+        case "Ablate", "zero":
+            return f"zeroed {site}"
+        case "Ablate", "mean":
+            return f"set {site} to a mean"
+        case "Ablate", _:
+            return f"projected a direction out of {site}"
+        case "Patch", _:
+            return f"patched {site} from a trace"
+        case "Hook", _:
+            return f"ran the hook {shorten(account['fn'], _LONGEST_LIST)} on {site}"
+        case "MaskExperts", _:
+            return f"masked {experts}"
+        case "ScaleExperts", _:
+            return f"scaled the weight of {experts}{_amount(by_layer)}"
+        case "BiasRouter", _:
+            return f"moved the logit of {experts}{_amount(by_layer)}"
+        case "ForceRouting", _:
+            return "forced the choice of experts" + " and weights" * bool(account.get("weights"))
+    return f"applied {account['kind']} to {site}"
+
+
+def _amount(by_layer: Mapping[str, Mapping[str, float]]) -> str:
+    amounts = {amount for experts in by_layer.values() for amount in experts.values()}
+    return f" by {amounts.pop():g}" if len(amounts) == 1 else ""
+
+
+def _place(account: Account) -> str:
+    layers, positions = account.get("layers"), account.get("positions")
+    words = f" in {_some('layer', layers)}" if layers else ""
+    if isinstance(positions, list):
+        return f"{words}, at {_some('position', positions)}"
+    return words if positions in (None, "all") else f"{words}, at positions={positions}"
+
+
+def _some(noun: str, numbers: Sequence[int]) -> str:
+    distinct = sorted(set(numbers))
+    if len(listed := ranges(distinct)) > _LONGEST_LIST:
+        return count(len(distinct), noun)
+    return f"{noun}{'s' * (len(distinct) != 1)} {listed}"
