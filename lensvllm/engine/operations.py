@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import lensvllm
+from lensvllm.cost.hardware import hardware_name
 from lensvllm.engine.expert_math import ExpertMath
 from lensvllm.engine.head import read_out
 from lensvllm.engine.hooks import takes_code
@@ -107,6 +108,7 @@ def _findings(state: _State) -> dict[str, Any] | None:
         return None
     place = {"rank": state.owner.rank, "stage": get_pp_group().rank_in_group}
     process = {"pid": os.getpid(), "takes_code": takes_code(), "device": str(probe.device)}
+    process["hardware"] = hardware_name(str(probe.device))
     return {**probe.findings(), **place, **process}
 
 
