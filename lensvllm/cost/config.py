@@ -84,7 +84,7 @@ def load_config(model: Any) -> Config:
     if not isinstance(values, Mapping):
         raise WrongTypeError(
             f"model= must be a folder, a name on the Hugging Face hub or a config as a dict, not "
-            f"a {type(model).__name__}. For a vllm.LLM, pass llm.model_config.hf_config."
+            f"{type(model).__name__}. For a vllm.LLM, pass llm.model_config.hf_config."
         )
     kind = values.get("model_type")
     return Config(values, str(values.get("_name_or_path") or f"this {kind or 'unnamed'} model"))
