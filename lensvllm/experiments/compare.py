@@ -1,0 +1,183 @@
+"""``compare``: where two traces part, and how far. It needs neither torch nor vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import xarray as xr
+
+from lensvllm.analysis.divergence import ChangedToken, Difference, Divergence
+from lensvllm.errors import WrongTypeError
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.trace import Trace
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
+
+
+def compare(
+    a: Trace,
+    b: Trace,
+    *,
+    pairs: Iterable[tuple[int, int]] | None = None,
+    sites: str | Iterable[str] | None = None,
+    tolerance: float = 0.0,
+) -> Comparison:
+    """Line up two traces by request and position, and measure how ``b`` differs from ``a``.
+
+    A pair of requests is compared for as long as its tokens agree, in the rows, sites and layers
+    that both traces hold. The stores are read chunk by chunk.
+
+    Args:
+        a: The baseline: errors are relative to it.
+        b: Another trace, a selection or a join. It may be ``a`` itself, with ``pairs``.
+        pairs: (request of ``a``, request of ``b``) for each pair. Default: equal numbers.
+        sites: Names or groups. Default: all that both traces hold.
+        tolerance: The error up to which values count as the same. The default is bit for bit.
+
+    >>> compare(in_float32, in_bfloat16).first_difference              # doctest: +SKIP
+    >>> compare(alone, batched, pairs=[(0, n) for n in range(20)]).flips  # doctest: +SKIP
+    """
+    snapshots = snapshot_of(a, "compare"), snapshot_of(b, "compare")
+    return Comparison(Divergence(*snapshots, pairs, sites, tolerance))
+
+
+def snapshot_of(trace: Any, asker: str) -> Snapshot:
+    if not isinstance(trace, Trace):
+        raise WrongTypeError(
+            f"{asker} needs a Trace, and got a {type(trace).__name__}. Pass what capture() yields, "
+            "open_trace(path), or trace.select(request=...) for some of its requests."
+        )
+    return trace._snapshot
+
+
+class Comparison:
+    """What ``compare`` returns. It prints as its ``summary``.
+
+    A name that ends in ``_b`` tells of ``b``; the plain one tells of ``a``.
+
+    >>> print(compare(a, b))  # doctest: +SKIP
+    """
+
+    def __init__(self, found: Divergence) -> None:
+        self._found = found
+
+    @property
+    def identical(self) -> bool:
+        """Whether each pair has the same tokens, and no error is above the tolerance.
+
+        >>> compare(trace, trace).identical  # doctest: +SKIP
+        True
+        """
+        found = self._found
+        return not (found.first_rows or found.changes or found.has_other_lengths)
+
+    @property
+    def error(self) -> xr.DataArray:
+        """By token and layer: ``|b - a| / |a|`` of ``resid_post``, or else of the best other site.
+
+        >>> comparison.error.max("token")  # doctest: +SKIP
+        """
+        return self.errors[self._found.main_site]
+
+    @property
+    def errors(self) -> xr.Dataset:
+        """The error of every compared site, by token and layer.
+
+        It is relative for a vector, and absolute for a single number such as ``next_logprob``. For
+        ``expert_ids`` it is the share of the experts that were replaced. For ranked token ids it
+        is 1 over the first rank at which they differ: 1 if the likeliest does, 0 if none.
+
+        >>> comparison.errors.next_logprob.mean()  # doctest: +SKIP
+        """
+        return self._found.errors.copy()
+
+    @property
+    def first_difference(self) -> Difference | None:
+        """In the first pair that differs: the first position, and its first layer and site.
+
+        >>> comparison.first_difference.layer  # doctest: +SKIP
+        """
+        rows = self._found.first_rows
+        return self._found.difference(next(iter(rows.values()))) if rows else None
+
+    @property
+    def changed_token(self) -> ChangedToken | None:
+        """The first token that differs, with the ``gap`` between its top two candidates.
+
+        >>> comparison.changed_token.position, comparison.changed_token.gap  # doctest: +SKIP
+        """
+        return next(iter(self._found.changes.values()), None)
+
+    @property
+    def flips(self) -> pd.DataFrame:
+        """A line for each token and layer where ``b`` used other experts, in whatever order.
+
+        ``dropped`` and ``added`` are the experts that only ``a`` and only ``b`` used. ``margin``
+        is as in ``trace.experts.margin()``, and NaN where that cannot be had.
+
+        >>> comparison.flips[["request", "position", "layer", "margin"]]  # doctest: +SKIP
+        """
+        return self._flips.copy()
+
+    @property
+    def saturation(self) -> xr.DataArray:
+        """Router saturation, by MoE layer: the mean share of a token's experts that both used.
+
+        >>> compare(final, early_checkpoint).saturation  # doctest: +SKIP
+        """
+        self._found.require_routing("saturation")
+        layout = self._found.a.layout
+        shares = 1 - self._found.errors["expert_ids"].mean("token", dtype="float64")
+        return shares.rename("saturation").assign_attrs(
+            description="The mean share of a token's experts that both traces used",
+            chance=layout.top_k / layout.experts,
+        )
+
+    @property
+    def pairs(self) -> pd.DataFrame:
+        """A line a pair: its largest ``error``, flips, first difference and first changed token.
+
+        >>> comparison.pairs.sort_values("error")  # doctest: +SKIP
+        """
+        return self._found.pairs.copy()
+
+    @cached_property
+    def summary(self) -> str:
+        """The findings in plain words.
+
+        >>> print(comparison.summary)  # doctest: +SKIP
+        """
+        from lensvllm.views.comparison import sentences
+
+        return "\n".join(sentences(self._found))
+
+    def plot(
+        self, pair: int | None = None, *, site: str | None = None, theme: str | None = None
+    ) -> go.Figure:
+        """Layer by token: one pair's error, with a dot on each flip.
+
+        ``pair`` is a line of ``pairs``: by default the first whose tokens, or else values, differ.
+
+        >>> comparison.plot(site="router_logits")  # doctest: +SKIP
+        """
+        from lensvllm.views.figures.comparison import error_map
+
+        return error_map(self._found, pair, site, theme)
+
+    @cached_property
+    def _flips(self) -> pd.DataFrame:
+        self._found.require_routing("flips")
+        return self._found.flips()
+
+    def __repr__(self) -> str:
+        return self.summary
+
+    def _repr_html_(self) -> str:
+        from lensvllm.views.comparison import page
+
+        is_telling = len(self._found.pairing.table) > 1 and not self.identical
+        return page(self.summary.split("\n"), self.pairs if is_telling else None)
