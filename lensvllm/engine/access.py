@@ -72,11 +72,18 @@ class Access:
             values = self._ranks.gather(values).index_select(1, self._order)
         return values if self.point.scale == 1 else values.float() * self.point.scale
 
+    def holds(self, tensors: list[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+        """For each row, whether it is finite in the tensors' own type."""
+        return (values / self.point.scale).to(tensors[0].dtype).isfinite().all(-1, keepdim=True)
+
     def write(
         self, tensors: list[torch.Tensor], rows: torch.Tensor, old: torch.Tensor, new: torch.Tensor
     ) -> None:
         """Change the tensors in place. A row that is as it was keeps its bits."""
         changed = (new != old).any(-1, keepdim=True)
+        if self.point.is_partial:
+            # Ranks may round a sum differently, and all or none must give up their share of it.
+            changed = self._ranks.from_first(changed.float()).bool()
         for number, tensor in enumerate(tensors):
             held = tensor[rows].reshape(-1, self.point.width)
             # The first tensor of the first rank takes a sum's whole value, and the others none.

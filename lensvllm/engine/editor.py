@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,22 +16,24 @@ from lensvllm.engine.rerouting import TorchRule
 from lensvllm.engine.runners import Batch
 from lensvllm.engine.stage import Tap
 from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.targets import Targets, find_targets
+from lensvllm.errors import UsageError
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.routing import MASKED, UNKNOWN, RoutingRule
 from lensvllm.staging.transfer import to_device
 
+View = tuple[Tap, Access, list[torch.Tensor]]
+"""A site, and its tensors in this step."""
+
 _AFTER_THE_CHOICE = ("force", "scale")
-
-
-@dataclass(frozen=True)
-class _Targets:
-    """The rows of a step that one intervention changes."""
-
-    rows: torch.Tensor
-    value_rows: np.ndarray
-    request_ids: list[str]
-    labels: np.ndarray
-    """(row, 3): the request's number, the position and the token."""
+_NOT_FINITE = (
+    "Intervention {edit.intervention} gave NaN, an infinity or more than the model's dtype holds "
+    "at {edit.place}. Use a smaller scale, or mend the hook."
+)
+_UNMASKED = (
+    "Layer {edit.layer} used an expert that MaskExperts forbids. Leave it out of ForceRouting and "
+    "of later changes to the logits, or mask fewer experts."
+)
 
 
 class Editor:
@@ -45,10 +45,11 @@ class Editor:
         self._edits: dict[tuple[str, int | None], list[Edit]] = defaultdict(list)
         for edit in edits:
             self._edits[edit.site, edit.layer].append(edit)
-        self._targets: dict[int, _Targets] = {}
+        self._targets: dict[int, Targets] = {}
         self._on_device: dict[tuple[int, str], torch.Tensor] = {}
-        self._logits: dict[int | None, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._unmasked: list[tuple[int, torch.Tensor]] = []
+        self._logits: dict[int | None, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._checks: list[tuple[torch.Tensor, str, Edit]] = []
+        """Whether each failed. They are read at the step's end, so that the device waits once."""
 
     def changes(self, tap: Tap) -> bool:
         if tap.point is None:
@@ -57,73 +58,55 @@ class Editor:
         return (tap.site, tap.layer) in self._edits
 
     def begin(self, batch: Batch) -> None:
-        schedule = self._watcher.schedule
-        self._targets, self._logits, self._unmasked = {}, {}, []
-        if not schedule.edited:
-            return
-        # Only the device knows the positions after a draft, so this one copy waits for it.
-        owner, position, token = batch.index().cpu().numpy().T
-        bounds = pairwise(np.searchsorted(owner, np.arange(len(batch.request_ids) + 1)).tolist())
-        found = defaultdict(list)
-        for request_id, (first, end) in zip(batch.request_ids, bounds, strict=True):
-            if (request := schedule.requests.get(request_id)) is None:
-                continue
-            for intervention, start, stop, step, value_row, value_step in request.runs:
-                count, rest = np.divmod(position[first:end] - start, step)
-                (at,) = np.nonzero((count >= 0) & (rest == 0) & (position[first:end] < stop))
-                if len(at):
-                    columns = first + at, value_row + count[at] * value_step
-                    found[intervention].append(np.stack([*columns, at * 0 + request.number]))
-        for intervention, parts in found.items():
-            rows, value_rows, numbers = np.concatenate(parts, 1)
-            self._targets[intervention] = _Targets(
-                to_device(rows, self._watcher.device),
-                value_rows,
-                [batch.request_ids[place] for place in owner[rows]],
-                np.stack([numbers, position[rows], token[rows]], 1),
-            )
+        if self._edits:
+            self._targets, self._logits, self._checks = {}, {}, []
+            self.hooks.begin()
+            self._targets = find_targets(self._watcher.schedule, batch, self._watcher.device)
 
-    def change(self, tap: Tap, access: Access, tensors: list[torch.Tensor]) -> None:
-        due = self._due(tap.site, tap.layer)
-        before = tensors[0].clone() if due and tap.site == "router_logits" else None
-        for edit, targets in due:
+    def change(self, views: Sequence[View]) -> None:
+        """Change the sites that lie in one module's input or output, and may overlap."""
+        due = [(*one, view) for view in views for one in self._due(view[0].site, view[0].layer)]
+        tap, _, (first, *_) = views[0]
+        before = first.clone() if due and tap.site == "router_logits" else None
+        for edit, targets, (_, access, tensors) in sorted(due, key=lambda d: d[0].intervention):
             old = access.read(tensors, targets.rows).float()
             new = self._changed(edit, targets, old)
             if edit.columns is not None:
                 columns = self._constant(edit, "columns")
                 new = old.index_copy(1, columns, new.index_select(1, columns))
-            access.write(tensors, targets.rows, old, new)
+            if edit.site == "router_logits":
+                new = new.clamp(min=MASKED)
+            # NaN must not reach the KV cache: a block's next user would multiply it by 0.
+            spoils = access.holds(tensors, old) & ~access.holds(tensors, new)
+            self._checks.append((spoils.any(), _NOT_FINITE, edit))
+            access.write(tensors, targets.rows, old, torch.where(spoils, old, new))
         if tap.site == "router_logits":
-            changed = None if before is None else (tensors[0] != before).any(-1, keepdim=True)
-            self._logits[tap.layer] = tensors[0].float().clone(), changed
+            changed = None if before is None else (first != before).any(-1, keepdim=True)
+            self._logits[tap.layer] = first.to(torch.float32, copy=True), changed
 
     def router(
         self, layer: int, rule: RoutingRule, scale: float, sees_logits: bool
     ) -> Callable[[torch.Tensor, torch.Tensor], None] | None:
         """What changes the layer's chosen weights and ids in place, if anything does."""
-        kinds = {edit.kind for edit in self._edits.get(("router_logits", layer), ())}
-        if not kinds and ("expert_ids", layer) not in self._edits:
+        if not any((site, layer) in self._edits for site in ("router_logits", "expert_ids")):
             return None
         own = None if rule.scoring == UNKNOWN else TorchRule(rule, self._watcher.device)
         # A correction bias can lift a masked expert, and some routers never see the logits.
-        chooses = bool(kinds) and (not sees_logits or ("mask" in kinds and rule.bias is not None))
-        return partial(self._reroute, layer, own, scale, chooses)
+        lifts = rule.bias is not None and own is not None and not rule.recomputed
+        return partial(self._reroute, layer, own, scale, sees_logits, lifts)
 
     def end(self) -> None:
-        if self._unmasked and (failed := torch.stack([f for _, f in self._unmasked]).cpu()).any():
-            layer = self._unmasked[int(failed.int().argmax())][0]
-            raise RuntimeError(
-                f"layer {layer} used an expert that MaskExperts forbids. Leave it out of "
-                "ForceRouting and later changes to the logits, or mask fewer experts."
-            )
+        if self._checks and (failed := torch.stack([c[0] for c in self._checks]).cpu()).any():
+            _, message, edit = self._checks[int(failed.int().argmax())]
+            raise UsageError(message.format(edit=edit))
 
-    def _due(self, site: str, layer: int | None) -> list[tuple[Edit, _Targets]]:
+    def _due(self, site: str, layer: int | None) -> list[tuple[Edit, Targets]]:
         edits, targets = self._edits.get((site, layer), ()), self._targets
         return [(e, targets[e.intervention]) for e in edits if e.intervention in targets]
 
-    def _changed(self, edit: Edit, targets: _Targets, old: torch.Tensor) -> torch.Tensor:
+    def _changed(self, edit: Edit, targets: Targets, old: torch.Tensor) -> torch.Tensor:
         if edit.kind == "hook":
-            return self.hooks.call(edit, old, targets.request_ids, targets.labels)
+            return self.hooks.call(edit, old, targets)
         if edit.kind == "mask":
             return torch.full_like(old, MASKED)
         if edit.kind == "set":
@@ -134,10 +117,20 @@ class Editor:
         return old + values * (old.norm(dim=-1, keepdim=True) if edit.kind == "add_normed" else 1)
 
     def _reroute(
-        self, layer: int, rule: Any, scale: float, chooses: bool, weights: Any, ids: Any
+        self,
+        layer: int,
+        rule: Any,
+        scale: float,
+        sees_logits: bool,
+        lifts: bool,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
     ) -> None:
+        logits: Any
         logits, changed = self._logits.get(layer, (None, None))
-        if chooses and changed is not None:
+        if changed is not None and (lifts or not sees_logits):
+            if sees_logits:
+                changed = changed & RoutingRule.is_masked(logits).any(-1, keepdim=True)
             chosen = rule.choose(logits)
             ids.copy_(torch.where(changed, chosen, ids))
             weights.copy_(torch.where(changed, rule.weights(logits, chosen) / scale, weights))
@@ -149,14 +142,14 @@ class Editor:
                 continue
             given = self._values(edit, targets).expand(len(rows), -1)
             forced, own = given[:, :count].long(), given[:, count:]
-            own = own if own.numel() else rule.weights(logits[rows], forced)  # type: ignore[index]
+            own = own if own.numel() else rule.weights(logits[rows], forced)
             ids[rows], weights[rows] = forced.to(ids.dtype), (own / scale).to(weights.dtype)
         for edit, targets in self._due("router_logits", layer):
             if edit.kind == "mask":
                 used = torch.isin(ids[targets.rows].long(), self._constant(edit, "columns"))
-                self._unmasked.append((layer, used.any()))
+                self._checks.append((used.any(), _UNMASKED, edit))
 
-    def _values(self, edit: Edit, targets: _Targets) -> torch.Tensor:
+    def _values(self, edit: Edit, targets: Targets) -> torch.Tensor:
         """A patch may be far larger than a step, so only the step's rows go to the device."""
         assert edit.values is not None
         if len(edit.values) == 1:

@@ -12,18 +12,20 @@ import torch
 
 from lensvllm.engine.access import Ranks
 from lensvllm.engine.steps import StepWatcher
-from lensvllm.errors import HookError, UnsupportedError
+from lensvllm.engine.targets import Targets
+from lensvllm.errors import HookError, UnsupportedError, UsageError
 from lensvllm.plan.edits import Edit, pack
 
 MOST_SAVED_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Rows:
     """What a ``Hook``'s function is given: one step's rows of one site in one layer."""
 
     values: torch.Tensor
     """(row, ...) in float32 on the worker's device. It is a copy: return it to use your changes."""
+    site: str
     layer: int | None
     request: torch.Tensor
     position: torch.Tensor
@@ -34,10 +36,10 @@ class Rows:
         """Keep results with one entry for each row, by name."""
         for name, result in results.items():
             tensor = torch.as_tensor(result).detach().cpu()
-            if tensor.shape[:1] != self.values.shape[:1]:
+            if tensor.shape[:1] != self.position.shape:
                 raise ValueError(
                     f"save({name}=...) got shape {tuple(tensor.shape)}. It needs one entry for "
-                    f"each of the {len(self.values)} rows, along its first dimension."
+                    f"each of the {len(self.position)} rows, along its first dimension."
                 )
             is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
             self._saved[name] = (tensor.float() if is_narrow else tensor).numpy().copy()
@@ -54,32 +56,35 @@ class HookRunner:
 
     def __init__(self, watcher: StepWatcher, ranks: Ranks, hooks: dict[int, Any]) -> None:
         self._watcher, self._ranks = watcher, ranks
-        self._functions = {number: _load(hook["code"]) for number, hook in hooks.items()}
+        self._functions = {n: _load(hook["code"]) for n, hook in hooks.items() if ranks.own == 0}
         self._shapes = {number: hook["shape"] for number, hook in hooks.items()}
         self._saved: list[dict[str, Any]] = []
         self._saved_bytes = 0
+        self._saved_shapes: dict[str, tuple[int, ...]] = {}
+        self._saved_rows: dict[tuple[str, str, int | None], set[tuple[int, int]]] = {}
+
+    def begin(self) -> None:
+        self._saved_rows = {}
 
     def take_saved(self) -> list[dict[str, Any]]:
         saved, self._saved = self._saved, []
         return saved
 
-    def call(
-        self, edit: Edit, old: torch.Tensor, request_ids: list[str], labels: np.ndarray
-    ) -> torch.Tensor:
+    def call(self, edit: Edit, old: torch.Tensor, targets: Targets) -> torch.Tensor:
         new = old.clone()
         if self._ranks.own == 0:
-            self._watcher.guard(self._run, edit, new, request_ids, labels)
+            self._watcher.guard(self._run, edit, new, targets)
         return self._ranks.from_first(new)
 
-    def _run(
-        self, edit: Edit, values: torch.Tensor, request_ids: list[str], labels: np.ndarray
-    ) -> None:
+    def _run(self, edit: Edit, values: torch.Tensor, targets: Targets) -> None:
         shape = len(values), *self._shapes[edit.intervention]
-        function = self._functions[edit.intervention]
-        columns = torch.tensor(labels, device=values.device).unbind(1)
-        rows = Rows(values.clone().view(shape), edit.layer, *columns)
-        where = edit.site if edit.layer is None else f"{edit.site} of layer {edit.layer}"
-        who = f"The hook {getattr(function, '__name__', type(function).__name__)} on {where}"
+        function, given = self._functions[edit.intervention], values.clone()
+        labels = np.stack([targets.requests, *targets.index.T[1:]])
+        rows = Rows(
+            given.view(shape), edit.site, edit.layer, *torch.tensor(labels).to(given.device)
+        )
+        who = f"The hook {getattr(function, '__name__', type(function).__name__)} on {edit.place}"
+        view = rows.values
         try:
             result = function(rows)
         except BaseException as error:
@@ -90,20 +95,48 @@ class HookRunner:
                 [[frame.filename, frame.lineno, frame.name] for frame in frames],
             ) from None
         if result is not None:
-            is_array = isinstance(result, torch.Tensor | np.ndarray)
-            if not is_array or tuple(result.shape) != shape:
-                got = f"shape {tuple(result.shape)}" if is_array else f"a {type(result).__name__}"
-                raise HookError(f"{who} returned {got}. Return None, or a tensor of shape {shape}.")
-            values.copy_(torch.as_tensor(result).reshape(values.shape))
+            values.copy_(_replacement(who, result, shape).reshape(values.shape))
+        elif rows.values is not view or not given.view(torch.int32).equal(values.view(torch.int32)):
+            raise HookError(
+                f"{who} changed rows.values and returned None. Return them to change the model, "
+                "or work on rows.values.clone()."
+            )
         for name, saved in rows._saved.items():
-            self._saved_bytes += saved.nbytes
-            if self._saved_bytes > MOST_SAVED_BYTES:
-                raise HookError(
-                    f"{who} saves more than {MOST_SAVED_BYTES >> 30} GiB, which is kept in memory. "
-                    "Save less, or record the site with capture()."
-                )
-            place = {"name": name, "layer": edit.layer, "request_ids": request_ids}
-            self._saved.append({**place, "labels": pack(labels), "values": pack(saved)})
+            self._keep(who, name, saved, edit, targets)
+
+    def _keep(self, who: str, name: str, saved: np.ndarray, edit: Edit, targets: Targets) -> None:
+        if (shape := self._saved_shapes.setdefault(name, saved.shape[1:])) != saved.shape[1:]:
+            raise HookError(
+                f"{who} saves {name!r} with rows of shape {saved.shape[1:]}, and earlier ones had "
+                f"{shape}. Use a name for each shape."
+            )
+        rows = set(map(tuple, targets.index[:, :2].tolist()))
+        if rows & (taken := self._saved_rows.setdefault((name, edit.site, edit.layer), set())):
+            raise HookError(
+                f"{who} saves {name!r} for rows that an earlier hook has saved under that name. "
+                "Use a name for each hook."
+            )
+        taken |= rows
+        index = targets.index.astype(np.int32)
+        places, index[:, 0] = np.unique(index[:, 0], return_inverse=True)
+        self._saved_bytes += saved.nbytes + index.nbytes
+        if self._saved_bytes > MOST_SAVED_BYTES:
+            raise HookError(
+                f"{who} saves more than {MOST_SAVED_BYTES >> 30} GiB, which is kept in memory. "
+                "Save less, or record the site with capture()."
+            )
+        piece = {"name": name, "site": edit.site, "layer": edit.layer, "index": pack(index)}
+        ids = [targets.request_ids[place] for place in places]
+        self._saved.append({**piece, "request_ids": ids, "values": pack(saved)})
+
+
+def _replacement(who: str, result: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    is_array = isinstance(result, torch.Tensor | np.ndarray)
+    if not is_array or tuple(result.shape) != shape:
+        got = f"shape {tuple(result.shape)}" if is_array else f"a {type(result).__name__}"
+        raise HookError(f"{who} returned {got}. Return None, or a tensor of shape {shape}.")
+    # torch takes no array that is reversed or read-only.
+    return result if isinstance(result, torch.Tensor) else torch.from_numpy(result.copy())
 
 
 def _load(code: Any) -> Callable[[Rows], Any]:
@@ -117,4 +150,11 @@ def _load(code: Any) -> Callable[[Rows], Any]:
         )
     import cloudpickle
 
-    return cloudpickle.loads(code)  # type: ignore[no-any-return]
+    try:
+        return cloudpickle.loads(code)  # type: ignore[no-any-return]
+    except (ImportError, AttributeError) as error:
+        raise UsageError(
+            f"A worker cannot load the hook ({type(error).__name__}: {error}). A function from a "
+            "module travels by name: define it in the notebook or script, or put the module on "
+            "PYTHONPATH before the LLM is built."
+        ) from error

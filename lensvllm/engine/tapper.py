@@ -22,6 +22,8 @@ from lensvllm.engine.routers import tap_router
 from lensvllm.engine.runners import Batch
 from lensvllm.engine.stage import StagePlan, Tap
 from lensvllm.engine.steps import StepWatcher
+from lensvllm.errors import UsageError
+from lensvllm.plan.recording import FINAL
 
 
 class Observer(Protocol):
@@ -54,6 +56,7 @@ class Tapper(StepWatcher):
         self.probe, self.ranks = probe, Ranks()
         self.observer: Observer | None = None
         self.editor = Editor(self, self.ranks, plan.edits, hooks)
+        _refuse_unseen_changes(probe, plan, self.editor)
         is_recording = bool(plan.fields) and worker.rank == plan.ranks[0]
         self.recorder = Recorder(plan, self.device, undo) if is_recording else None
         self._taps_planned = [
@@ -66,12 +69,16 @@ class Tapper(StepWatcher):
 
     def attach(self, undo: ExitStack) -> None:
         routed: dict[int, dict[str, int]] = defaultdict(dict)
+        places: dict[tuple[str, bool], dict[int, Point]] = defaultdict(dict)
         for number, tap in enumerate(self._taps_planned):
             if tap.point is None:
                 assert tap.layer is not None
                 routed[tap.layer][tap.site] = number
             else:
-                self._attach_point(undo, number, tap.point, self.probe.anatomy.modules)
+                places[tap.point.module, tap.point.is_input][number] = tap.point
+        for (name, is_input), points in places.items():
+            for see in self._seers(points):
+                _watch(undo, self.probe.anatomy.modules[name], is_input, see)
         for layer in {*routed, *(self.observer.moe_layers if self.observer else ())}:
             self._attach_router(undo, layer, routed[layer])
         if self.observer:
@@ -104,18 +111,18 @@ class Tapper(StepWatcher):
         if self.recorder:
             self.recorder.skip(self.eager.always_eager)
 
-    def _attach_point(self, undo: ExitStack, number: int, point: Point, modules: Any) -> None:
-        see = self._seer(number, point)
-        if point.is_input:
-            watch_module(undo, modules[point.module], lambda a, k: see(given_items(a, k)))
-        else:
-            watch_module(undo, modules[point.module], after=see)
-
-    def _seer(self, number: int, point: Point) -> Any:
-        tap, access = self._taps_planned[number], Access(point, self.ranks, self.device)
-        if point.is_plain and not self.editor.changes(tap) and self.recorder:
-            return self.tap(partial(self._record_plain, number, tap.slots, access))
-        return self.tap(partial(self._see, number, tap, access), in_step=True)
+    def _seers(self, points: dict[int, Point]) -> list[Any]:
+        """What sees the taps of one module's input or output."""
+        accesses = {n: Access(point, self.ranks, self.device) for n, point in points.items()}
+        if any(self.editor.changes(self._taps_planned[number]) for number in points):
+            # One tensor can have two names, so none is recorded until all are changed.
+            return [self.tap(partial(self._see, accesses), in_step=True)]
+        return [
+            self.tap(partial(self._record_plain, number, self._taps_planned[number].slots, access))
+            if access.point.is_plain and self.recorder
+            else self.tap(partial(self._see, {number: access}), in_step=True)
+            for number, access in accesses.items()
+        ]
 
     def _record_plain(self, number: int, slots: Any, access: Access, given: Any) -> None:
         """The usual case, kept short: the stager adds the two halves of a stream as it copies."""
@@ -131,12 +138,14 @@ class Tapper(StepWatcher):
             self.recorder.put(name, slot, *tensors)
         self._fired[number] += 1
 
-    def _see(self, number: int, tap: Tap, access: Access, given: Any) -> None:
-        tensors = self._tensors(access, given if isinstance(given, dict) else as_items(given))
-        self.editor.change(tap, access, tensors)
-        if tap.slots and (self.schedule.wanted or not _is_shared_work(tap)):
-            self._record(tap, access.read(tensors, slice(self._rows)))
-        self._fired[number] += 1
+    def _see(self, accesses: dict[int, Access], given: Any) -> None:
+        items = given if isinstance(given, dict) else as_items(given)
+        views = [(self._taps_planned[n], a, self._tensors(a, items)) for n, a in accesses.items()]
+        self.editor.change(views)
+        for number, (tap, access, tensors) in zip(accesses, views, strict=True):
+            if tap.slots and (self.schedule.wanted or not _is_shared_work(tap)):
+                self._record(tap, access.read(tensors, slice(self._rows)))
+            self._fired[number] += 1
 
     def _tensors(self, access: Access, given: Any) -> list[torch.Tensor]:
         assert self.batch is not None
@@ -152,7 +161,7 @@ class Tapper(StepWatcher):
         source, see_logits = self.probe.logits_source(layer), None
         if (number := numbers.pop("router_logits", None)) is not None:
             point = Point("the router", [source[1] if source else 0], rule.experts)
-            see_logits = self._seer(number, point)
+            (see_logits,) = self._seers({number: point})
             if source:
                 watch_module(undo, source[0], after=see_logits)
         taps = {site: self._taps_planned[number] for site, number in numbers.items()}
@@ -183,6 +192,33 @@ class Tapper(StepWatcher):
 
         see = self.tap(see_choice, in_step=True)
         tap_router(undo, self, experts, None if source else see_logits, see)
+
+
+def _watch(undo: ExitStack, module: Any, is_input: bool, see: Any) -> None:
+    if is_input:
+        watch_module(undo, module, lambda args, kwargs: see(given_items(args, kwargs)))
+    else:
+        watch_module(undo, module, after=see)
+
+
+def _refuse_unseen_changes(probe: Probe, plan: StagePlan, editor: Editor) -> None:
+    """Some modules' outputs are passed over by the model, or by what is read out of it."""
+    gates = [source[0] for n in probe.anatomy.experts if (source := probe.logits_source(n))]
+    reads_out = any(field.name == FINAL.name for field in plan.fields)
+    for tap in plan.taps:
+        if tap.point is None or tap.point.is_input or not editor.changes(tap):
+            continue
+        module = probe.anatomy.modules[tap.point.module]
+        if module in gates:
+            raise UsageError(
+                f"{tap.site} may choose its experts before it returns, so a change to its output "
+                "would not reach them. Change the site router_logits."
+            )
+        if reads_out and probe.final_norm in module.modules():
+            raise UsageError(
+                f"Log-probabilities and logits are read from the last layer's stream, so they "
+                f"would miss a change to {tap.site}. Change resid_post, or take vLLM's logprobs."
+            )
 
 
 def _is_shared_work(tap: Tap) -> bool:

@@ -13,16 +13,19 @@ from lensvllm.errors import UsageError, WrongTypeError
 
 
 def integer(number: Any) -> int:
-    if isinstance(number, bool | np.bool_):
+    if isinstance(number, bool) or str(getattr(number, "dtype", "")).endswith("bool"):
         raise TypeError("a truth value is no integer")
     return operator.index(np.asarray(number)[()] if hasattr(number, "dims") else number)
 
 
+def is_several(given: Any) -> bool:
+    return isinstance(given, Iterable) and getattr(given, "shape", None) != ()
+
+
 def integers(given: Any, argument: str, *, empty: bool = False) -> list[int]:
     """One integer or several, in the order given."""
-    is_several = isinstance(given, Iterable) and getattr(given, "shape", None) != ()
     try:
-        numbers = [integer(number) for number in (given if is_several else [given])]
+        numbers = [integer(number) for number in (given if is_several(given) else [given])]
     except TypeError:
         raise WrongTypeError(
             f"{argument} must be an integer or a list of integers, not {given!r:.80}."
@@ -57,15 +60,20 @@ def as_array(given: Any, argument: str) -> np.ndarray:
 
 
 def by_layer(
-    given: Any, layers: Sequence[int], shape: tuple[int, ...], argument: str, site: str
+    given: Any, layers: Sequence[int | None], shape: tuple[int, ...], argument: str, site: str
 ) -> np.ndarray:
     """(layer, width), from one vector of ``shape``, or one for each of the layers.
 
     An xarray's own ``layer`` or ``moe_layer`` coordinate says which is whose.
     """
     dim = next((d for d in getattr(given, "dims", ()) if d in ("layer", "moe_layer")), None)
+    if dim is not None and None in layers:
+        raise UsageError(
+            f"{argument} has a {dim} dimension, and {site} has no layers. Pick one vector with "
+            f".sel({dim}=...)."
+        )
     if dim is not None and dim in given.coords:
-        if missing := sorted(set(layers) - set(given[dim].values.tolist())):
+        if missing := [layer for layer in layers if layer not in given[dim].values]:
             raise UsageError(
                 f"{argument} has no vector for layer {missing[0]}: its layers are "
                 f"{given[dim].values.tolist()}. Pick one with .sel({dim}=...)."
@@ -76,6 +84,11 @@ def by_layer(
     if values.shape in (shape, (width,), (1, width)):
         return np.broadcast_to(values.reshape(width), (len(layers), width))
     if values.shape in ((len(layers), *shape), (len(layers), width)):
+        if dim is None and hasattr(given, "dims"):
+            raise UsageError(
+                f"{argument} has a vector for each {given.dims[0]!r}, not for each layer. Pick one "
+                f"with .sel({given.dims[0]}=...), or rename that dimension to 'layer'."
+            )
         return values.reshape(len(layers), width)
     several = f", or {(len(layers), *shape)} with one for each layer" if len(layers) > 1 else ""
     raise UsageError(
@@ -85,7 +98,7 @@ def by_layer(
 
 
 def directions_by_layer(
-    given: Any, layers: Sequence[int], shape: tuple[int, ...], argument: str, site: str
+    given: Any, layers: Sequence[int | None], shape: tuple[int, ...], argument: str, site: str
 ) -> tuple[list[Any], np.ndarray]:
     """Names, and unit vectors as (layer, direction, width).
 

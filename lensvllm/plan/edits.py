@@ -24,6 +24,10 @@ class Edit:
     columns: list[int] | None = None
     """The columns to change, unless all are."""
 
+    @property
+    def place(self) -> str:
+        return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
+
     def to_dict(self) -> dict[str, Any]:
         return {**vars(self), "values": None if self.values is None else pack(self.values)}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
@@ -29,6 +29,11 @@ class Intervention:
 
     requests: Requests = None
     positions: Positions = None
+
+    def __post_init__(self) -> None:
+        # An intervention can be used again, and a generator cannot.
+        for field in fields(self):
+            object.__setattr__(self, field.name, _lasting(getattr(self, field.name)))
 
     def __repr__(self) -> str:
         given = (
@@ -160,8 +165,9 @@ class Hook(Intervention):
     """Call your own function on a site's rows. It may return their replacement.
 
     ``fn(rows)`` gets ``rows.values``, a float32 tensor with a row for each of ``rows.request``,
-    ``rows.position`` and ``rows.token_id``, and ``rows.layer``. ``rows.save(name=tensor)`` keeps
-    a small result for each row, which comes back labelled in the block's ``saved``.
+    ``rows.position`` and ``rows.token_id``; and ``rows.site`` and ``rows.layer``.
+    ``rows.save(name=tensor)`` keeps a small result for each row, which comes back labelled in the
+    block's ``saved``.
 
     This sends code to the workers. It needs an engine in this process, or vLLM's own
     ``VLLM_ALLOW_INSECURE_SERIALIZATION=1``, set before the LLM is built.
@@ -172,6 +178,12 @@ class Hook(Intervention):
     fn: Callable[[Any], Any]
     site: str = "resid_post"
     layers: Layers = None
+
+
+def _lasting(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _lasting(part) for key, part in value.items()}
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _short(value: Any) -> str:

@@ -27,15 +27,20 @@ def check_positions(positions: Any, argument: str) -> Checked:
             )
         return positions
     if not isinstance(positions, slice):
-        return integers(positions, argument)
+        return [_bounded(position) for position in integers(positions, argument)]
     try:
         ends = (positions.start, positions.stop, positions.step)
-        start, stop, step = (None if end is None else integer(end) for end in ends)
+        start, stop, step = (None if end is None else _bounded(integer(end)) for end in ends)
     except TypeError:
         raise WrongTypeError(f"{argument}={positions!r} must be a slice of integers.") from None
     if step is not None and step < 1:
         raise UsageError(f"{argument}={positions!r} must have a positive step.")
     return slice(start, stop, step)
+
+
+def _bounded(number: int) -> int:
+    """Numbers go to the workers in 64 bits."""
+    return min(max(number, -UNBOUNDED), UNBOUNDED)
 
 
 def position_runs(positions: Checked, prompt_length: int) -> list[range]:
@@ -58,4 +63,4 @@ def position_runs(positions: Checked, prompt_length: int) -> list[range]:
 
 def is_open(runs: list[range]) -> bool:
     """Whether they go on for as long as the request does."""
-    return runs[-1].stop == UNBOUNDED
+    return len(runs) == 1 and runs[0].stop == UNBOUNDED

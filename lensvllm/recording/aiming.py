@@ -23,7 +23,8 @@ class Share:
     """The rows of an edit's values that one request gets."""
 
     first: int
-    count: int
+    count: int | None
+    """``None`` is one row, for any number of positions."""
     positions: np.ndarray | None = None
     """Where they go, unless the intervention's ``positions`` says."""
 
@@ -33,7 +34,7 @@ class Aim:
     name: str
     requests: list[int] | None
     positions: Checked
-    share_of: Callable[[int], Share] = lambda request: Share(0, 1)
+    share_of: Callable[[int], Share] = lambda request: Share(0, None)
 
     @classmethod
     def of(cls, intervention: Intervention) -> Aim:
@@ -52,15 +53,15 @@ class Aim:
             spans = [range(p[0], p[-1] + 1) for p in np.split(share.positions, breaks) if len(p)]
         else:
             spans = position_runs(self.positions, prompt_length)
-            if share.count != 1 and is_open(spans):
+            if share.count is not None and is_open(spans):
                 spans = [spans[0][: share.count]]
-            if share.count != 1 and (count := sum(map(len, spans))) != share.count:
+            if share.count is not None and (count := sum(map(len, spans))) != share.count:
                 raise UsageError(
                     f"{self.name} has {share.count} rows for request {request}, and positions="
                     f"{self.positions!r} names {count} of its rows. Name as many on both sides, "
-                    "or one source row for all."
+                    "or one row for all."
                 )
-        runs, row, step = [], share.first, int(share.count != 1)
+        runs, row, step = [], share.first, int(share.count is not None)
         for span in spans:
             runs.append([number, span.start, span.stop, span.step, row, step])
             row += len(span) * step
@@ -90,20 +91,33 @@ class SourceRows:
         self._sources = self._pair()
         self._shares: dict[int, Share] = {}
         rows: list[np.ndarray] = []
+        first, stays = 0, self._positions == self._own.positions == "all"
+        # A range that happens to hold one row is not meant for every position.
+        is_one = self._positions == "last_prompt" or (
+            isinstance(self._positions, list) and len(self._positions) == 1
+        )
         for request in dict.fromkeys(self._sources.values()):
             places, positions = self._rows_of(request)
-            # The same words on both sides name the same positions, unless they count from an end.
-            stays = given.source_positions is None and self._positions == "all"
-            self._shares[request] = Share(
-                sum(map(len, rows)), len(places), positions if stays else None
-            )
+            count = None if is_one else len(places)
+            self._shares[request] = Share(first, count, positions if stays else None)
             rows.append(places)
+            first += len(places)
         self._rows = np.concatenate(rows)
 
     @property
     def aim(self) -> Aim:
         positions = self._positions if self._given.positions is None else self._own.positions
         return Aim(self._own.name, self._own.requests, positions, self._share_of)
+
+    @property
+    def account(self) -> dict[str, Any]:
+        """What the store says of the source. ``None`` is each request's own number."""
+        by_number = all(request == source for request, source in self._sources.items())
+        return {
+            "source": self.snapshot.attributes["trace_id"],
+            "source_requests": None if by_number else list(self._sources.values()),
+            "source_positions": as_plain(self._positions),
+        }
 
     def values(self, site: str, layer: int | None) -> np.ndarray:
         """(row, width)."""
@@ -134,7 +148,10 @@ class SourceRows:
         elif len(sources := sources or held) == 1:
             return self._checked({None: sources[0]}, held)
         elif len(sources) == len(targets := targets or list(range(len(sources)))):
-            pairs = dict(zip(targets, sources, strict=True))
+            if len(pairs := dict(zip(targets, sources, strict=True))) != len(targets):
+                raise UsageError(
+                    f"{self._own.name} names a request twice, so it has two sources. Name it once."
+                )
         else:
             raise UsageError(
                 f"{self._own.name} has {len(targets)} requests and {len(sources)} source_requests. "
@@ -170,7 +187,8 @@ class SourceRows:
             )
             if is_open(runs):
                 runs = [range(runs[0].start, held.max(initial=-1) + 1, runs[0].step)]
-            wanted = np.array([position for run in runs for position in run], np.int64)
+            named = (position for run in runs for position in run[: len(held) + 1])
+            wanted = np.fromiter(named, np.int64)
         if not len(wanted) or len(missing := np.setdiff1d(wanted, held)):
             lacks = f"position {missing[0]}" if len(wanted) else "such rows"
             raise UsageError(
@@ -178,6 +196,10 @@ class SourceRows:
                 "positions, or capture the source with tokens='all'."
             )
         return span.start + np.searchsorted(held, wanted), wanted
+
+
+def as_plain(positions: Checked) -> str | list[int]:
+    return repr(positions) if isinstance(positions, slice) else positions
 
 
 def too_large(size: int) -> UsageError:

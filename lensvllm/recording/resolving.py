@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arrays import by_layer, directions_by_layer, numbers_below
+from lensvllm.plan.arrays import as_array, by_layer, directions_by_layer, numbers_below
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.interventions import Ablate, Hook, Patch, Steer
 from lensvllm.plan.layers import layers_as_given
@@ -42,7 +42,7 @@ def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
     if not lengths.all():
         raise UsageError("Steer's vector has length 0, so match_norm has no direction to go in.")
     scale = finite(given.scale, "scale")
-    added = (vectors / lengths * scale).astype(np.float32)
+    added = as_array(vectors.astype(float) / lengths * scale, "Steer's vector times its scale")
     kind = "add_normed" if given.match_norm else "add"
     edits = [Edit(number, kind, *place, row) for place, row in zip(places, added, strict=True)]
     account = {"scale": scale, "match_norm": bool(given.match_norm)}
@@ -65,7 +65,7 @@ def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
         kept = _means(facts, places, given.mean)
         kind, how, values = "set", "mean", list(kept)
     edits = [Edit(number, kind, *p, v, columns) for p, v in zip(places, values, strict=True)]
-    return Resolved(edits, Aim.of(given), account | {"how": how}, kept)
+    return Resolved([] if columns == [] else edits, Aim.of(given), account | {"how": how}, kept)
 
 
 def resolve_patch(facts: ModelFacts, number: int, given: Patch) -> Resolved:
@@ -80,7 +80,7 @@ def resolve_patch(facts: ModelFacts, number: int, given: Patch) -> Resolved:
                 f"has {width}. Patch from a trace of a model of the same shape."
             )
         edits.append(Edit(number, "set", site, layer, values, columns))
-    return Resolved(edits, source.aim, account | source_account(given))
+    return Resolved([] if columns == [] else edits, source.aim, account | source.account)
 
 
 def resolve_hook(facts: ModelFacts, number: int, given: Hook) -> Resolved:
@@ -93,11 +93,6 @@ def resolve_hook(facts: ModelFacts, number: int, given: Hook) -> Resolved:
     account = {"fn": getattr(given.fn, "__qualname__", type(given.fn).__name__)}
     edits = [Edit(number, "hook", *place) for place in places]
     return Resolved(edits, Aim.of(given), account, hook=given.fn)
-
-
-def source_account(given: Any) -> dict[str, Any]:
-    named = {name: repr(getattr(given, name)) for name in ("source_requests", "source_positions")}
-    return {"source": given.source._snapshot.attributes["trace_id"], **named}
 
 
 def finite(value: Any, argument: str) -> float:
@@ -126,11 +121,11 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
     elif SITES[site].layer_dim is None:
         places = [(site, None)]
     else:
-        asked = list(layers) if isinstance(layers, Iterator) else layers
-        order = layers_as_given(asked, facts.layer_count, facts.model, "layer")
-        held = resolve_moe_layers(facts, asked, "layer") if SITES[site].is_routing else order
+        order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
+        held = resolve_moe_layers(facts, layers, "layer") if SITES[site].is_routing else order
         places = [(site, layer) for layer in order if layer in held]
-    if places[0][1] is None and layers is not None and (site != "embed" or layers != 0):
+    enters_layer_0 = site == "embed" and isinstance(layers, numbers.Integral) and layers == 0
+    if places[0][1] is None and layers is not None and not enters_layer_0:
         raise UsageError(f"{site} has no layers, so give None in the place of {layers!r}.")
     for name, layer in places:
         require_site(facts, name, (layer,), "change")
@@ -145,8 +140,8 @@ def _default_site(given: Ablate | Patch) -> Any:
     return "resid_post" if given.neuron is None else "mlp_hidden"
 
 
-def _layers(places: list[Place]) -> list[int]:
-    return [layer or 0 for _, layer in places]
+def _layers(places: list[Place]) -> list[int | None]:
+    return [layer for _, layer in places]
 
 
 def _shape(facts: ModelFacts, places: list[Place]) -> tuple[int, ...]:

@@ -11,13 +11,16 @@ import xarray as xr
 from lensvllm.errors import HookError
 from lensvllm.plan.edits import unpack
 
+Piece = dict[str, Any]
+"""What one call of a hook saved under one name."""
+
 
 class Saved:
     def __init__(self) -> None:
-        self._pieces: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        self._pieces: dict[str, list[Piece]] = defaultdict(list)
         self._requests: dict[str, tuple[int, int]] = {}
 
-    def receive(self, pieces: list[dict[str, Any]]) -> None:
+    def receive(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             self._pieces[piece["name"]].append(piece)
 
@@ -27,35 +30,42 @@ class Saved:
     def results(self) -> dict[str, xr.DataArray]:
         return {name: self._result(name, pieces) for name, pieces in self._pieces.items()}
 
-    def _result(self, name: str, pieces: list[dict[str, Any]]) -> xr.DataArray:
+    def _result(self, name: str, pieces: list[Piece]) -> xr.DataArray:
+        # Each worker has checked its own, but pipeline stages may still disagree.
         if len(shapes := {tuple(piece["values"]["shape"][1:]) for piece in pieces}) > 1:
             raise HookError(
                 f"{name!r} was saved with rows of shapes {sorted(shapes)}. Use a name for each."
             )
+        sites = list(dict.fromkeys(piece["site"] for piece in pieces))
+        layers = sorted({piece["layer"] or 0 for piece in pieces})
         values = np.concatenate([unpack(piece["values"]) for piece in pieces])
-        _, position, token_id = np.concatenate([unpack(piece["labels"]) for piece in pieces]).T
-        owners = [self._requests.get(i, (-1, 0)) for piece in pieces for i in piece["request_ids"]]
-        request, rows = np.array(owners).T
-        layer = np.concatenate(
-            [[piece["layer"] or 0] * len(piece["request_ids"]) for piece in pieces]
-        )
+        labels = np.concatenate([self._labels(piece, sites, layers) for piece in pieces])
         # As in a trace, the last write of a position wins, if the request has that position.
-        kept = np.flatnonzero(position < rows)[::-1]
-        keys = np.stack([request, position, layer], 1)[kept]
-        kept = kept[np.unique(keys, axis=0, return_index=True)[1]]
-        keys = np.stack([request, position], 1)[kept]
-        _, first, row = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        layers, column = np.unique(layer[kept], return_inverse=True)
-        shape = len(first), len(layers), *values.shape[1:]
-        is_whole = len(kept) == len(first) * len(layers)
-        table = np.empty(shape, values.dtype) if is_whole else np.full(shape, np.nan)
-        table[row.ravel(), column] = values[kept]
-        labels = {"request": request, "position": position, "token_id": token_id}
+        kept = np.flatnonzero(labels[:, 0] >= 0)[::-1]
+        kept = kept[np.unique(labels[kept, :4], axis=0, return_index=True)[1]]
+        request, position, site, layer, token_id = labels[kept].T
+        is_first = (np.diff(request, prepend=-1) != 0) | (np.diff(position, prepend=-1) != 0)
+        cells = int(is_first.sum()), len(sites), len(layers)
+        shape, is_whole = (*cells, *values.shape[1:]), len(kept) == np.prod(cells)
+        dtype = values.dtype if is_whole or values.dtype.kind in "fc" else np.float64
+        table = np.empty(shape, dtype) if is_whole else np.full(shape, np.nan, dtype)
+        table[np.cumsum(is_first) - 1, site, layer] = values[kept]
+        of_rows = {"request": request, "position": position, "token_id": token_id}
         result = xr.DataArray(
             table,
-            {"layer": layers, **{n: ("token", one[kept][first]) for n, one in labels.items()}},
-            ("token", "layer", *(f"{name}_{axis}" for axis in range(values.ndim - 1))),
+            {"site": sites, "layer": layers}
+            | {label: ("token", column[is_first]) for label, column in of_rows.items()},
+            ("token", "site", "layer", *(f"{name}_{axis}" for axis in range(values.ndim - 1))),
             name,
         )
-        has_layers = any(piece["layer"] is not None for piece in pieces)
-        return result if has_layers else result.sum("layer", skipna=False).astype(table.dtype)
+        needless = {"site": len(sites) == 1, "layer": all(p["layer"] is None for p in pieces)}
+        return result.isel({dim: 0 for dim in needless if needless[dim]}, drop=True)
+
+    def _labels(self, piece: Piece, sites: list[str], layers: list[int]) -> np.ndarray:
+        """(row, 5): the request or -1, the position, places in both lists, and the token."""
+        owner, position, token_id = unpack(piece["index"]).T
+        owners = [self._requests.get(request_id, (-1, 0)) for request_id in piece["request_ids"]]
+        request, rows = np.array(owners)[owner].T
+        place = sites.index(piece["site"]), layers.index(piece["layer"] or 0)
+        columns = np.where(position < rows, request, -1), position, *place, token_id
+        return np.stack(np.broadcast_arrays(*columns), 1)

@@ -10,13 +10,13 @@ import numpy as np
 
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
-from lensvllm.plan.arrays import integers, numbers_below
+from lensvllm.plan.arrays import integers, is_several, numbers_below
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.interventions import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 from lensvllm.recording.aiming import Aim, Share, SourceRows
 from lensvllm.recording.planning import require_site, resolve_moe_layers
-from lensvllm.recording.resolving import Resolved, finite, source_account
+from lensvllm.recording.resolving import Resolved, finite
 
 
 def resolve_mask(facts: ModelFacts, number: int, given: MaskExperts) -> Resolved:
@@ -51,13 +51,11 @@ def resolve_force(facts: ModelFacts, number: int, given: ForceRouting) -> Resolv
         forced, aim, account = _given_ids(facts, given)
     else:
         source = SourceRows(given)
-        layers = source.snapshot.layout.moe_layers if given.layers is None else given.layers
+        held = source.snapshot.layout.moe_layers or None
+        layers = resolve_moe_layers(facts, held if given.layers is None else given.layers, "layers")
         sites = ["expert_ids", *(["expert_weights"] if given.weights else [])]
-        forced = {
-            layer: [source.values(site, layer) for site in sites]
-            for layer in resolve_moe_layers(facts, None if layers == () else layers, "layers")
-        }
-        aim, account = source.aim, source_account(given) | {"weights": bool(given.weights)}
+        forced = {layer: [source.values(site, layer) for site in sites] for layer in layers}
+        aim, account = source.aim, source.account | {"weights": bool(given.weights)}
     edits = []
     for layer, (ids, *weights) in forced.items():
         rule = facts.rules[layer]
@@ -83,16 +81,14 @@ def _given_ids(
             "ForceRouting with given ids takes only requests= and positions=. The other "
             "arguments are for a source trace."
         )
-    forced = {}
+    forced, counts = {}, set()
     for layer, named in _by_layer(facts, given.source, "ForceRouting", "expert_ids").items():
-        is_table = hasattr(named, "__len__") and len(named) and np.ndim(named[0])
-        rows = [_experts(facts, layer, row) for row in (named if is_table else [named])]
-        forced[layer] = rows
-    if len({len(rows) for rows in forced.values()}) > 1 or any(
-        len(row) != len(rows[0]) for rows in forced.values() for row in rows
-    ):
+        is_table = is_several(named) and any(map(is_several, named))
+        forced[layer] = [_experts(facts, layer, row) for row in (named if is_table else [named])]
+        counts.add(len(forced[layer]) if is_table else None)
+    if len(counts) > 1 or any(len(set(map(len, rows))) > 1 for rows in forced.values()):
         raise UsageError("ForceRouting needs as many rows of ids in each layer, all of one length.")
-    share = Share(0, max(map(len, forced.values()), default=1))
+    share = Share(0, next(iter(counts), None))
     aim = replace(Aim.of(given), share_of=lambda request: share)
     arrays = {layer: [np.array(rows, np.float32)] for layer, rows in forced.items()}
     return arrays, aim, {"experts": {str(layer): rows for layer, rows in forced.items()}}
@@ -103,11 +99,11 @@ def _by_layer(facts: ModelFacts, given: Any, name: str, site: str) -> dict[int, 
         raise WrongTypeError(f"{name} takes experts by layer, as in {name}({{12: [3, 7]}}).")
     layers: dict[int, Any] = {}
     for key, named in given.items():
-        (layer,) = resolve_moe_layers(facts, integers(key, "A layer")[0], "layer")
-        if layer in layers:
-            raise UsageError(f"{name} names layer {layer} twice. Name each layer once.")
-        require_site(facts, site, (layer,), "change")
-        layers[layer] = named
+        for layer in resolve_moe_layers(facts, integers(key, "A layer"), "layer"):
+            if layer in layers:
+                raise UsageError(f"{name} names layer {layer} twice. Name each layer once.")
+            require_site(facts, site, (layer,), "change")
+            layers[layer] = named
     return layers
 
 

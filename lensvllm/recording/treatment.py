@@ -15,13 +15,14 @@ from lensvllm.plan import interventions as kinds
 from lensvllm.plan.edits import Run
 from lensvllm.plan.interventions import Intervention
 from lensvllm.recording import resolving, surgery
-from lensvllm.recording.aiming import MOST_PATCH_BYTES, too_large
+from lensvllm.recording.aiming import MOST_PATCH_BYTES, as_plain, too_large
 from lensvllm.recording.resolving import Resolved
 from lensvllm.recording.saved import Saved
 from lensvllm.store.request import Request
 
 Interventions = Intervention | Iterable[Intervention]
 
+_MOST_NOTES = 3
 _RESOLVERS: dict[type, Callable[[ModelFacts, int, Any], Resolved]] = {
     kinds.Steer: resolving.resolve_steer,
     kinds.Ablate: resolving.resolve_ablate,
@@ -72,10 +73,17 @@ class Treatment:
                 self._for_request[request].append(number)
         self._applied: Counter[int] = Counter()
         self._missed: Counter[int] = Counter()
-        self._finished = 0
+        self._last: int | None = None
 
     def __bool__(self) -> bool:
         return bool(self._given)
+
+    @property
+    def tells_requests_apart(self) -> bool:
+        """Whether what a request gets may depend on its number."""
+        return any(
+            one.aim.requests or one.hook or "source" in one.account for one in self._resolved
+        )
 
     def accounts(self) -> list[dict[str, Any]]:
         """What the store says was applied."""
@@ -87,21 +95,31 @@ class Treatment:
         return [run for some in runs for run in some]
 
     def note_finished(self, request_id: str, number: int, request: Request) -> None:
-        self._finished += 1
+        self._last = number
         self._applied.update(request.interventions)
         self._missed.update(request.missed)
         if self.hooks:
             self.saved.note_finished(request_id, number, request.rows)
 
     def warnings(self) -> list[str]:
-        notes = []
-        for number, resolved in enumerate(self._resolved):
-            name = f"Intervention {number}, {self._given[number]!r},"
-            if missed := self._missed[number]:
-                notes.append(f"{name} left {missed} requests as they were: none has its positions.")
-            elif resolved.edits and self._finished and not self._applied[number]:
-                notes.append(f"{name} changed nothing: none of its requests ran.")
-        return notes[:3] + ([f"So did {len(notes) - 3} more interventions."] if notes[3:] else [])
+        shortfalls = ((number, self._shortfall(number)) for number in range(len(self._given)))
+        found = [(number, why) for number, why in shortfalls if why]
+        notes = [f"Intervention {n}, {self._given[n]!r}, {why}" for n, why in found[:_MOST_NOTES]]
+        if more := len(found) - len(notes):
+            notes.append(f"{more} more interventions missed requests too.")
+        return notes
+
+    def _shortfall(self, number: int) -> str | None:
+        resolved = self._resolved[number]
+        if self._last is None or not resolved.edits:
+            return None
+        if missed := self._missed[number]:
+            return f"left {missed} of its requests as they were: they have none of its positions."
+        if not self._applied[number]:
+            return "changed nothing: none of its requests ran."
+        if absent := [request for request in resolved.aim.requests or () if request > self._last]:
+            return f"names request {min(absent)}, and the last that ran was {self._last}."
+        return None
 
 
 def _shape(facts: ModelFacts, resolved: Resolved) -> list[int]:
@@ -112,13 +130,12 @@ def _account(given: Intervention, resolved: Resolved) -> dict[str, Any]:
     aim, edits, digest = resolved.aim, resolved.edits, hashlib.sha256()
     for edit in edits:
         digest.update(b"" if edit.values is None else edit.values.tobytes())
-    positions = aim.positions
     return {
         "kind": type(given).__name__,
         "sites": list(dict.fromkeys(edit.site for edit in edits)),
         "layers": [edit.layer for edit in edits if edit.layer is not None],
         "requests": aim.requests,
-        "positions": repr(positions) if isinstance(positions, slice) else positions,
+        "positions": as_plain(aim.positions),
         **resolved.account,
         "digest": digest.hexdigest()[:16],
     }
