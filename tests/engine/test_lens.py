@@ -69,9 +69,10 @@ def test_a_stream_that_vllm_rescales_is_read_as_vllm_reads_it(llm):
 
 
 @pytest.mark.engine(GRANITE)
-def test_real_granite_gives_vllms_own_logprobs(llm):
+def test_real_granite_gives_vllms_own_logprobs_and_transformers_lens(llm, engine):
     trace, steps = record_beside_vllms_own(llm, "Paris is in", 1, layers=[12, -1])
     assert_vllms_own(trace[0].compute(), steps)
+    assert_values(trace, engine.path)
 
 
 @pytest.mark.engine(SPECULATING)
