@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,15 +28,10 @@ from lensvllm.store.joined import JoinedSource
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
-
-# The views load on first use, so that recording and analysis never import plotly or ipywidgets.
-if TYPE_CHECKING:
-    from lensvllm.views.cost import RunCost
-    from lensvllm.views.explorer import Widgets
-    from lensvllm.views.plots import Plots
+from lensvllm.views.front import Views
 
 
-class Trace:
+class Trace(Views):
     """Recorded rows and the requests they belong to. ``capture`` and ``open_trace`` make one.
 
     >>> trace = open_trace("run.zarr")                      # doctest: +SKIP
@@ -231,12 +226,12 @@ class Trace:
         """
         return Batches(self._snapshot, site, layer, size, seed, memory)
 
-    def logit_lens(self, request: int) -> xr.Dataset:
+    def logit_lens(self, request: int, *, positions: slice | None = None) -> xr.Dataset:
         """One request's lens sites by ``position``, with ``lens_token_text`` for their ids.
 
         >>> trace.logit_lens(0).lens_token_text.sel(candidate=0).to_pandas()  # doctest: +SKIP
         """
-        return logit_lens(self._snapshot, request)
+        return logit_lens(self._snapshot, request, positions)
 
     def attention(
         self, request: int, layer: int, *, head: Any = None, positions: slice | None = None
@@ -248,17 +243,6 @@ class Trace:
         >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")  # doctest: +SKIP
         """
         return attention(self._snapshot, request, layer, head, positions)
-
-    def cost(
-        self, *, peak_flops: float | None = None, peak_bandwidth: float | None = None
-    ) -> RunCost:
-        """The run's FLOPs and bytes, step by step, against one device's peaks per second.
-
-        >>> trace.cost(peak_flops=989e12, peak_bandwidth=3.35e12).plot()  # doctest: +SKIP
-        """
-        from lensvllm.views.cost import run_cost
-
-        return run_cost(self._snapshot, peak_flops, peak_bandwidth)
 
     @property
     def experts(self) -> Experts:
@@ -275,54 +259,6 @@ class Trace:
         >>> trace.activations.pca(layer=12)  # doctest: +SKIP
         """
         return Activations(self._snapshot)
-
-    @property
-    def plot(self) -> Plots:
-        """Plotly figures.
-
-        >>> trace.plot.expert_utilization()  # doctest: +SKIP
-        """
-        from lensvllm.views.plots import Plots
-
-        return Plots(self._snapshot)
-
-    @property
-    def widgets(self) -> Widgets:
-        """The explorer's panels, each on its own.
-
-        >>> help(trace.widgets)  # doctest: +SKIP
-        """
-        from lensvllm.views.explorer import Widgets
-
-        return Widgets(self._snapshot)
-
-    def explore(self, **options: Any) -> Any:
-        """Linked widgets, from an overview of the experts down to one token.
-
-        >>> trace.explore()  # doctest: +SKIP
-        """
-        from lensvllm.views.explorer import explore
-
-        return explore(self._snapshot, **options)
-
-    def report(self, path: StoreLike, **options: Any) -> Any:
-        """Write one self-contained HTML page about this trace.
-
-        >>> trace.report("run.html")  # doctest: +SKIP
-        """
-        from lensvllm.views.report import write_report
-
-        return write_report(self._snapshot, path, **options)
-
-    def __repr__(self) -> str:
-        from lensvllm.views import summary
-
-        return summary.text(self._snapshot)
-
-    def _repr_html_(self) -> str:
-        from lensvllm.views import summary
-
-        return summary.html(self._snapshot)
 
     def save(self, store: StoreLike, *, mode: str = "w-", progress: bool = True) -> Trace:
         """Copy this trace, or this selection, to a store of its own and return the copy.

@@ -14,7 +14,7 @@ from lensvllm.store.snapshot import Snapshot
 
 
 class Activations:
-    """Measures of any activation site. Layers go by their real numbers; -1 is the last recorded.
+    """Measures of vector sites. Layers go by their real numbers; -1 is the last recorded.
 
     >>> trace.select(special=False).activations.layer_similarity()  # doctest: +SKIP
     """

@@ -30,18 +30,17 @@ def attention(
     rule, heads = _rule(snapshot, layer), head_numbers(snapshot, head)
     ids = snapshot.token_ids(request)
     _refuse_pictures(snapshot, request, ids)
-    rows = snapshot.rows.isel(token=snapshot.row_span(request))
-    if positions is not None:
-        rows = rows.isel(token=checks.places_in(rows["position"].values, positions, request))
+    rows = checks.rows_of(snapshot, request, positions)
     queries = rows["position"].values
     keys = np.arange(queries[-1] + 1)
-    stored_keys = _keys(snapshot, request, len(keys)).sel(layer=layer)
+    key_rows = _key_rows(snapshot, request, len(keys))
     sizes = snapshot.layout.sizes
     shared, own = np.unique(heads // (sizes["head"] // sizes["kv_head"]), return_inverse=True)
     asked, advice = f"attention({request}, {layer})", "Ask for less with head= or positions=."
     checks.require_room(asked, [len(heads), len(queries), len(keys)], advice)
     checks.require_room(asked, [len(keys), len(shared), sizes["head_dim"]], advice)
-    q, k = rows["q"].sel(layer=layer, head=heads).values, stored_keys.sel(kv_head=shared).values
+    q, stored = rows["q"].sel(layer=layer, head=heads).values, snapshot.stored
+    k = stored.read("k", (key_rows, stored.manifest.layout.layers.index(layer), shared))
     weights = np.empty((len(heads), len(queries), len(keys)), np.float32)
     step = max(_BLOCK_CELLS // len(keys), 1)
     for place, number in enumerate(heads):
@@ -104,11 +103,13 @@ def _refuse_pictures(snapshot: Snapshot, request: int, ids: np.ndarray) -> None:
             )
 
 
-def _keys(snapshot: Snapshot, request: int, count: int) -> xr.DataArray:
-    """The first keys of a request, unread. A query saw them whatever is selected now."""
-    whole = snapshot if snapshot.request_numbers is None else Snapshot(snapshot.stored)
-    rows = whole.rows.isel(token=whole.row_span(request))
-    if len(missing := np.setdiff1d(np.arange(count), rows["position"].values)):
+def _key_rows(snapshot: Snapshot, request: int, count: int) -> slice:
+    """Where a request's first keys lie in the store. A query saw them whatever is selected now."""
+    lengths = snapshot.all_requests["rows"]
+    stop = int(lengths.loc[:request].sum())
+    start = stop - int(lengths.loc[request])
+    held = snapshot.stored.read("position", (slice(start, stop),))
+    if len(missing := np.setdiff1d(np.arange(count), held)):
         tokens = snapshot.layout.tokens
         cause = (
             "it was saved from a selection. Use the trace that the selection was made from"
@@ -119,4 +120,4 @@ def _keys(snapshot: Snapshot, request: int, count: int) -> xr.DataArray:
             f"Attention needs the key of every earlier position, and this store lacks "
             f"{len(missing):,} of request {request}, from position {missing[0]}: {cause}."
         )
-    return rows["k"].isel(token=slice(count))
+    return slice(start, start + count)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.layers import format_layers
@@ -90,6 +91,14 @@ def request_number(snapshot: Snapshot, request: Any) -> int:
             f"request={request} is not there: this trace, with rows, has requests {some}."
         )
     return int(request)
+
+
+def rows_of(snapshot: Snapshot, request: int, positions: Any) -> xr.Dataset:
+    """A request's selected rows, unread: all of them, or those in a slice of positions."""
+    rows = snapshot.rows.isel(token=snapshot.row_span(request))
+    if positions is None:
+        return rows
+    return rows.isel(token=places_in(rows["position"].values, positions, request))
 
 
 def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:

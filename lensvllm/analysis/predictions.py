@@ -13,16 +13,16 @@ from lensvllm.store.snapshot import Snapshot
 NEEDED = ("lens_token_ids", "lens_probs")
 
 
-def logit_lens(snapshot: Snapshot, request: int) -> xr.Dataset:
+def logit_lens(snapshot: Snapshot, request: int, positions: slice | None = None) -> xr.Dataset:
     """See ``Trace.logit_lens``."""
     checks.require(snapshot, "logit_lens()", *NEEDED)
     request = checks.request_number(snapshot, request)
     sites = [site for site in (*GROUPS["lens"], "lens_logits") if site in snapshot.layout.sites]
-    rows = snapshot.rows[sites].isel(token=snapshot.row_span(request))
+    rows = checks.rows_of(snapshot, request, positions)[sites]
     checks.require_room(
         f"logit_lens({request})",
         rows["lens_probs"].shape,
-        "Narrow the trace first, as in trace.select(position=slice(100), layer=[0, -1]).",
+        "Ask for less with positions=, or with trace.select(layer=[...]).",
     )
     rows = rows.compute().swap_dims(token="position")
     rows.attrs = {"description": f"What each layer predicts in request {request}", "chance": np.nan}

@@ -40,7 +40,12 @@ def token_name(text: str) -> str:
 
     >>> token_name(" cat"), token_name("  ")
     ('␣cat', '␣␣')
+    >>> print(token_name(" \\xad"))
+    ␣\\xad
     """
+    # A soft hyphen, a joiner or an unusual space has nothing to see.
+    if all(unicodedata.category(letter) in ("Zs", "Cf") for letter in text):
+        text = ascii(text)[1:-1]
     return re.sub("^ +| +$", lambda found: "␣" * len(found[0]), visible(text)) or "∅"
 
 

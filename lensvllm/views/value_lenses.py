@@ -40,9 +40,14 @@ class _Dense(Lens):
         centre, reach = self.spread(self.layers.index(layer), place)
         return values, np.nan_to_num((values - centre) / reach).clip(-1, 1)
 
+    def ordinary(self, rows: np.ndarray) -> np.ndarray:
+        """Which rows set a scale: not first tokens, often attention sinks, unless all are."""
+        later = self.corpus.positions[rows] > 0
+        return np.asarray(later if later.any() else ~later)
+
     def spread(self, index: int, place: int) -> tuple[float, float]:
         """A cell's median, and the distance from it that gets the full colour."""
-        values = self.base.values[index, :, place]
+        values = self.base.values[index, self.ordinary(self.base.rows), place]
         values = values[np.isfinite(values)]
         if not len(values):
             return 0, 1

@@ -145,7 +145,7 @@ def test_pool_refuses_a_result_past_its_limit(uniform, monkeypatch):
         (lambda t: t.activations.project(np.zeros(16)), "is zero"),
         (lambda t: t.activations.project("up"), "array of numbers"),
         (lambda t: t.pool(how="max"), "'mean' or 'last'"),
-        (lambda t: t.pool("expert_ids"), "has no meaning"),
+        (lambda t: t.pool("expert_ids"), "takes no mean of expert_ids"),
     ],
 )
 def test_bad_arguments_say_what_to_do(uniform, call, message):

@@ -119,9 +119,7 @@ def test_no_measure_reads_more_of_a_site_than_a_block_at_once(uniform, measure, 
     monkeypatch.setattr(StoredArrays, "read", spy)
     monkeypatch.setattr(blocks, "LONGEST_BLOCK", 1024)
     measure(uniform, "domain")
-    # The two tokens whose specialization is asked for have one row in five.
-    longest = 6 * 1024 if measure is MEASURES["vocabulary"] else 1024
-    assert max(lengths) <= longest < sum(lengths)
+    assert max(lengths) <= 1024 < sum(lengths)
 
 
 def test_blocks_whose_results_are_large_go_out_two_at_a_time(monkeypatch):

@@ -68,7 +68,7 @@ def test_the_explorer_shows_projections_and_heads_in_their_own_units(llm):
     trace = record(llm, project=DIRECTIONS)
     sad = trace.dataset.resid_post_projection.sel(layer=1, direction="sad")
     explorer = trace.explore(layer=1, column=1, request=1)
-    assert f'"{float(sad.mean()):.3g}"' in heatmap_means(trace.explore())
+    assert f'"{float(sad[sad.position > 0].mean()):.3g}"' in heatmap_means(trace.explore())
     tip = Markup(explorer._parts["text"]).having("data-position", "1")[0]["data-tip"]
     assert tip.endswith(f" {float(sad[sad.request == 1][1]):.3g}")
     with pytest.raises(LensError, match=r"holds only resid_post_projection\. Read that in trace"):
@@ -80,7 +80,9 @@ def test_the_explorer_shows_projections_and_heads_in_their_own_units(llm):
 
     trace = record(llm, sites="v")
     norms = np.linalg.norm(trace.dataset.v, axis=-1)
-    assert f'"{norms[:, 2, 1].mean():.3g}"' in heatmap_means(trace.explore())
+    assert f'"{norms[trace.dataset.position > 0, 2, 1].mean():.3g}"' in heatmap_means(
+        trace.explore()
+    )
     np.testing.assert_allclose(trace.activations.norms("v"), norms, 1e-6)
     by_request = trace.activations.norms("v", by="request")
     assert by_request.dims == ("request", "layer", "kv_head")

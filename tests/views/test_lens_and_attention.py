@@ -90,7 +90,7 @@ def test_a_layer_that_the_heatmap_lacks_moves_it_to_a_site_that_has_it(tmp_path)
     sites = cases.inner(requests) | {"expert_ids": np.tile([0, 1], (3, 1, 1))}
     options = {"layers": cases.LAYERS, "moe_layers": [5], "attributes": cases.SCALED}
     explorer = write_trace(tmp_path / "t", requests, sites, rule=cases.RULE, **options).explore()
-    explorer.show(layer=11, token=(0, 2))
+    explorer.show(layer=11, token=(0, 2), head=1)
     assert "Layer 11, after" in panel(explorer, "logit_lens").text
     assert "looks at a 100% at 0" in panel(explorer, "attention").text
 

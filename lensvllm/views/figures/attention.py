@@ -58,8 +58,10 @@ def attention(
     layer = layers[len(layers) // 2] if layer is None else layer
     found = patterns.attention(stretch.snapshot, stretch.request, layer, heads)
     texts = display_texts(snapshot.vocabulary, snapshot.token_ids(stretch.request), repeat=True)
-    across = min(math.ceil(math.sqrt(len(heads))) + (len(heads) > 4), 8)
-    each = min(max(len(queries) * 12, 200), 780) if is_alone else 600 / max(across, 2)
+    across = min(math.ceil(math.sqrt(len(heads))), 8)
+    each = 600 / across
+    if is_alone:
+        each = max(min(len(queries) * 28, 560), min(len(queries), MOST_NAMED) * 12, 130)
     facets = Facets(len(heads), across, each)
     title = f"Attention in layer {int(found['layer'])}" + f", head {heads[0]}" * is_alone
     note = "each row is a token looking back"

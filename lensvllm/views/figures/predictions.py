@@ -52,16 +52,18 @@ def logit_lens(
     lens = predictions.logit_lens(stretch.snapshot, stretch.request)
     lens = lens.transpose("layer", "position", ...)
     height, values = min(max(len(layers) * 17, 130), 13 * max(len(layers), 44)), _values(lens, site)
+    # Without the darkest shades, on which one ink would not serve all cells.
+    shades = colours.sequential[:3]
     if color == "rank":
         settings = canvas.on_log_scale(np.append(values, [1, 10]), colours, name, height)
-        settings |= {"colorscale": canvas.evenly(colours.sequential[::-1])}
+        settings |= {"colorscale": canvas.evenly(shades[::-1])}
         values = canvas.logarithms(values)
     else:
         top = np.fmax.reduce(values, None, initial=0.01) if color == "entropy" else 1
         settings = {
             "zmin": 0,
             "zmax": float(top),
-            "colorscale": canvas.evenly(colours.sequential),
+            "colorscale": canvas.evenly(shades),
             "colorbar": canvas.colour_bar(name, height),
         }
     count = len(stretch.positions)
@@ -71,7 +73,7 @@ def logit_lens(
         settings |= {
             "text": [[for_plotly(cell_word(w, _LETTERS // count)) for w in line] for line in words],
             "texttemplate": "%{text}",
-            "textfont": {"size": 10},
+            "textfont": {"size": 10, "color": colours.ink},
             "xgap": 1,
         }
         note = f"colour is {meaning}"

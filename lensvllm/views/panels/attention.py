@@ -16,6 +16,7 @@ from lensvllm.views.scene import Scene
 
 _WIDTH = 640
 _STEP = 16
+_AHEAD = 8
 _MOST_CHIPS = 4
 
 
@@ -46,8 +47,7 @@ def attention(scene: Scene) -> str:
         chosen = int(weights[:, 1:-1].max(1, initial=0).argmax())
     # The window moves in steps, so that most clicks inside it leave it where it is.
     start = max(position // _STEP - 2, 0) * _STEP
-    stop = min(start + 3 * _STEP, len(corpus.sequence(request)))
-    shown = range(start, min(stop + _STEP // 2, len(corpus.sequence(request))))
+    shown = range(start, min(start + 3 * _STEP + _AHEAD, len(corpus.sequence(request))))
     is_lost = bool(np.isnan(found.values).any())
     return (
         head(title, f"{note} · click a token", pager)
@@ -110,14 +110,14 @@ def _text(scene: Scene, request: int, weights: np.ndarray, shown: range) -> str:
     texts = texts_of(scene, corpus.sequence(request), shown.start, shown.stop)
     spans = []
     for at, piece in zip(shown, texts, strict=True):
-        weight = percent(weights[at]) if at <= query else "comes later"
+        weight = f" · {percent(weights[at])}" if at <= query else ""
         name = token_name(piece) if piece else "part of a character"
         spans.append(
             element(
                 "span",
                 broken(for_html(piece, 64), piece),
                 data_position=at if at in kept else None,
-                data_tip=f"{name[:64]} · position {at} · {weight}",
+                data_tip=f"{name[:64]} · position {at}{weight}",
                 class_="lens-chosen" if at == query else "lens-context" if at > query else None,
                 style=tint(np.sqrt(weights[at])) if at <= query else None,
             )

@@ -125,7 +125,9 @@ def _values(scene: Scene, grid: Grid) -> str:
 
 
 def _measures(scene: Scene, lens: MeasureLens, grid: Grid) -> str:
-    values = scene.sample.values[:, scene.mask[scene.sample.rows]]
+    values, note = scene.sample.values[:, scene.mask[scene.sample.rows]], _over(scene)
+    if not lens.measures.is_mixed and not (later := lens.ordinary(scene.rows)).all():
+        values, note = values[:, later], _over(scene, ", less first ones")
     known = np.isfinite(values)
     means = ratio(values.sum(1, np.float64, where=known), known.sum(1))
     scale: list[tuple[float, Any]] = [(0.0, (*GREEN, 12)), (1.0, (*GREEN, 255))]
@@ -153,14 +155,14 @@ def _measures(scene: Scene, lens: MeasureLens, grid: Grid) -> str:
         + grid.marker(*scene.cell)
         + grid.area(means=[drawing.number(m) if np.isfinite(m) else "" for m in means.ravel()])
     )
-    return head(for_html(lens.measures.title), _over(scene)) + chart(
+    return head(for_html(lens.measures.title), note) + chart(
         body, _WIDTH, grid.height + 38, f"Heatmap of {lens.name}"
     )
 
 
-def _over(scene: Scene) -> str:
+def _over(scene: Scene, but: str = "") -> str:
     sampled = "a sample of " if len(scene.rows) < scene.size else ""
-    return f"mean over {sampled}{count(len(scene.rows), 'token')} · click a cell"
+    return f"mean over {sampled}{count(len(scene.rows), 'token')}{but} · click a cell"
 
 
 def _key(grid: Grid, ramp: np.ndarray, ticks: dict[float, str]) -> str:

@@ -31,9 +31,8 @@ def logit_lens(scene: Scene) -> str:
     layer, layers = scene.layer_among(snapshot.layout.layers), snapshot.layout.layers
     places = np.linspace(0, len(layers) - 1, _MOST_LAYERS).round().astype(int)
     shown = sorted({layer, *(layers[place] for place in places)})
-    lens = predictions.logit_lens(
-        snapshot.take(np.arange(start, stop), np.array([request])), request
-    )
+    wanted = slice(corpus.positions[start], corpus.positions[stop - 1] + 1)
+    lens = predictions.logit_lens(snapshot, request, wanted)
     lens = lens.sel(layer=shown).transpose("layer", "position", ...)
     positions, ids = lens["position"].values.tolist(), corpus.sequence(request)
     names = [texts_of(scene, ids, at, at + 1, repeat=True)[0] for at in positions]
