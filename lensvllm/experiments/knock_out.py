@@ -1,0 +1,277 @@
+"""``knock_out``: what the loss does without the experts that a domain relies on."""
+
+from __future__ import annotations
+
+import html
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from lensvllm.analysis.checks import at_least
+from lensvllm.engine.client import Client
+from lensvllm.engine.reading import prompt_ids, read_prompts
+from lensvllm.engine.survey import survey
+from lensvllm.engine.tokenizer import engine_vocabulary
+from lensvllm.errors import LensWarning, UsageError, WrongTypeError
+from lensvllm.experiments.expert_masks import Mask, found_masks, given_masks, random_masks
+from lensvllm.plan.interventions import MaskExperts
+from lensvllm.plan.vocabulary import Vocabulary
+from lensvllm.progress import count_bar
+from lensvllm.recording.capture import capture
+from lensvllm.recording.planning import require_site
+from lensvllm.trace import Trace
+
+MOST_PASSES = 1000
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KnockOutResult:
+    """What ``knock_out`` returns. It prints as its summary and table.
+
+    >>> with intervene(llm, MaskExperts(result.masks["code"])):  # doctest: +SKIP
+    ...     llm.generate(["def mean(values):"])
+    """
+
+    dataset: xr.Dataset
+    """Each held-out prompt's loss in nats a token: ``baseline``, ``masked`` and ``random``."""
+    masks: dict[str, Mask]
+    """Each domain's experts by layer, as ``MaskExperts`` takes them."""
+    random_masks: dict[str, list[Mask]]
+    """The controls of each of ``masks``."""
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """One line for each mask and held-out domain. Losses are in nats a token.
+
+        ``increase`` is the loss under the mask minus the ``baseline``, with its standard ``error``
+        over prompts. ``random`` is the median increase under the random masks, which span
+        ``random_low`` to ``random_high``. ``displaced`` is the share of the unmasked model's
+        choices, in the mask's layers, that the mask forbids.
+        """
+        lines = {}
+        for name in self.masks:
+            for domain, rows in _by_domain(self.dataset.sel(mask=name)).items():
+                change, controls = rows.masked - rows.baseline, _random_increase(rows)
+                increase, count = float(_per_token(change)), rows.sizes["prompt"]
+                # Prompts are the independent units, and the mean is a ratio of their sums.
+                spread = float((((change - increase) * rows.tokens / rows.tokens.sum()) ** 2).sum())
+                lines[name, domain] = {
+                    "baseline": float(_per_token(rows.baseline)),
+                    "increase": increase,
+                    "error": (spread * count / (count - 1)) ** 0.5 if count > 1 else np.nan,
+                    "random": np.median(controls),
+                    "random_low": controls.min(),
+                    "random_high": controls.max(),
+                    "displaced": float(_per_token(rows.displaced)),
+                }
+        return pd.DataFrame.from_dict(lines, "index").rename_axis(["mask", "domain"])
+
+    @property
+    def summary(self) -> str:
+        """A sentence for each mask, and one on held-out text that was in the trace."""
+        sentences = []
+        for name, mask in self.masks.items():
+            lines, rows = self.table.loc[name], _by_domain(self.dataset.sel(mask=name))
+            domain = name if name in rows else lines.increase.idxmax()
+            own, others = lines.loc[domain], lines.increase.drop(domain)
+            controls = _random_increase(rows[domain])
+            error = "" if np.isnan(own.error) else f" ± {own.error:.2g}"
+            rest = f", and on other domains by at most {others.max():+.3g}" if len(others) else ""
+            sentences.append(
+                f"Masking {sum(map(len, mask.values()))} {name} experts changes the loss on "
+                f"{domain} by {own.increase:+.3g}{error} nats a token{rest}. That is more than "
+                f"{(controls < own.increase).sum()} of {len(controls)} random masks "
+                f"(median {own.random:+.3g}, from {own.random_low:+.3g} to {own.random_high:+.3g})."
+            )
+        return "\n".join([*sentences, *_overlap_note(self.dataset.in_trace.values)])
+
+    def plot(self, *, theme: str | None = None) -> Any:
+        """Each mask's increase of each domain's loss, beside the random masks', in plotly.
+
+        >>> result.plot(theme="dark")  # doctest: +SKIP
+        """
+        from lensvllm.views.figures.knock_out import knock_out
+
+        controls = [
+            _random_increase(rows)
+            for name in self.masks
+            for rows in _by_domain(self.dataset.sel(mask=name)).values()
+        ]
+        tokens, model = int(self.dataset.tokens.sum()), self.dataset.attrs["model"]
+        return knock_out(self.table, np.array(controls), model, tokens, theme)
+
+    def __repr__(self) -> str:
+        return f"{self.summary}\n\n{self.table.to_string(float_format='{:.3f}'.format)}"
+
+    def _repr_html_(self) -> str:
+        from lensvllm.views.markup import NO_MATH
+
+        lines = "".join(f"<p>{html.escape(line)}</p>" for line in self.summary.split("\n"))
+        table = self.table.to_html(float_format="{:.3f}".format)
+        return f'<div class="{NO_MATH}">{lines}{table}</div>'
+
+
+def knock_out(
+    llm: Any,
+    experts: Trace | Mapping[Any, Mapping[int, Any]],
+    held_out: Mapping[Any, Iterable[Any]],
+    *,
+    by: str = "domain",
+    per_layer: int = 2,
+    controls: int = 5,
+    seed: int = 0,
+    progress: bool = True,
+) -> KnockOutResult:
+    """Mask each domain's experts, and measure every domain's loss against random masks.
+
+    The held-out text is read once unmasked, and once under each mask and each random mask.
+
+    Args:
+        llm: An ordinary ``vllm.LLM`` of a mixture of experts.
+        experts: A trace of routing with the label ``by``, in which to find each domain's experts.
+            Or the experts themselves, as in ``{"code": {12: [3, 7]}}``.
+        held_out: Each domain's prompts, as texts or lists of token ids.
+        by: The trace's label that names the domains.
+        per_layer: How many experts to take in each MoE layer of the trace: those with the largest
+            ``contrast`` in ``trace.experts.specialization(by)``.
+        controls: How many random masks to draw, each with a mask's own count in every layer.
+        seed: For those draws.
+        progress: Show a bar.
+
+    >>> result = knock_out(llm, trace, {"code": programs, "prose": stories})  # doctest: +SKIP
+    >>> result.plot()                                                         # doctest: +SKIP
+    """
+    client = Client(llm)
+    controls, seed = at_least("controls", controls, 1), at_least("seed", seed, 0)
+    domains, prompts = _held_out(client, held_out)
+    facts = survey(client)
+    for site in ("expert_ids", "next_logprob"):
+        require_site(facts, site, (), "read")
+    seen = np.zeros(len(prompts), bool)
+    if isinstance(experts, Trace):
+        masks = found_masks(facts, experts, by, per_layer, list(dict.fromkeys(domains)))
+        seen = _in_trace(experts, engine_vocabulary(client.engine), prompts)
+    else:
+        masks = given_masks(facts, experts)
+    shapes = {name: tuple((n, len(ids)) for n, ids in mask.items()) for name, mask in masks.items()}
+    if (passes := 1 + len(masks) + controls * len(set(shapes.values()))) > MOST_PASSES:
+        raise UsageError(
+            f"This would read the held-out text {passes:,} times, and the limit is "
+            f"{MOST_PASSES:,}. Use fewer domains or controls."
+        )
+    alike = {shapes[name]: mask for name, mask in masks.items()}
+    drawn = {shape: random_masks(facts, mask, controls, seed) for shape, mask in alike.items()}
+    notes = _overlap_note(seen)
+    if isinstance(experts, Trace) and (other := experts.dataset.attrs["model"]) != client.model:
+        notes.append(f"The experts were found in a trace of {other}, and this is {client.model}.")
+    for note in notes:
+        warnings.warn(note, LensWarning, stacklevel=2)
+
+    with count_bar(passes, 0, "pass", progress) as bar:
+        bar.set_description("Masking")
+
+        def read(mask: Mask, sites: Iterable[str] = (), **options: Any) -> Trace:
+            options |= {"tokens": "prompt", "interventions": [MaskExperts(mask)] if mask else []}
+            with capture(llm, sites=["next_logprob", *sites], progress=False, **options) as trace:
+                read_prompts(client, prompts)
+            bar.update()
+            return trace
+
+        layers = sorted({layer for mask in masks.values() for layer in mask})
+        plain = read({}, ["expert_ids"], moe_layers=layers)
+        masked = [_losses(read(mask)) for mask in masks.values()]
+        random = {shape: [_losses(read(mask)) for mask in some] for shape, some in drawn.items()}
+    dataset = xr.Dataset(
+        {
+            "baseline": ("prompt", _losses(plain)),
+            "masked": (("mask", "prompt"), masked),
+            "random": (("mask", "control", "prompt"), [random[shapes[name]] for name in masks]),
+            "displaced": (("mask", "prompt"), [_displaced(plain, m) for m in masks.values()]),
+        },
+        {
+            "mask": list(masks),
+            "domain": ("prompt", domains),
+            "tokens": ("prompt", [len(ids) - 1 for ids in prompts]),
+            "in_trace": ("prompt", seen),
+        },
+        {"model": client.model, "seed": seed},
+    )
+    return KnockOutResult(dataset, masks, {name: drawn[shapes[name]] for name in masks})
+
+
+def _held_out(client: Client, held_out: Any) -> tuple[list[str], list[list[int]]]:
+    """The domain and the tokens of each prompt."""
+    if not isinstance(held_out, Mapping) or not held_out:
+        raise WrongTypeError(
+            "held_out must be a dict of each domain's prompts, as in {'code': [...], "
+            f"'prose': [...]}}; got {held_out!r:.80}."
+        )
+    domains, prompts = [], []
+    for domain, given in held_out.items():
+        some = (
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        )
+        if not some:
+            raise UsageError(f"held_out[{domain!r}] has no prompts. Give some, or leave it out.")
+        for place, prompt in enumerate(some):
+            name = f"held_out[{domain!r}][{place}]"
+            if len(ids := prompt_ids(client, prompt, name)) < 2:
+                raise UsageError(f"{name} has one token, and so none to predict. Give more text.")
+            domains.append(str(domain))
+            prompts.append(ids)
+    return domains, prompts
+
+
+def _in_trace(trace: Trace, vocabulary: Vocabulary, prompts: list[list[int]]) -> np.ndarray:
+    """By text, so that a chat template around a prompt, or another tokenization, hides nothing."""
+    requests = trace.requests.query("rows > 0")
+    corpus, found = "\0".join(requests["prompt"] + requests["output"]), []
+    for ids in prompts:
+        # The special tokens that a tokenizer puts around a text are not in the stored text.
+        plain = np.flatnonzero(~vocabulary.is_special(np.array(ids)))
+        text = vocabulary.decode(ids[plain[0] : plain[-1] + 1]).strip() if len(plain) else ""
+        found.append(bool(text) and text in corpus)
+    return np.array(found)
+
+
+def _overlap_note(seen: np.ndarray) -> list[str]:
+    note = (
+        f"{seen.sum()} of the {len(seen)} held-out prompts are in the trace in which the experts "
+        "were found, which can inflate the effect. result.dataset.in_trace marks them."
+    )
+    return [note] if seen.any() else []
+
+
+def _by_prompt(trace: Trace, values: np.ndarray) -> np.ndarray:
+    """Each prompt's mean, without its last row: what follows that is no part of the text."""
+    ends = trace.requests["rows"].to_numpy().cumsum()
+    return np.array([rows[:-1].mean(dtype=np.float64) for rows in np.split(values, ends[:-1])])
+
+
+def _losses(trace: Trace) -> np.ndarray:
+    return -_by_prompt(trace, trace.dataset["next_logprob"].values)
+
+
+def _displaced(trace: Trace, mask: Mask) -> np.ndarray:
+    chosen = trace.dataset["expert_ids"]
+    shares = [chosen.sel(moe_layer=n, drop=True).isin(ids).mean("slot") for n, ids in mask.items()]
+    return _by_prompt(trace, xr.concat(shares, "moe_layer").mean("moe_layer").values)
+
+
+def _by_domain(rows: xr.Dataset) -> dict[str, xr.Dataset]:
+    domains = rows["domain"].values
+    return {name: rows.isel(prompt=domains == name) for name in dict.fromkeys(domains.tolist())}
+
+
+def _per_token(values: xr.DataArray) -> xr.DataArray:
+    return (values * values.tokens).sum("prompt", skipna=False) / values.tokens.sum()
+
+
+def _random_increase(rows: xr.Dataset) -> np.ndarray:
+    return _per_token(rows.random - rows.baseline).values
