@@ -158,9 +158,9 @@ class _Collector:
         surplus = rows - self._finished_rows
         if surplus < 0 or (surplus and self._submitted == self._finished):
             raise EngineError(
-                f"The workers counted {rows:,} rows, and the requests have {self._finished_rows:,}: "
-                "the engine skipped or added some. Use tokens='prompt', and an LLM without a KV "
-                "connector."
+                f"The workers counted {rows:,} rows, and the requests have "
+                f"{self._finished_rows:,}: the engine skipped or added some. Use tokens='prompt', "
+                "and an LLM without a KV connector."
             )
         return RangeTable(inputs, self._attributes | {"rows": rows, "aborted_rows": surplus})
 

@@ -54,7 +54,7 @@ class Moments:
         return max(PIECE_VALUES // max(self.low.shape[1], 1), 1)
 
     def _merge(self, count: torch.Tensor | int, mean: torch.Tensor, squares: torch.Tensor) -> None:
-        # Sums of squares would lose the variance of a channel whose mean is large, as outliers' are.
+        # Plain sums of squares would lose the variance of a channel whose mean is large.
         self.count.add_(count)
         total = self.count.clamp(min=1).double()
         share, gap = count / total, mean - self.mean

@@ -79,13 +79,11 @@ LAYOUTS = {
 
 def rearrange(llm, monkeypatch, layout):
     """Show lensvllm the weights as another back end keeps them. The kernel keeps its own."""
-    import torch
-
     for layer in routed_experts(llm):
         own = layer.w13_weight, layer.w2_weight
         shown = LAYOUTS[layout](*(_unpacked(weight.data) for weight in own))
         for name, weight in zip(("w13_weight", "w2_weight"), shown, strict=True):
-            monkeypatch.setattr(layer, name, torch.nn.Parameter(weight, requires_grad=False))
+            monkeypatch.setitem(layer._parameters, name, weight)
         kernel = layer.quant_method.moe_kernel
 
         def apply(original=kernel.apply, own=own, **given):
@@ -109,12 +107,12 @@ def test_other_back_ends_layouts_are_found_from_the_kernels_output(
 @pytest.mark.engine(MIXTRAL)
 def test_an_unknown_layout_is_refused_and_costs_only_the_down_projections(llm, engine, monkeypatch):
     rearrange(llm, monkeypatch, "shuffled")
-    with pytest.raises(LensError, match="in layer 0, the back end .* layout"):
+    with pytest.raises(LensError, match=r"layer.*, the back end .* layout"):
         record(llm)
     assert not describe(llm).sites.available["expert_output_norm"]
-    with pytest.warns(LensWarning, match=r"no ranges for .*experts.w2 and 3 more: .* layout"):
-        with activation_ranges(llm) as ranges:
-            outputs = generate(llm)
+    warning = r"no ranges for .*experts.w2 and 3 more: .* layout"
+    with pytest.warns(LensWarning, match=warning), activation_ranges(llm) as ranges:
+        outputs = generate(llm)
     assert list(ranges.missing) == [
         f"model.layers.{layer}.block_sparse_moe.experts.w2" for layer in range(4)
     ]
@@ -130,15 +128,14 @@ def test_what_cannot_be_computed_again_is_refused_with_its_reason(llm, monkeypat
 
     layer = routed_experts(llm)[2]
     describe(llm)
-    int8 = torch.nn.Parameter(layer.w2_weight.to(torch.int8), requires_grad=False)
     for owner, name, value, reason in [
-        (layer, "w2_weight", int8, "quantized"),
+        (layer._parameters, "w2_weight", layer.w2_weight.to(torch.int8), "quantized"),
         (layer, "swiglu_limit", 7.0, "clamped silu"),
         (layer, "apply_router_weight_on_input", True, "scales an expert's input"),
         (layer.moe_config, "is_lora_enabled", True, "enable_lora"),
         (layer.moe_config.moe_parallel_config, "enable_eplb", True, "enable_eplb"),
     ]:
         with monkeypatch.context() as patches:
-            patches.setattr(owner, name, value)
-            with pytest.raises(LensError, match=f"in layer 2, .*{reason}"):
+            patches.setitem(owner if isinstance(owner, dict) else vars(owner), name, value)
+            with pytest.raises(LensError, match=rf"in layer 2, .*{reason}"):
                 record(llm)

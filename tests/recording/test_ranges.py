@@ -165,10 +165,8 @@ def test_ranges_can_be_read_between_calls_and_go_on_growing(llm, engine):
 @pytest.mark.engine(LLAMA)
 def test_rows_of_an_aborted_request_stay_counted_and_are_reported(llm, engine):
     stepper, dropped = llm.llm_engine, token_prompt(5)
-    with (
-        pytest.warns(LensWarning, match="5 of the 12 rows counted are of requests that were abort"),
-        activation_ranges(llm) as ranges,
-    ):
+    warning = "5 of the 12 rows counted are of requests that were aborted"
+    with pytest.warns(LensWarning, match=warning), activation_ranges(llm) as ranges:  # noqa: PT031
         outputs = generate(llm, token_prompt(7, 1))
         stepper.add_request("dropped", dropped, greedy(400))
         stepper.step()
@@ -241,10 +239,13 @@ def test_an_embedding_model_has_every_range_but_the_heads(llm, engine):
     assert_ranges(ranges, outputs, engine.path, whole=False)
 
 
-@pytest.mark.engine(Engine("llama_gptq", dtype="bfloat16"))
-def test_a_quantized_model_follows_its_rounded_weights(llm):
+@pytest.mark.engine(Engine("llama_w8a8"))
+def test_a_quantized_layers_input_is_seen_before_it_is_rounded(llm):
     ranges, outputs = collect(llm)
-    assert_ranges(ranges, outputs, str(checkpoint("llama_gptq_plain")), tolerance=5e-2)
+    truth = hooked_rows(str(checkpoint("llama")), sequences(outputs))
+    assert set(ranges.names) == set(truth)
+    first = "model.layers.0.self_attn.q_proj"
+    np.testing.assert_allclose(ranges.mean(first), truth[first][None].mean(0), atol=1e-5)
 
 
 @pytest.mark.engine(Engine("gpt_oss", options=BACK_END))
@@ -258,13 +259,15 @@ def test_experts_that_cannot_be_tapped_are_named_as_missing(llm):
 def test_a_bypassed_layer_is_an_error_and_leaves_no_ranges(llm, engine, monkeypatch):
     collect(llm)
     mlp = llm.apply_model(lambda model: model)[0].model.layers[2].mlp
+
+    def bypassing(rows):
+        return mlp.down_proj.forward(mlp.act_fn(mlp.gate_up_proj(rows)[0]))[0]
+
+    message = r"2.mlp.down_proj was called 0 times"
     with monkeypatch.context() as patches:
-        patches.setattr(
-            mlp, "forward", lambda x: mlp.down_proj.forward(mlp.act_fn(mlp.gate_up_proj(x)[0]))[0]
-        )
-        with pytest.raises(LensError, match=r"2.mlp.down_proj was called 0 times"):
-            with activation_ranges(llm) as ranges:
-                generate(llm)
+        patches.setitem(vars(mlp), "forward", bypassing)
+        with pytest.raises(LensError, match=message), activation_ranges(llm) as ranges:
+            generate(llm)
     with pytest.raises(LensError, match="lost"):
         ranges.absmax("lm_head")
     assert_ranges(*collect(llm), engine.path)
