@@ -208,7 +208,7 @@ def _depth(site: str, layer: int | None) -> tuple[float, int]:
     """Orders places as the model computes them. A module's name gives its layer, if it has one."""
     plain = site.removesuffix("_mean").removesuffix("_projection")
     if layer is not None:
-        return layer, _WITHIN_A_LAYER.index(plain)
+        return layer, (*_WITHIN_A_LAYER, plain).index(plain)
     if numbers := [int(part) for part in plain.split(".") if part.isdecimal()]:
         return numbers[0], _WITHIN_A_LAYER.index("mlp_out")
     return (-1 if "embed" in plain else np.inf), plain in READ_OUT

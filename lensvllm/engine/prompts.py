@@ -10,15 +10,29 @@ from lensvllm.engine.client import Client
 from lensvllm.errors import UnsupportedError
 
 
-def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]:
-    """Exactly ``max_tokens`` greedy tokens for each prompt, with every token's log-probability."""
-    from vllm import SamplingParams
-
+def require_generation(client: Client) -> None:
     if "generate" not in client.engine.get_supported_tasks():
         raise UnsupportedError(
             f"{client.model} was loaded for pooling, and this job must generate. "
             "Build the LLM with runner='generate'."
         )
+
+
+def read_prompts(client: Client, prompts: list[np.ndarray]) -> None:
+    """Run these token ids through the model, and no more."""
+    from vllm import SamplingParams
+
+    if prompts:
+        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        given = [{"prompt_token_ids": ids.tolist()} for ids in prompts]
+        client.llm.generate(given, params, use_tqdm=False)
+
+
+def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]:
+    """Exactly ``max_tokens`` greedy tokens for each prompt, with every token's log-probability."""
+    from vllm import SamplingParams
+
+    require_generation(client)
     params = SamplingParams(
         temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +12,20 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from lensvllm.analysis.differences import RANKED
 from lensvllm.engine.client import Client
+from lensvllm.engine.facts import ModelFacts
 from lensvllm.engine.prompts import next_token_logprobs, run_greedy
 from lensvllm.engine.survey import survey
 from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.experiments.compare import compare
+from lensvllm.experiments.replay import replay
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
-from lensvllm.plan.sites import ROUTER, SITES
+from lensvllm.plan.sites import ROUTER, SITES, resolve_sites
 from lensvllm.recording.capture import capture
+from lensvllm.recording.planning import match_modules
 from lensvllm.reference import load_model, reference_sites
+from lensvllm.trace import Trace
 
 PROMPTS = (
     "The lighthouse keeper climbed the stairs each evening.",
@@ -30,7 +36,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "quantized": 1
 _TIE = 1e-5
 _GARBAGE, _FLIPS = 0.7, 0.03
 """An error that rounding cannot cause, and the share of rows that flipped experts may give it."""
-_SITE_COLUMNS = ("resid_post", "router_logits", "expert_weights")
+_LOGIT_TOKENS = range(32, 64)
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +47,7 @@ class CheckResult:
     layers: pd.DataFrame
     """By layer: each site's relative error, and the share of tokens with the ``same_experts``."""
     error: float
-    """The largest error in ``layers`` or of ``embed``."""
+    """The largest error in ``layers`` or of a site without layers, such as ``embed``."""
     tolerance: float
     logprob_error: float
     """The largest gap between vLLM's own log-probabilities and those of Transformers."""
@@ -65,8 +71,9 @@ def check(
     max_tokens: int = 8,
     reference: Any = None,
     tolerance: float | None = None,
+    sites: str | Iterable[str] | None = None,
 ) -> CheckResult:
-    """Capture a few prompts, and compare every available site with Transformers, layer by layer.
+    """Capture a few prompts, and compare stream and routing with Transformers, layer by layer.
 
     Transformers runs on the CPU in float32, which takes 4 bytes of memory a parameter. The error
     is each token's relative L2 error. In float32 the largest counts, and expert sets must be
@@ -81,6 +88,8 @@ def check(
         reference: A checkpoint to use in the place of the engine's own, such as the original of
             a quantized one; or a Transformers model that is already loaded.
         tolerance: By default 1e-4 in float32, 0.01 in float16, 0.05 in bfloat16, 0.1 if quantized.
+        sites: What to compare besides ``embed``, ``resid_post`` and ``router``, as for ``capture``.
+            The verdict names any that the engine or Transformers cannot show.
 
     >>> assert check(llm), "this model is not recorded faithfully"  # doctest: +SKIP
     """
@@ -89,9 +98,10 @@ def check(
     if not prompts or max_tokens < 1:
         raise UsageError("check needs at least one prompt, and max_tokens of at least 1.")
     facts, config = survey(client), client.config.model_config
-    asked = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
-    skipped = {site: problem for site in asked if (problem := facts.problem(site))}
-    if set(asked) - set(skipped) <= {"embed"}:
+    usual = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
+    more = [site for site in _named(facts, sites) if site not in usual]
+    skipped = {site: problem for site in usual + more if (problem := facts.problem(site))}
+    if set(usual + more) - set(skipped) <= {"embed"}:
         # Nothing that a layer computes could be compared, so let the capture say why.
         skipped = {}
     if reference is None:
@@ -99,98 +109,132 @@ def check(
         reference = load_model(client.model, **options)
     elif isinstance(reference, str | os.PathLike):
         reference = load_model(reference)
-    if routed := [site for site in asked if SITES[site].is_routing and site not in skipped]:
-        try:
-            reference_sites(reference, [0, 0])
-        except UnsupportedError as error:
-            skipped |= dict.fromkeys(routed, str(error).split(". ")[0])
-    sites = [site for site in asked if site not in skipped]
-    routing = any(SITES[site].is_routing for site in sites)
-    with capture(llm, sites=sites, progress=False) as trace:
+    skipped |= _lacking_in(reference, facts, [s for s in usual + more if s not in skipped], more)
+    sites = [site for site in usual + more if site not in skipped]
+    logit_tokens = _LOGIT_TOKENS if {"logits", "lens_logits"} & set(sites) else None
+    with capture(llm, sites=sites, logit_tokens=logit_tokens, progress=False) as trace:
         outputs = run_greedy(client, prompts, max_tokens)
+    truth = replay(reference, trace, sites=[*sites, "next_logprob"], progress=False)
+    logprobs = np.concatenate([next_token_logprobs(output) for output in outputs])
+    logprob_error = float(np.abs(logprobs - truth.dataset["next_logprob"].to_numpy()).max())
     precision = "quantized" if config.quantization else trace.dataset.attrs["dtype"]
     exact = precision == "float32"
-    compared, gaps = [], [np.zeros(1)]
-    for number, (rows, output) in enumerate(zip(trace, outputs, strict=True)):
-        truth = reference_sites(reference, trace.token_ids(number), routing=routing)
-        compared.append(_compare(rows.compute(), truth, facts.rules if exact else {}))
-        logprobs = next_token_logprobs(output)
-        gaps.append(np.abs(logprobs - truth["logprobs"][: len(logprobs)]))
-    errors = xr.concat(compared, "position")
+    errors = _errors(truth, trace, facts.rules if exact else {})
     tolerance = TOLERANCES[precision] if tolerance is None else tolerance
-    result = _judge(errors, facts.layer_count, exact, tolerance, float(np.concatenate(gaps).max()))
+    result = _judge(errors, facts.layer_count, exact, tolerance, logprob_error)
     omissions = "".join(f"\nNot compared: {site}, since {why}." for site, why in skipped.items())
     return replace(result, verdict=f"{result.verdict} Compared: {', '.join(sites)}.{omissions}")
 
 
-def _compare(
-    rows: xr.Dataset, truth: dict[str, np.ndarray], rules: dict[int, RoutingRule]
-) -> xr.Dataset:
-    """Each token's errors; NaN where it cannot be judged. Ties are allowed for under ``rules``."""
-    ours = {str(site): rows[site].values for site in rows.data_vars}
-    theirs = {site: truth.get(site, np.empty(0))[: rows.sizes["position"]] for site in ours}
-    for site in ours:
-        if ours[site].shape != theirs[site].shape:
-            raise UsageError(
-                f"The reference gives {site} the shape {theirs[site].shape}, and the engine "
-                f"{ours[site].shape}. Pass the engine's own model as reference=."
+def _named(facts: ModelFacts, sites: str | Iterable[str] | None) -> list[str]:
+    names = () if sites is None else resolve_sites(sites)
+    return [n for name in names for n in ([name] if name in SITES else match_modules(facts, name))]
+
+
+def _lacking_in(
+    reference: Any, facts: ModelFacts, sites: list[str], more: list[str]
+) -> dict[str, str]:
+    """The sites that cannot be held against the reference, each with the reason."""
+    lacking, routed = {}, [site for site in sites if site in SITES and SITES[site].is_routing]
+    try:
+        probed = reference_sites(reference, [0, 0], routing=bool(routed and facts.rules))
+    except UnsupportedError as error:
+        lacking, routed = dict.fromkeys(routed, str(error).split(". ")[0]), []
+        probed = reference_sites(reference, [0, 0], routing=False)
+    theirs = (*probed["resid_post"].shape[1:], len(probed.get("moe_layer", ())))
+    if theirs != (ours := (facts.layer_count, facts.hidden, len(facts.rules) * bool(routed))):
+        raise UsageError(
+            f"The reference has (layers, width, MoE layers) = {theirs}, and the engine {ours}. "
+            "Pass the engine's own model as reference=."
+        )
+    for site in (site for site in more if site in sites and site not in lacking):
+        if site == "lens_rank":
+            lacking[site] = "rounding reorders tokens that are nearly as likely"
+            continue
+        try:
+            values = reference_sites(
+                reference, [0, 0], sites=site, routing=False, logit_tokens=_LOGIT_TOKENS
             )
-    errors = xr.Dataset(coords=rows.drop_dims(["slot", "expert"], errors="ignore").coords)
-    if "expert_ids" in ours:
-        for side in (ours, theirs):
-            by_id = np.argsort(side["expert_ids"], -1)
-            for site in side.keys() & {"expert_ids", "expert_weights"}:
-                side[site] = np.take_along_axis(side[site], by_id, -1)
-        same = (ours.pop("expert_ids") == theirs["expert_ids"]).all(-1)
-        errors["same_experts"] = ("position", "moe_layer"), same.astype(float)
-    for site, values in ours.items():
-        gap, size = (np.linalg.norm(x, axis=-1) for x in (values - theirs[site], theirs[site]))
-        error = np.nan_to_num(gap / np.maximum(size, 1e-30), nan=np.inf)
-        errors[site] = rows[site].dims[:-1], error
-    if "same_experts" not in errors:
+        except UsageError as error:
+            lacking[site] = str(error).split(". ")[0].rstrip(".")
+        else:
+            if np.isnan(values[site][0]).any():
+                lacking[site] = "Transformers does not show it in every layer"
+    return lacking
+
+
+def _errors(truth: Trace, trace: Trace, rules: dict[int, RoutingRule]) -> xr.Dataset:
+    """Each token's errors; NaN where it cannot be judged. Ties are allowed for under ``rules``."""
+    errors, expected = compare(truth, trace).errors, truth.dataset
+    for site in map(str, list(errors.data_vars)):
+        values = expected[site].variable
+        if site in RANKED:
+            errors[f"same_{site}"] = (errors[site] < 1).astype(float)
+            errors = errors.drop_vars(site)
+        elif values.ndim == errors[site].ndim:
+            # A single number's error is absolute, and one near 0 has no relative error.
+            errors[site] = errors[site] / np.maximum(abs(values.compute()), 1)
+        else:
+            # To ``compare``, two sides that have both overflowed are the same.
+            is_finite = np.isfinite(values).all(values.dims[errors[site].ndim :]).compute()
+            errors[site] = errors[site].where(is_finite, np.inf)
+    if "expert_ids" not in errors:
         return errors
+    same = errors["expert_ids"] == 0
+    errors = errors.drop_vars("expert_ids").assign(same_experts=same.astype(float))
     if "expert_weights" in errors:
         errors["expert_weights"] = errors["expert_weights"].where(same)
     # After a tie that the two settle differently, the rest of the request may rightly differ.
-    for position, slot in np.argwhere(~same)[:1]:
-        rule = rules.get(int(rows.moe_layer[slot]))
-        if rule is not None and rule.scoring != UNKNOWN:
-            ranking = np.sort(rule.ranking(truth["router_logits"][position, slot]))
+    requests, kept = errors["request"].to_numpy(), np.ones(errors.sizes["token"], bool)
+    flips = np.argwhere(~same.to_numpy())
+    for row, slot in flips[np.unique(requests[flips[:, 0]], return_index=True)[1]]:
+        rule = rules.get(int(errors["moe_layer"][slot]))
+        if rule is not None and rule.scoring != UNKNOWN and "router_logits" in expected:
+            ranking = np.sort(rule.ranking(expected["router_logits"][row, slot].to_numpy()))
             if ranking[-rule.top_k] - ranking[-rule.top_k - 1] < _TIE * abs(ranking[-rule.top_k]):
-                return errors.isel(position=slice(position))
-    return errors
+                kept[row:] &= requests[row:] != requests[row]
+    return errors.isel(token=kept)
 
 
 def _judge(
     errors: xr.Dataset, layer_count: int, exact: bool, tolerance: float, logprob_error: float
 ) -> CheckResult:
-    def summary(error: xr.DataArray) -> xr.DataArray:
+    def summary(site: str) -> xr.DataArray:
+        if site.startswith("same_"):
+            return errors[site].mean("token")
         if exact:
-            return error.max("position")
-        return error.groupby("generated").median("position").max("generated")
+            return errors[site].max("token")
+        return errors[site].groupby("generated").median("token").max("generated")
 
-    table = pd.DataFrame(index=pd.RangeIndex(layer_count, name="layer"))
-    for site in _SITE_COLUMNS:
-        if site in errors:
-            table[site] = summary(errors[site]).to_series()
-    embed = float(summary(errors["embed"])) if "embed" in errors else 0.0
-    error = float(np.nanmax([embed, *table.to_numpy().ravel()]))
-    fails = (table > tolerance).any(axis=1)
+    def is_bad(site: str, value: Any) -> Any:
+        if not site.startswith("same_"):
+            return value > tolerance
+        # Tokens can be as near a tie as experts, and their ties are not looked for.
+        return value < (0.5 if not exact else 1 if site == "same_experts" else 1 - _FLIPS)
+
+    table, unlayered = pd.DataFrame(index=pd.RangeIndex(layer_count, name="layer")), {}
+    fails, error = pd.Series(False, table.index), 0.0
+    for site in map(str, errors.data_vars):
+        if (found := summary(site)).ndim:
+            table[site] = found.to_series()
+            fails |= is_bad(site, table[site])
+        else:
+            unlayered[site] = is_bad(site, float(found))
+        if not site.startswith("same_"):
+            error = float(np.nanmax([error, *np.ravel(found)]))
     if "resid_post" in errors:
         # A median would let nearly half of the rows be garbage.
-        fails |= ((errors["resid_post"] > _GARBAGE).mean("position") > _FLIPS).to_series()
-    if "same_experts" in errors:
-        table["same_experts"] = errors["same_experts"].mean("position").to_series()
-        fails |= table["same_experts"] < (1 if exact else 0.5)
-    ok = embed <= tolerance and not fails.any()
+        fails |= ((errors["resid_post"] > _GARBAGE).mean("token") > _FLIPS).to_series()
+    places = ["the embedding"] * unlayered.pop("embed", False)
+    places += [f"layer {layer}" for layer in fails.index[fails]]
+    places += [site.removeprefix("same_") for site, bad in unlayered.items() if bad]
     verdict = (
-        f"{'Passed' if ok else 'FAILED'}: over {errors.sizes['position']} tokens, the "
+        f"{'FAILED' if places else 'Passed'}: over {errors.sizes['token']} tokens, the "
         f"{'largest' if exact else 'worst median'} relative error against Transformers is "
         f"{error:.2g} (tolerance {tolerance:g})."
     )
-    if not ok:
-        first = "the embedding" if embed > tolerance else f"layer {fails.idxmax()}"
-        verdict += f" The two part at {first}. " + (
+    if places:
+        verdict += f" The two part at {places[0]}. " + (
             f"vLLM's own log-probabilities differ from Transformers' too, by up to "
             f"{logprob_error:.2g}, so the two libraries compute different things for this model; "
             "a trace shows what vLLM computes."
@@ -198,4 +242,4 @@ def _judge(
             else f"Their log-probabilities differ by only {logprob_error:.2g}, so do not trust "
             "this model's traces, and please report it."
         )
-    return CheckResult(bool(ok), table, error, tolerance, logprob_error, verdict)
+    return CheckResult(not places, table, error, tolerance, logprob_error, verdict)

@@ -63,12 +63,31 @@ def test_a_reference_that_would_not_fit_in_memory_is_refused(llm, monkeypatch):
 @pytest.mark.engine(MIXTRAL)
 def test_describe_gives_the_bytes_that_a_capture_stores(llm):
     description = describe(llm)
-    with capture(llm, sites=description.sites.index) as trace:
+    available = description.sites[description.sites.available]
+    with capture(llm, sites=available.index, logit_tokens=0) as trace:
         assert describe(llm).sites.equals(description.sites)
         generate(llm)
     rows = trace.dataset
     sizes = {site: rows[site].nbytes // rows.sizes["token"] for site in rows.data_vars}
-    assert description.sites.bytes_per_token.to_dict() == sizes
+    assert available.bytes_per_token.to_dict() == sizes
     assert description.summary["routing"] == "top 2 of 8 by softmax scores, renormalized"
     assert description.summary["layers"] == "4, of width 128"
     assert "resid_post" in description._repr_html_()
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_more_sites_are_checked_on_request_and_those_that_cannot_be_are_named(llm, monkeypatch):
+    sites = ["attn_out", "k", "mlp_hidden", "expert_output_norm", "logprobs", "lens", "logits"]
+    result = check(llm, "One prompt", max_tokens=2, sites=[*sites, "*.0.self_attn.o_proj"])
+    assert result, result
+    assert {"attn_out", "k", "lens_probs", "same_lens_token_ids"} < set(result.layers)
+    omitted = [line.split()[2] for line in result.verdict.splitlines()[1:]]
+    assert omitted == ["mlp_hidden,", "expert_output_norm,", "lens_rank,"]
+    normalize = Assembler._normalize
+
+    def spoil(self, values):
+        normalize(self, values)
+        values["attn_out"][-1, 1] *= 1.01
+
+    monkeypatch.setattr(Assembler, "_normalize", spoil)
+    assert "part at layer 1" in check(llm, "One prompt", max_tokens=2, sites="attn_out").verdict

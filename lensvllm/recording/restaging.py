@@ -1,0 +1,106 @@
+"""Storing what a replay computed under the original's request numbers, split and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from lensvllm.errors import UsageError
+from lensvllm.progress import count_bar
+from lensvllm.recording.players import Played, Player, Values
+from lensvllm.recording.script import Script
+from lensvllm.store.header import Header
+from lensvllm.store.location import Location
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.store.source import Source
+from lensvllm.store.writer import Writer
+
+
+def store_replay(
+    script: Script, player: Player, target: Location, mode: str, progress: bool
+) -> Source:
+    """After an error, the store keeps the whole requests so far."""
+    header, total = _header(script, player.header), len(script.snapshot.requests)
+    numbers, rows = [], []
+    with (
+        closing(Writer(target, header, mode)) as writer,
+        closing(count_bar(total, 0, "request", progress)) as bar,
+    ):
+        bar.set_description("Replaying")
+        try:
+            for played in player.play():
+                kept = slice(-1, None) if header.layout.pooled else slice(None)
+                _append(writer, script, header, played, kept)
+                numbers.append(played.line.number)
+                rows.append(played.line.stored[kept])
+                bar.update()
+        finally:
+            writer.commit()
+            if numbers:
+                _copy_labels(script.snapshot, writer, numbers, np.concatenate(rows))
+        writer.commit(complete=True)
+    return Source.open(target)
+
+
+def _header(script: Script, plain: Header) -> Header:
+    snapshot, layout = script.snapshot, replace(plain.layout, tokens=script.tokens)
+    provenance = {**plain.provenance, "replay_of": snapshot.attributes["trace_id"]}
+    if not script.is_reduced:
+        return replace(plain, layout=layout, provenance=provenance)
+    original, directions = snapshot.layout, snapshot.directions
+    for site, source in script.sources.items():
+        dims, shape = layout.site(source).dims, layout.shape(source)
+        if directions is not None and "direction" in original.site(site).dims:
+            width = np.prod(shape[len(dims) - len(layout.site(source).vector_dims) :])
+            fits = width == directions.shape[-1]
+        else:
+            fits = shape == original.shape(site)
+        if not fits:
+            raise UsageError(
+                f"Cannot replay {site}: in this model, {source} has another shape, {shape}. Name "
+                "plain sites=."
+            )
+    provenance.pop("attention", None)
+    layout = replace(original, tokens=script.tokens)
+    return replace(plain, layout=layout, provenance=provenance, directions=directions)
+
+
+def _append(writer: Writer, script: Script, header: Header, played: Played, kept: slice) -> None:
+    line = played.line
+    for values in _reduced(script, header, played) if script.is_reduced else played.pieces:
+        writer.require_space(sum(one.nbytes for one in values.values()))
+        writer.append(values)
+    positions, steps = line.positions[kept], played.steps[kept]
+    columns = line.request.columns(line.number, positions, steps, header.vocabulary)  # type: ignore[arg-type]
+    writer.append(columns | played.tables)
+    writer.seal()
+
+
+def _reduced(script: Script, header: Header, played: Played) -> Iterator[Values]:
+    """Projections and means, as the original has them."""
+    layout, count, sums = header.layout, len(played.line.positions), {}
+    for piece in played.pieces if count else ():
+        values = {site: piece[source] for site, source in script.sources.items()}
+        for site, rows in values.items():
+            if header.directions is not None and "direction" in layout.site(site).dims:
+                vectors = rows.reshape(len(rows), -1, 1, header.directions.shape[-1])
+                along = vectors @ header.directions.swapaxes(1, 2)
+                values[site] = along.reshape(len(rows), *layout.shape(site))
+        if not layout.pooled:
+            yield values
+            continue
+        sums = {site: sums.get(site, 0) + rows.sum(0, np.float64) for site, rows in values.items()}
+    if sums:
+        yield {site: total[None] / count for site, total in sums.items()}
+
+
+def _copy_labels(snapshot: Snapshot, writer: Writer, numbers: list[int], rows: np.ndarray) -> None:
+    places = {"request": snapshot.all_requests.index.get_indexer(numbers), "token": rows}
+    if labels := {
+        name: replace(label, codes=np.append(label.codes, np.int32(-1))[places[label.over]])
+        for name, label in snapshot.labels.items()
+    }:
+        writer.commit_labels(labels)
