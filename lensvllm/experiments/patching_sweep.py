@@ -59,7 +59,7 @@ class PatchingResult:
     def summary(self) -> str:
         """The two baselines, and the positions where a patch brings back most."""
         shares, about = self.recovered, self.patched.attrs
-        dim, best = shares.dims[0], shares.max(shares.dims[0]).values
+        dim, best = shares.dims[0], shares.values.max(0)
         lines = [
             f"The {about['metric']} is {self.clean:.3g} on the clean prompt, whose likeliest next "
             f"token is {about['prediction']!r}, and {self.corrupted:.3g} on the corrupted one.",
