@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import io
+import marshal
 import os
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from lensvllm.engine.client import Client
@@ -28,15 +31,27 @@ def hook_code(client: Client, facts: ModelFacts, function: Callable[..., Any]) -
             "A Hook sends code to the workers, and these run in other processes and accept none. "
             f"To allow it: {HOW_TO_ALLOW}. The other interventions need neither."
         )
-    import cloudpickle
-
     try:
-        return cloudpickle.dumps(function)
+        return _pickled(function)
     except Exception as error:
         raise UsageError(
             f"The hook cannot be sent to the workers ({type(error).__name__}: {error}). Let it "
             "use only tensors, arrays and plain data from outside: not the LLM or a trace."
         ) from error
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            # cloudpickle drops the code's file name, by which a traceback finds its lines.
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    Pickler(pickled := io.BytesIO()).dump(function)
+    return pickled.getvalue()
 
 
 def _is_here(client: Client, facts: ModelFacts) -> bool:

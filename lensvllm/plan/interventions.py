@@ -11,8 +11,6 @@ from lensvllm.plan.positions import Positions
 
 Requests = int | Iterable[int] | None
 
-_data = dataclass(frozen=True, eq=False, repr=False)
-
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Intervention:
@@ -44,7 +42,7 @@ class Intervention:
         return f"{type(self).__name__}({', '.join(given)})"
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class Steer(Intervention):
     """Add ``scale`` times a vector to a site, in one layer or several.
 
@@ -62,7 +60,7 @@ class Steer(Intervention):
     match_norm: bool = False
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class Ablate(Intervention):
     """Zero a site, or set it to a ``mean``, or project a ``direction`` out of it.
 
@@ -82,7 +80,7 @@ class Ablate(Intervention):
     direction: Any = None
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class Patch(Intervention):
     """Put in the values that a ``source`` trace holds of a site.
 
@@ -104,7 +102,7 @@ class Patch(Intervention):
     neuron: int | Iterable[int] | None = None
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class MaskExperts(Intervention):
     """Never choose these experts, given by layer. The model's own rule picks among the rest.
 
@@ -115,7 +113,7 @@ class MaskExperts(Intervention):
     experts: Mapping[int, Any]
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class ScaleExperts(Intervention):
     """Multiply the weights of these experts where they are chosen. 0 removes without rerouting.
 
@@ -128,7 +126,7 @@ class ScaleExperts(Intervention):
     scale: float | None = None
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class BiasRouter(Intervention):
     """Add to the gate's logits of these experts, to favour or disfavour them.
 
@@ -141,7 +139,7 @@ class BiasRouter(Intervention):
     bias: float | None = None
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class ForceRouting(Intervention):
     """Use the experts of a ``source`` trace, or those given by layer, whatever the router says.
 
@@ -160,7 +158,7 @@ class ForceRouting(Intervention):
     weights: bool = False
 
 
-@_data
+@dataclass(frozen=True, eq=False, repr=False)
 class Hook(Intervention):
     """Call your own function on a site's rows. It may return their replacement.
 

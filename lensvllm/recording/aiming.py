@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,11 @@ from lensvllm.plan.arrays import integers
 from lensvllm.plan.edits import Run
 from lensvllm.plan.interventions import ForceRouting, Intervention, Patch
 from lensvllm.plan.positions import Checked, check_positions, is_open, position_runs
+from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace
 
 MOST_PATCH_BYTES = 1 << 30
+_KEPT_AT_ONCE, _KEPT_IN_ALL = 1 << 24, 1 << 28
 
 
 @dataclass(frozen=True)
@@ -75,20 +78,45 @@ def request_numbers(given: Any, argument: str) -> list[int] | None:
     return numbers
 
 
+class SourceReader:
+    """Reads sources, and keeps small requests whole: a sweep has many patches from one."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Any, ...], tuple[Snapshot, np.ndarray]] = {}
+        self._room = _KEPT_IN_ALL
+
+    def read(
+        self, snapshot: Snapshot, name: str, layer: dict[str, int], rows: np.ndarray, within: slice
+    ) -> np.ndarray:
+        """``layer`` is a place along the dimension of layers, and ``rows`` lie ``within``."""
+        key = id(snapshot), name, *layer.values(), within.start, within.stop
+        if key not in self._kept:
+            values = snapshot.rows.variables[name].isel(layer)
+            size = (within.stop - within.start) * math.prod(values.shape[1:]) * 4
+            if size > min(_KEPT_AT_ONCE, self._room):
+                unique, places = np.unique(rows, return_inverse=True)
+                return np.asarray(values[unique].values[places])
+            # Holding the snapshot keeps its id from passing to another.
+            self._kept[key], self._room = (snapshot, values[within].values), self._room - size
+        return np.asarray(self._kept[key][1][rows - within.start])
+
+
 class SourceRows:
     """The rows of a source trace that a ``Patch`` or ``ForceRouting`` takes, and whose they are."""
 
-    def __init__(self, given: Patch | ForceRouting) -> None:
+    def __init__(self, given: Patch | ForceRouting, reader: SourceReader) -> None:
         if not isinstance(given.source, Trace):
             raise WrongTypeError(
                 f"{type(given).__name__} takes its values from a Trace, not from a "
                 f"{type(given.source).__name__}. Capture the source run first."
             )
-        self._given, self._own = given, Aim.of(given)
+        self._given, self._own, self._reader = given, Aim.of(given), reader
         self.snapshot = given.source._snapshot
         named = given.positions if given.source_positions is None else given.source_positions
         self._positions = check_positions(named, "source_positions")
         self._sources = self._pair()
+        numbers, span_of = self._sources.values(), self.snapshot.row_span
+        self._span = slice(span_of(min(numbers)).start, span_of(max(numbers)).stop)
         self._shares: dict[int, Share] = {}
         rows: list[np.ndarray] = []
         first, stays = 0, self._positions == self._own.positions == "all"
@@ -127,17 +155,16 @@ class SourceRows:
                 f"{name} needs {site}, and its source holds {', '.join(layout.sites)}. "
                 f"Capture the source with sites={site!r}."
             )
-        values = self.snapshot.rows[site]
+        rows, place = self.snapshot.rows, {}
         if dim := layout.site(site).layer_dim:
-            if layer not in values[dim]:
-                raise UsageError(
-                    f"{name} needs layer {layer}, and its source has {values[dim].values.tolist()}."
-                )
-            values = values.sel({dim: layer})
-        if (size := len(self._rows) * values[0].size * 4) > MOST_PATCH_BYTES:
+            if layer not in (held := rows.variables[dim].values.tolist()):
+                raise UsageError(f"{name} needs layer {layer}, and its source has {held}.")
+            place[dim] = held.index(layer)
+        width = math.prod(rows.sizes[dim] for dim in layout.site(site).vector_dims)
+        if (size := len(self._rows) * width * 4) > MOST_PATCH_BYTES:
             raise too_large(size)
-        unique, places = np.unique(self._rows, return_inverse=True)
-        return values.variable[unique].values.reshape(len(unique), -1)[places].astype(np.float32)
+        values = self._reader.read(self.snapshot, site, place, self._rows, self._span)
+        return values.reshape(len(self._rows), width).astype(np.float32, copy=False)
 
     def _pair(self) -> dict[int | None, int]:
         """The source of each request; ``None`` stands for any."""
@@ -179,7 +206,8 @@ class SourceRows:
     def _rows_of(self, request: int) -> tuple[np.ndarray, np.ndarray]:
         """Places along the source's ``token``, and their positions."""
         span = self.snapshot.row_span(request)
-        held = self.snapshot.rows["position"].variable[span].values.astype(np.int64)
+        places = np.arange(span.start, span.stop)
+        held = self._reader.read(self.snapshot, "position", {}, places, self._span).astype(np.int64)
         wanted = held
         if self._positions != "all":
             runs = position_runs(

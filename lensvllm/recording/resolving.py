@@ -17,7 +17,7 @@ from lensvllm.plan.edits import Edit
 from lensvllm.plan.interventions import Ablate, Hook, Patch, Steer
 from lensvllm.plan.layers import layers_as_given
 from lensvllm.plan.sites import READ_OUT, SITES, resolve_sites
-from lensvllm.recording.aiming import Aim, SourceRows
+from lensvllm.recording.aiming import Aim, SourceReader, SourceRows
 from lensvllm.recording.planning import match_modules, require_site, resolve_moe_layers
 from lensvllm.trace import Trace
 
@@ -68,10 +68,10 @@ def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
     return Resolved([] if columns == [] else edits, Aim.of(given), account | {"how": how}, kept)
 
 
-def resolve_patch(facts: ModelFacts, number: int, given: Patch) -> Resolved:
+def resolve_patch(facts: ModelFacts, number: int, given: Patch, reader: SourceReader) -> Resolved:
     places = site_places(facts, _default_site(given), given.layer)
     columns, account = _columns(facts, places, given)
-    source, edits = SourceRows(given), []
+    source, edits = SourceRows(given, reader), []
     for site, layer in places:
         values = source.values(site, layer)
         if values.shape[1] != (width := facts.width(site, layer)):

@@ -14,7 +14,7 @@ from lensvllm.plan.arrays import integers, is_several, numbers_below
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.interventions import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
-from lensvllm.recording.aiming import Aim, Share, SourceRows
+from lensvllm.recording.aiming import Aim, Share, SourceReader, SourceRows
 from lensvllm.recording.planning import require_site, resolve_moe_layers
 from lensvllm.recording.resolving import Resolved, finite
 
@@ -46,11 +46,13 @@ def resolve_bias(facts: ModelFacts, number: int, given: BiasRouter) -> Resolved:
     return Resolved(edits, Aim.of(given), account)
 
 
-def resolve_force(facts: ModelFacts, number: int, given: ForceRouting) -> Resolved:
+def resolve_force(
+    facts: ModelFacts, number: int, given: ForceRouting, reader: SourceReader
+) -> Resolved:
     if isinstance(given.source, Mapping):
         forced, aim, account = _given_ids(facts, given)
     else:
-        source = SourceRows(given)
+        source = SourceRows(given, reader)
         held = source.snapshot.layout.moe_layers or None
         layers = resolve_moe_layers(facts, held if given.layers is None else given.layers, "layers")
         sites = ["expert_ids", *(["expert_weights"] if given.weights else [])]

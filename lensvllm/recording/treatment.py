@@ -15,7 +15,7 @@ from lensvllm.plan import interventions as kinds
 from lensvllm.plan.edits import Run
 from lensvllm.plan.interventions import Intervention
 from lensvllm.recording import resolving, surgery
-from lensvllm.recording.aiming import MOST_PATCH_BYTES, as_plain, too_large
+from lensvllm.recording.aiming import MOST_PATCH_BYTES, SourceReader, as_plain, too_large
 from lensvllm.recording.resolving import Resolved
 from lensvllm.recording.saved import Saved
 from lensvllm.store.request import Request
@@ -23,7 +23,7 @@ from lensvllm.store.request import Request
 Interventions = Intervention | Iterable[Intervention]
 
 _MOST_NOTES = 3
-_RESOLVERS: dict[type, Callable[[ModelFacts, int, Any], Resolved]] = {
+_RESOLVERS: dict[type, Callable[..., Resolved]] = {
     kinds.Steer: resolving.resolve_steer,
     kinds.Ablate: resolving.resolve_ablate,
     kinds.Patch: resolving.resolve_patch,
@@ -41,7 +41,7 @@ def as_list(interventions: Any) -> list[Intervention]:
     for one in given:
         if type(one) not in _RESOLVERS:
             raise WrongTypeError(
-                f"A {type(one).__name__} is no intervention. Use lensvllm's "
+                f"{one!r:.60} is no intervention. Give an instance of lensvllm's "
                 f"{', '.join(kind.__name__ for kind in _RESOLVERS)}."
             )
     return given
@@ -52,9 +52,10 @@ class Treatment:
         self.saved = Saved()
         self._given = given
         self._resolved: list[Resolved] = []
-        size = 0
+        size, reader = 0, SourceReader()
         for number, one in enumerate(given):
-            self._resolved.append(resolved := _RESOLVERS[type(one)](facts, number, one))
+            reading = (reader,) if hasattr(one, "source") else ()
+            self._resolved.append(resolved := _RESOLVERS[type(one)](facts, number, one, *reading))
             size += sum(edit.values.nbytes for edit in resolved.edits if edit.values is not None)
             if size > MOST_PATCH_BYTES:
                 raise too_large(size)

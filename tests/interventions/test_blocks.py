@@ -32,7 +32,7 @@ def test_changed_keys_and_values_serve_no_other_request(llm, engine):
         # Asking for the prompt's logprobs would itself keep a request from the cache.
         (output,) = generate(llm, prompt, 1, logprobs=5)
         changes = [adding("resid_post", 0, scale * ADDED, earlier)]
-        truth = by_hand(engine.path, fed(output), changes)["logprobs"][-1]
+        truth = by_hand(engine.path, fed(output), changes)["logprobs"][-1].tolist()
         for token, entry in output.outputs[0].logprobs[0].items():
             assert entry.logprob == pytest.approx(truth[token], abs=LOGPROB_TOLERANCE)
         return output.num_cached_tokens, output.outputs[0].cumulative_logprob

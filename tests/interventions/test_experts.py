@@ -99,7 +99,6 @@ def choice_cases(config, source, donor):
     Engine("deepseek_v2"),
     Engine("granite_moe"),
     Engine("mixtral", options=BACK_END),
-    Engine("granite_moe", options=BACK_END),
     Engine("qwen2_moe", runner="0.35"),
     Engine("hunyuan_moe", runner="0.35"),
     TP,

@@ -147,7 +147,7 @@ def in_place(rows):
 
 FAULTS = [
     (at_the_third_step, r"(?s)at_the_third_step on z of layer 2 raised KeyError.*raise KeyError"),
-    (lambda rows: sys.exit(3), "raised SystemExit: 3"),
+    (lambda rows: sys.exit(3), r"(?s)raised SystemExit: 3.*lambda rows: sys\.exit"),
     (lambda rows: rows.values[:, 1], r"returned shape \(6, 32\).* of shape \(6, 4, 32\)"),
     (lambda rows: 0.0, "returned a float"),
     (lambda: None, "takes 0 positional arguments"),

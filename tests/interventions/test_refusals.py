@@ -37,8 +37,8 @@ def assert_refused(llm, refused, store):
 @pytest.mark.engine(MIXTRAL)
 def test_bad_vectors_places_and_rows(llm, tmp_path):
     refused = [
-        (Steer, "A type is no intervention"),
-        (["steer"], "A str is no intervention"),
+        (Steer, "Steer'> is no intervention"),
+        (["steer"], "'steer' is no intervention"),
         (Steer(1, np.ones(127)), r"shape \(127,\), and one row of resid_post has \(128,\)"),
         (Steer([1, 2], np.ones((3, 128))), r"or \(2, 128\) with one for each layer"),
         (Steer(1, "happy"), "must be numbers"),
