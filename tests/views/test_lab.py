@@ -116,7 +116,7 @@ def test_markup_and_formulas_stay_text_in_reprs_widgets_and_figures(lab, page, a
 
 
 def test_the_lens_and_attention_follow_clicks_on_each_other_and_on_the_text(lab, page, full):
-    lab.run(page, [opening(full=full), "full.explore(request=0, layer=5)"])
+    lab.run(page, [opening(full=full), "full.explore(request=0, layer=5, head=1)"])
     live = page.locator(".lens-live")
     text, lens, attention = (
         live.locator(f"[data-panel={name}]") for name in ("text", "logit_lens", "attention")
@@ -136,6 +136,7 @@ def test_the_lens_and_attention_follow_clicks_on_each_other_and_on_the_text(lab,
     expect(lens).to_contain_text("Layer 5, after ␣the → ␣the 50%")
 
     live.locator("[name=lens]").select_option(label="lens")
+    expect(live).to_contain_text("Logit lens by layer")
     click_cell(live.locator("[data-panel=heatmap]"), row=2, column=4, columns=5)
     expect(live.locator(".lens-tip")).to_have_text("Layer 11, entropy mean 0.5")
     expect(text).to_contain_text("Layer 11, entropy in the text")
