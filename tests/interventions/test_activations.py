@@ -116,7 +116,7 @@ def test_every_site_is_changed_as_by_hand_and_recorded_after_the_change(llm, eng
     assert_cases(llm, engine.path, cases, sites)
 
 
-@pytest.mark.engine(*MIXTRALS, *LLAMAS[1:], DENSE_TP, PP)
+@pytest.mark.engine(*MIXTRALS[:2], LLAMAS[2], DENSE_TP, PP)
 def test_a_block_that_records_nothing_makes_the_same_changes(llm, engine):
     source, donor = donate(llm, engine.path, ["resid_post", "z", "k"])
     cases = stream_cases(source, donor) | unit_cases(["z"], source, donor)

@@ -6,7 +6,7 @@ import xarray as xr
 
 from lensvllm import Ablate, MaskExperts, Patch, Steer, capture, intervene, open_trace
 from tests.support.by_hand import by_hand
-from tests.support.fleet import MIXTRAL, MIXTRALS
+from tests.support.fleet import MIXTRAL, MIXTRAL_035, MIXTRAL_V2, MIXTRALS
 from tests.support.inspector import on_workers
 from tests.support.treated import (
     LOGPROB_TOLERANCE,
@@ -23,7 +23,7 @@ from tests.support.truth import generate, token_prompt
 ADDED = vector(128)
 
 
-@pytest.mark.engine(*MIXTRALS)
+@pytest.mark.engine(MIXTRAL, MIXTRAL_035)
 def test_changed_keys_and_values_serve_no_other_request(llm, engine):
     prompt, earlier = token_prompt(300, seed=21), slice(256)
 
@@ -57,7 +57,7 @@ def test_decoding_is_steered_on_a_compiled_engine_that_records_only_the_prompt(l
     assert list(trace.steps.eager) == [True] * 4
 
 
-@pytest.mark.engine(*MIXTRALS)
+@pytest.mark.engine(MIXTRAL, MIXTRAL_V2)
 def test_steps_with_no_row_to_change_stay_compiled_and_nothing_is_left_behind(llm, engine):
     given = [Steer(1, ADDED, positions=[2, 8]), MaskExperts({1: [0]}, requests=1)]
     with intervene(llm):

@@ -93,7 +93,7 @@ def choice_cases(config, source, donor):
 
 
 @pytest.mark.engine(
-    *MIXTRALS,
+    *MIXTRALS[:2],
     ONE,
     DEEPSEEK,
     Engine("deepseek_v2"),

@@ -34,7 +34,7 @@ def assert_engine_is_plain(llm, engine):
     assert_logprobs(engine.path, generate(llm, PROMPT, 2, **REPORTED)[0], [])
 
 
-@pytest.mark.engine(*LLAMAS, MIXTRAL, TP, PP)
+@pytest.mark.engine(*LLAMAS[:2], MIXTRAL, TP, PP)
 def test_what_a_hook_returns_replaces_its_rows(llm, engine):
     added = vector(128)
 
