@@ -13,13 +13,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from lensvllm.engine.anatomy import Experts
 from lensvllm.engine.patching import require
 from lensvllm.errors import UnsupportedError
-
-Tensor = torch.Tensor
 
 
 def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:

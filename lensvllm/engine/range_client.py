@@ -92,7 +92,7 @@ class WorkerRanges:
                     wholes[names] = _Whole(share)
                 wholes[names].place(share, values[:, :size], counts[: len(groups)])
                 values, counts = values[:, size:], counts[len(groups) :]
-        found = {}
+        found: dict[str, InputRange] = {}
         for whole in sorted(wholes.values(), key=lambda w: (w.layer is None, w.layer or 0)):
             found |= whole.by_name(self.missing)
         return rows.pop(), found

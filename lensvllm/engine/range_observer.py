@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -31,10 +32,11 @@ class RangeObserver:
         self._found = list(finder.find(layers, {layer: why for layer, why in routers}))  # noqa: C416
         self._inputs = [one for one in self._found if not one.problem]
         self._table = _allocate(self._inputs, tapper.device)
-        self.moe_layers: dict[int, list[int]] = defaultdict(list)
+        self._by_router: dict[int, list[int]] = defaultdict(list)
         for number, one in enumerate(self._inputs):
             if one.experts:
-                self.moe_layers[one.layer or 0].append(number)
+                self._by_router[one.layer or 0].append(number)
+        self.moe_layers: Collection[int] = set(self._by_router)
         self._rows = 0
         self._reached: dict[str, int] = {}
         """For each running request, the position after the last one counted."""
@@ -79,7 +81,7 @@ class RangeObserver:
 
     @torch.inference_mode()
     def routed(self, layer: int, hidden_states: torch.Tensor, ids: torch.Tensor) -> None:
-        for number in self.moe_layers[layer]:
+        for number in self._by_router[layer]:
             self._fired[number] += 1
             if self._keep is None:
                 continue

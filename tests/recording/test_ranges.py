@@ -167,7 +167,7 @@ def test_rows_of_an_aborted_request_stay_counted_and_are_reported(llm, engine):
     stepper, dropped = llm.llm_engine, token_prompt(5)
     warning = "5 of the 12 rows counted are of requests that were aborted"
     with pytest.warns(LensWarning, match=warning), activation_ranges(llm) as ranges:  # noqa: PT031
-        outputs = generate(llm, token_prompt(7, 1))
+        outputs = generate(llm, token_prompt(7, 1), 1)
         stepper.add_request("dropped", dropped, greedy(400))
         stepper.step()
         with pytest.raises(LensError, match="1 requests are unfinished"):
@@ -277,7 +277,7 @@ def test_a_bypassed_layer_is_an_error_and_leaves_no_ranges(llm, engine, monkeypa
 def test_rows_that_the_workers_did_not_count_are_an_error(llm, monkeypatch):
     monkeypatch.setattr("lensvllm.engine.schedule.candidate_positions", lambda _, n: range(1, n))
     with pytest.raises(LensError, match="counted 6 rows, and the requests have 7"):
-        collect(llm, token_prompt(7))
+        collect(llm, token_prompt(7), 1)
 
 
 @pytest.mark.engine(LLAMA)
