@@ -106,7 +106,7 @@ def check(
         skipped = {}
     if reference is None:
         options = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
-        reference = load_model(client.model, **options)
+        reference = load_model(config.model, **options)
     elif isinstance(reference, str | os.PathLike):
         reference = load_model(reference)
     skipped |= _lacking_in(reference, facts, [s for s in usual + more if s not in skipped], more)
