@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import numbers
+import os
 import subprocess
 import sys
 from functools import cache
@@ -15,6 +16,7 @@ from lensvllm.cost.hardware import hardware_name
 from lensvllm.errors import UsageError
 
 _PATIENCE = 120
+_THREAD_SETTINGS = ("OMP_", "GOMP_", "KMP_", "MKL_NUM_", "OPENBLAS_NUM_")
 _SMALLEST_PEAK = 1e6
 
 
@@ -52,8 +54,9 @@ def measured_peaks(device: str, hardware: str | None, dtype: str) -> tuple[float
 def _probe(*arguments: str) -> dict[str, Any]:
     # In this process, CUDA would keep memory for good, and no engine could be forked afterwards.
     command = [sys.executable, "-P", "-m", "lensvllm.cost.probe", *arguments]
+    env = {name: v for name, v in os.environ.items() if not name.startswith(_THREAD_SETTINGS)}
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE, env=env)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         raise NoProbeError(f"the probe did not run to its end ({type(error).__name__})") from None
     if done.returncode:

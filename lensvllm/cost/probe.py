@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
-
-import numpy as np
 
 from lensvllm.cost.hardware import hardware_name
 
 _SECONDS = 0.4
-_LONGEST_CALL = 0.03
-_SIDES = (256, 512, 1024, 2048, 4096, 8192)
+_LONGEST_CALL = 0.1
+_SIDES = (512, 1024, 2048, 4096, 8192)
 # 512 MiB of float32, to be far larger than a processor's cache.
 _STREAMED = (1 << 15, 1 << 12)
 
@@ -24,14 +24,19 @@ def measure(device: str, dtype: str, hardware: str) -> dict[str, Any]:
     """Nothing is measured if this machine's device is not the named ``hardware``."""
     if (found := hardware_name(device)) != hardware:
         return {"hardware": found}
+    # An engine in the parent process may have bound it to one core. BLAS looks when it loads.
+    with suppress(AttributeError, OSError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))
+    import numpy as np
+
     random, makers = np.random.default_rng(0), []
-    # A GPU draws less power on constant operands, and runs faster than it ever does on real ones.
     if device == "cpu":
         makers.append(lambda side: random.random((side, side), np.float32))
     if device != "cpu" or (dtype != "float32" and find_spec("torch")):
         import torch
 
         options = {"device": device, "dtype": getattr(torch, dtype)}
+        # On constant operands a GPU draws less power, and runs faster than on real ones.
         makers.append(lambda side: torch.randn(side, side, **options))
     wait = (lambda: None) if device == "cpu" else torch.cuda.synchronize
     # Without instructions for 16 bits, a CPU's kernels convert to float32, whose peak then holds.

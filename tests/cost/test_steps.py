@@ -9,7 +9,7 @@ from lensvllm import LensError, capture, estimate_cost
 from tests.recording.test_parallel import EP, PP, TP
 from tests.recording.test_scheduling import OVERLAPPED, POOLING, SPECULATING, TIGHT, metric
 from tests.support.engines import Engine
-from tests.support.fleet import LLAMA, MIXTRAL, MIXTRALS
+from tests.support.fleet import MIXTRAL, MIXTRALS
 from tests.support.recipes import RECIPES
 from tests.support.truth import generate, greedy, token_prompt
 
@@ -131,10 +131,12 @@ def test_a_run_costs_what_the_estimate_says(llm, engine):
 
 
 @pytest.mark.engine(EP)
-def test_imbalance_follows_the_experts_that_each_rank_really_holds(llm):
+def test_imbalance_follows_the_experts_that_vllm_gives_each_rank(llm):
+    from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_expert_map
+
     with capture(llm, sites="expert_ids") as trace:
         generate(llm, [token_prompt(7), token_prompt(3, 1)], 5)
-    held = np.array(llm.apply_model(held_experts))
+    held = np.array([determine_expert_map(2, rank, 12)[1].numpy() >= 0 for rank in range(2)])
     assert held.sum(-1).tolist() == [6, 6]
     ids, step = trace.dataset.expert_ids.values, trace.dataset.step.values
     loads = np.array([held[:, ids[step == n]].sum((1, 3)) for n in trace.steps.index])
@@ -143,11 +145,6 @@ def test_imbalance_follows_the_experts_that_each_rank_really_holds(llm):
     np.testing.assert_allclose(cost.steps.imbalance, busiest / mean)
     assert 1 < cost.imbalance == pytest.approx(busiest.sum() / mean.sum())
     assert f"{cost.imbalance:.2f} times the mean" in repr(cost)
-
-
-def held_experts(model):
-    maps = (getattr(module, "expert_map", None) for module in model.modules())
-    return (next(found for found in maps if found is not None) >= 0).tolist()
 
 
 @pytest.mark.engine(MIXTRAL)
@@ -160,7 +157,7 @@ def test_steps_that_record_nothing_are_timed_as_the_engine_was_built(llm):
     assert "11 of 12 rows (tokens='last_prompt' left them out" in cost.notes[1]
 
 
-@pytest.mark.engine(LLAMA)
+@pytest.mark.engine(MIXTRAL)
 def test_peaks_are_measured_on_the_machine_that_ran(llm):
     with capture(llm) as trace:
         generate(llm)

@@ -34,7 +34,9 @@ def timeline(snapshot: Snapshot, costs: StepCosts, theme: str | None) -> go.Figu
     subtitle += [f"a bar is the mean of up to {merged:,}"] * (merged > 1)
     height = len(panels) * (_PANEL + _GAP) - _GAP
     figure = new_figure(colours, "What each step cost", " · ".join(subtitle), height)
-    figure.update_layout(showlegend=True, legend={"itemclick": False, "itemdoubleclick": False})
+    figure.update_layout(showlegend=True, hovermode="x", hoverdistance=-1)
+    # A legend entry stands for a phase in every panel, and a click would hide it in one.
+    figure.update_layout(legend={"itemclick": False, "itemdoubleclick": False})
 
     for place, (title, values, top, ticks) in enumerate(panels):
         end = str(place + 1) if place else ""

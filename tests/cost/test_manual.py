@@ -1,0 +1,39 @@
+"""The manual's page and the example run, and the page lists what the code has."""
+
+import re
+
+import pytest
+
+from lensvllm.cost.families import FAMILIES
+from lensvllm.store.schema import STEP_COLUMNS
+from tests.support.cache import ROOT
+from tests.support.fleet import MIXTRAL
+from tests.support.pages import python_blocks
+from tests.support.scripts import run_cells, run_example_on
+
+
+def quoted():
+    return set(re.findall(r"`(\w+)`", (ROOT / "docs" / "cost.md").read_text()))
+
+
+def test_the_page_names_every_model_type_and_step_column():
+    assert {*FAMILIES, *STEP_COLUMNS} <= quoted()
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_the_pages_blocks_run(llm, tmp_path):
+    made = run_cells(python_blocks("docs/cost.md"), llm, tmp_path)
+    assert round(made["estimate"].active_parameters / 1e6) == 429
+    assert made["cost"].flops_utilization > 0
+    assert {*made["cost"].steps, *made["estimate"].components.index} <= quoted()
+    assert ("decode", False) in made["served"].cost().phases.index
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_the_example_compares_batch_sizes(llm, engine, tmp_path):
+    arguments = ["--model", engine.path, "--batches", "1", "2", "--output-len", "8"]
+    printed = run_example_on("cost.py", llm, tmp_path, *arguments)
+    alone, pair = printed.partition("\nrequests")[2].splitlines()[1:3]
+    assert [float(n) for n in alone.split()[-2:]] == [2, 2]
+    assert float(pair.split()[-1]) == 3.5
+    assert (tmp_path / "out" / "cost.html").exists()
