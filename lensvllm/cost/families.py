@@ -69,7 +69,8 @@ def _llama(c: Config) -> Traits:
 
 def _classic(c: Config, kv_heads: int | None = None, bias: bool = True, **traits: Any) -> Traits:
     """GPT-2's kin: a plain MLP four times as wide as the stream, LayerNorm, and biases."""
-    usual = {"qkv_bias": bias, "out_bias": bias, "mlp_bias": bias, "norm_bias": True, "tied": True}
+    usual: dict[str, Any] = dict.fromkeys(("qkv_bias", "out_bias", "mlp_bias"), bias)
+    usual |= {"norm_bias": True, "tied": True}
     widths = c.sizes("intermediate_size", 4 * c.size("hidden_size"))
     return Traits(kv_heads or c.size("num_attention_heads"), widths, False, **usual | traits)
 

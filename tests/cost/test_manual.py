@@ -10,6 +10,7 @@ from tests.support.cache import ROOT
 from tests.support.fleet import MIXTRAL
 from tests.support.pages import python_blocks
 from tests.support.scripts import run_cells, run_example_on
+from tests.support.truth import generate
 
 
 def quoted():
@@ -22,6 +23,8 @@ def test_the_page_names_every_model_type_and_step_column():
 
 @pytest.mark.engine(MIXTRAL)
 def test_the_pages_blocks_run(llm, tmp_path):
+    # Test engines skip vLLM's warm-up, and a first compiled step of one row would fix that size.
+    generate(llm)
     made = run_cells(python_blocks("docs/cost.md"), llm, tmp_path)
     assert round(made["estimate"].active_parameters / 1e6) == 429
     assert made["cost"].flops_utilization > 0

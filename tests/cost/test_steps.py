@@ -149,6 +149,8 @@ def test_imbalance_follows_the_experts_that_vllm_gives_each_rank(llm):
 
 @pytest.mark.engine(MIXTRAL)
 def test_steps_that_record_nothing_are_timed_as_the_engine_was_built(llm):
+    # Test engines skip vLLM's warm-up, and a first compiled step of one row would fix that size.
+    generate(llm)
     with capture(llm, tokens="last_prompt") as trace:
         generate(llm, token_prompt(9), 4)
     cost = trace.cost(**PEAKS)
