@@ -34,7 +34,7 @@ class Shared:
 
 
 def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> Shared:
-    common = {
+    common: dict[Any, Any] = {
         dim: a.rows.indexes[dim].intersection(b.rows.indexes[dim]).tolist()
         for dim in _LABELLED
         if dim in a.rows.indexes and dim in b.rows.indexes

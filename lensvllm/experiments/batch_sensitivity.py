@@ -163,7 +163,8 @@ def _compare_captured(trace: Trace, runs: list[_Run]) -> dict[int, Comparison]:
     trace.label(
         run=np.repeat([run.name for run in runs], sizes), batch_size=np.repeat(sizes, sizes)
     )
-    rows, steps, comparisons = trace.dataset, trace.steps["requests"], {}
+    rows, steps = trace.dataset, trace.steps["requests"]
+    comparisons: dict[int, Comparison] = {}
     for run, first in zip(runs, np.cumsum([0, *sizes]).tolist(), strict=False):
         run.first_request = first
         baseline = (run.baseline or run).first_request

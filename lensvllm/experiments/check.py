@@ -176,7 +176,7 @@ def _errors(truth: Trace, trace: Trace, rules: dict[int, RoutingRule]) -> xr.Dat
             errors[site] = errors[site] / np.maximum(abs(values.compute()), 1)
         else:
             # To ``compare``, two sides that have both overflowed are the same.
-            is_finite = np.isfinite(values).all(values.dims[errors[site].ndim :]).compute()
+            is_finite = (abs(values) < np.inf).all(values.dims[errors[site].ndim :]).compute()
             errors[site] = errors[site].where(is_finite, np.inf)
     if "expert_ids" not in errors:
         return errors

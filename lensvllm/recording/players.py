@@ -57,7 +57,8 @@ class EnginePlayer:
         script.require_fit(self._client.model, *limits)
 
     def play(self) -> Iterator[Played]:
-        most, lines, rows = ROUND_BYTES // self.header.layout.bytes_per_token, [], 0
+        most, rows = ROUND_BYTES // self.header.layout.bytes_per_token, 0
+        lines: list[Line] = []
         for line in self._script.lines():
             if lines and (rows + line.fed > most or len(lines) == 4096):
                 yield from self._round(lines)

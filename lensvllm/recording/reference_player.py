@@ -177,7 +177,7 @@ class ReferencePlayer:
 
     def _provenance(self) -> dict[str, Any]:
         config = self._model.config
-        quantization = getattr(config, "quantization_config", None)
+        quantization: Any = getattr(config, "quantization_config", None)
         quantization = quantization.to_dict() if hasattr(quantization, "to_dict") else quantization
         method = (quantization or {}).get("quant_method")
         provenance = {

@@ -81,7 +81,8 @@ def _append(writer: Writer, script: Script, header: Header, played: Played, kept
 
 def _reduced(script: Script, header: Header, played: Played) -> Iterator[Values]:
     """Projections and means, as the original has them."""
-    layout, count, sums = header.layout, len(played.line.positions), {}
+    layout, count = header.layout, len(played.line.positions)
+    sums: Values = {}
     for piece in played.pieces if count else ():
         values = {site: piece[source] for site, source in script.sources.items()}
         for site, rows in values.items():

@@ -141,9 +141,8 @@ class Script:
         if logit_tokens is None and "logit_token" in dims:
             logit_tokens = layout.coordinates.get("logit_token")
         # An engine is given them once a round, which would use an iterator up.
-        layers, moe_layers = (
-            list(x) if isinstance(x, Iterator) else x for x in (layers, moe_layers)
-        )
+        layers = list(layers) if isinstance(layers, Iterator) else layers
+        moe_layers = list(moe_layers) if isinstance(moe_layers, Iterator) else moe_layers
         return replace(
             asked, sites=sites, layers=layers, moe_layers=moe_layers, logit_tokens=logit_tokens
         )
