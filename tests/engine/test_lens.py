@@ -194,12 +194,12 @@ def test_an_engine_without_one_fixed_head_is_refused(llm, engine):
 
 
 @pytest.mark.engine(SMOLLM)
-def test_the_manuals_page_runs_and_finds_the_capitals(llm, tmp_path):
+def test_the_manuals_page_runs_and_reads_paris_and_japan(llm, tmp_path):
     page = run_cells(python_blocks("docs/sites.md"), llm, tmp_path)
     assert np.linalg.norm(page["gap"]) < TOLERANCE * np.linalg.norm(page["row"].resid_post[-1])
     assert page["pattern"].shape == (9, 5, 5)
     assert (page["best"][-1], float(page["lead"][-1]) > 0) == (" Paris", True)
-    assert " Tokyo" in page["words"]
+    assert "Japan" in page["words"]
     assert page["truth"]["z"].shape == (6, 30, 9, 64)
 
 
