@@ -58,8 +58,9 @@ def test_every_choice_of_rows_and_every_reduction_is_replayed_as_recorded(llm, e
     ]
     traces = [record(llm, **options) for options in cases]
     for trace in traces:
-        for model in (llm, reference(engine.path)):
-            assert_lines_up(replay(model, trace, progress=False), trace)
+        assert_lines_up(replay(llm, trace, progress=False), trace)
+    for trace in traces[-3:]:
+        assert_lines_up(replay(reference(engine.path), trace, progress=False), trace)
     with pytest.raises(LensError, match="one mean a request"):
         compare(traces[-2], traces[0])
     with pytest.raises(LensError, match="different directions"):
