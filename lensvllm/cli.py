@@ -13,6 +13,8 @@ from typing import Any
 import lensvllm
 from lensvllm.errors import LensError
 
+_SMALL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
 
 def _doctor(arguments: argparse.Namespace) -> int:
     from lensvllm.engine.doctor import examine
@@ -20,6 +22,17 @@ def _doctor(arguments: argparse.Namespace) -> int:
     findings = examine()
     print("\n".join(map(str, findings)))
     return int(any(finding.status == "problem" for finding in findings))
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from lensvllm.engine.feeding import build_engine
+    from lensvllm.experiments.check_machine import check_machine
+
+    llm = build_engine(arguments.model, {"max_model_len": 256} | dict(arguments.engine))
+    results = list(check_machine(llm))
+    for passed, sentence in results:
+        print(f"{'Passed' if passed else 'FAILED'}: {sentence}")
+    return int(not all(passed for passed, _ in results))
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -54,7 +67,7 @@ def _collect(arguments: argparse.Namespace) -> int:
         params=params or None,
         chat=arguments.chat,
         progress=not arguments.quiet,
-        **given("column", "encoding", "sites", "layers", "moe_layers", "tokens", "mode"),
+        **given("column", "encoding", "sites", "layers", "moe_layers", "tokens", "pool", "mode"),
     )
     print(_summary(trace))
     return 0
@@ -117,6 +130,14 @@ def _setting(text: str) -> tuple[str, Any]:
         return name.replace("-", "_"), value
 
 
+_SETTINGS: dict[str, Any] = {
+    "type": _setting,
+    "action": "append",
+    "default": [],
+    "metavar": "NAME=VALUE",
+}
+
+
 def _add_collect(commands: Any) -> None:
     collect = commands.add_parser("collect", help="record a file of prompts; run again to resume")
     collect.set_defaults(run=_collect)
@@ -127,7 +148,6 @@ def _add_collect(commands: Any) -> None:
         "--mode", choices=("a", "w", "w-"), help="a resumes (default), w starts again, w- refuses"
     )
     collect.add_argument("--quiet", action="store_true", help="show no progress")
-    settings = {"type": _setting, "action": "append", "default": [], "metavar": "NAME=VALUE"}
 
     add = collect.add_argument_group("the file, whose other columns become labels").add_argument
     add("--column", help="the column with the prompts (default: prompt, text or messages)")
@@ -139,17 +159,18 @@ def _add_collect(commands: Any) -> None:
     add("--layers", type=_layers, help="such as 12, 0,6,-1 or 4:12:2 (default: all)")
     add("--moe-layers", type=_layers, help="the same for routing (default: those among --layers)")
     add("--tokens", help="all (default), prompt, generated, sampling, last_prompt or last")
+    add("--pool", choices=("mean",), help="store one mean a request in the place of its rows")
 
     add = collect.add_argument_group("generating (default: only read the prompts)").add_argument
     add("--max-tokens", type=int)
     add("--temperature", type=float)
     add("--seed", type=int)
-    add("--param", help="any other argument of vllm.SamplingParams", **settings)
+    add("--param", help="any other argument of vllm.SamplingParams", **_SETTINGS)
 
     add = collect.add_argument_group("the engine").add_argument
     add("--dtype")
     add("--max-model-len", type=int)
-    add("--engine", help="any other argument of vllm.LLM", **settings)
+    add("--engine", help="any other argument of vllm.LLM", **_SETTINGS)
 
 
 def _add_cost(commands: Any) -> None:
@@ -176,6 +197,11 @@ def _parser() -> argparse.ArgumentParser:
 
     doctor = commands.add_parser("doctor", help="check this installation, and say how to mend it")
     doctor.set_defaults(run=_doctor)
+
+    check = commands.add_parser("check", help="prove recording and steering on this machine")
+    check.add_argument("model", nargs="?", default=_SMALL_MOE, help=f"(default: {_SMALL_MOE})")
+    check.add_argument("--engine", help="any argument of vllm.LLM", **_SETTINGS)
+    check.set_defaults(run=_check)
 
     _add_collect(commands)
     _add_cost(commands)

@@ -14,10 +14,11 @@ from tests.support.truth import PROMPTS, greedy
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The tiny model has four layers, and the tests of remote stores start the real servers.
+LOOPBACK = {"processes": False, "dashboard_address": None, "protocol": "tcp", "host": "127.0.0.1"}
 STAND_INS = {
     "12": "2",
     "s3://": "memory://",
-    '"tcp://scheduler:8786"': "processes=False, dashboard_address=None, protocol='tcp://', host='127.0.0.1'",
+    '"tcp://scheduler:8786"': "**LOOPBACK",
     "num_workers=4": "num_workers=0",
 }
 
@@ -52,7 +53,13 @@ def test_the_recording_page_runs(llm, tmp_path):
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_the_corpora_page_runs(llm, tmp_path):
     seen = []
-    given = {"texts": PROMPTS, "domains": ["a", "b", "a"], "rank": 0, "jobs": 1}
+    given = {
+        "texts": PROMPTS,
+        "domains": ["a", "b", "a"],
+        "rank": 0,
+        "jobs": 1,
+        "LOOPBACK": LOOPBACK,
+    }
     made = run_page("docs/corpora.md", llm, tmp_path, train=seen.append, **given)
     assert sum(map(len, seen)) == 3 * made["rows"].dataset.sizes["token"]
     assert made["counts"].domain.values.tolist() == ["a", "b"]

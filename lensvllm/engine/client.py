@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import threading
 import traceback
@@ -34,7 +35,7 @@ class Client:
         self.llm = llm
         self.engine = llm.llm_engine
         self.config = self.engine.vllm_config
-        self.model: str = self.config.model_config.model
+        self.model = _as_named(self.config.model_config.model)
         check_settings(self.config)
 
     @property
@@ -224,6 +225,12 @@ def lost_engine(error: Exception) -> EngineLostError:
         f"vLLM's engine failed ({type(error).__name__}: {error}). If a worker has died, its "
         "log says why, and the LLM must be built again."
     )
+
+
+def _as_named(model: str) -> str:
+    """Offline, vLLM swaps a hub name for the path of its snapshot."""
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+/?$", model)
+    return cached[1].replace("--", "/") if cached else model
 
 
 def _require_llm(llm: Any) -> None:

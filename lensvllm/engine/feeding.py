@@ -110,7 +110,7 @@ def _vllm() -> Any:
         import vllm
     except ImportError as error:
         raise UnsupportedError(
-            f"Collecting needs vLLM, which cannot be imported ({error}). Run: lensvllm doctor"
+            f"This command needs vLLM, which cannot be imported ({error}). Run: lensvllm doctor"
         ) from error
     return vllm
 

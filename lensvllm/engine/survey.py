@@ -48,7 +48,8 @@ def _run_probe(client: Client) -> None:
         client.start(undo, undo, "start_probe", mark=mark)
         undo.callback(client.abort_all)
         wrap(undo, engine.output_processor, "add_request", add)
-        engine.add_request(f"lensvllm-{mark}", {"prompt_token_ids": ids}, _params(client))
+        prompt = {"type": "token", "prompt_token_ids": ids}
+        engine.add_request(f"lensvllm-{mark}", prompt, _params(client))
         while engine.has_unfinished_requests():
             engine.step()
         for rank, status in enumerate(client.ask("sync", release=[])):

@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
 
+from lensvllm.plan.sites import ROUTER
 from tests.matrix.cases import REFERENCES, TABLES
 from tests.support.cache import ROOT
 from tests.support.checkpoints import checkpoint
@@ -41,7 +42,7 @@ def measure(llm, reference):
     if not result:
         is_ours = "do not trust" in result.verdict
         return f"**{result.error:.0e}**", result.verdict.split(" Compared:")[0], is_ours
-    sites = lensvllm.describe(llm).sites
+    sites = lensvllm.describe(llm).sites.loc[["embed", "resid_post", *ROUTER]]
     absent = sites.why_not[~sites.available & ~sites.why_not.str.contains("dense model")]
     notes = (f"No {', '.join(some.index)}: {why}." for why, some in absent.groupby(absent))
     return f"{result.error:.0e}", " ".join(notes), False

@@ -89,7 +89,7 @@ def _build(engine):
         fetch(engine.model)
     arguments = engine.arguments()
     import torch
-    from vllm import LLM
+    from vllm import LLM, SamplingParams
 
     cpu = installed()[1]
     if cpu and "/" in engine.model:
@@ -101,7 +101,12 @@ def _build(engine):
     with contextlib.ExitStack() as undo:
         if cpu and not engine.spawn:
             undo.callback(_take_shortcuts())
-        return LLM(**arguments)
+        llm = LLM(**arguments)
+    if cpu and engine.compiled:
+        # The quick CPU set-up skips vLLM's warm-up, and a graph first traced on one row keeps it.
+        prompts = [{"prompt_token_ids": [5, 6, 7]}] * 2
+        llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+    return llm
 
 
 def _usable(llm):
