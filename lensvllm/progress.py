@@ -8,9 +8,9 @@ from typing import Any
 _QUIET_SECONDS = 1.0
 
 
-def count_bar(total: int | None, done: int, unit: str, enabled: bool) -> Any:
+def count_bar(description: str, total: int | None, unit: str, enabled: bool, done: int = 0) -> Any:
     """For a job that is the user's whole cell, so it shows at once and stays."""
-    return _tqdm(total=total, initial=done, desc="Collecting", unit=unit, disable=not enabled)
+    return _tqdm(total=total, initial=done, desc=description, unit=unit, disable=not enabled)
 
 
 def _tqdm(**options: Any) -> Any:

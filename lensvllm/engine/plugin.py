@@ -30,7 +30,7 @@ def register() -> None:
 def call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
     # An exception would leave the other ranks' replies unread, so errors travel as values.
     try:
-        from lensvllm.engine.operations import perform
+        from lensvllm.engine.worker.operations import perform
 
         return {"value": perform(owner, operation, arguments)}
     except Exception as error:

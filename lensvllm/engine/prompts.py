@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,13 @@ def require_generation(client: Client) -> None:
         )
 
 
-def read_prompts(client: Client, prompts: list[np.ndarray]) -> None:
+def read_prompts(client: Client, prompts: Sequence[Any]) -> None:
     """Run these token ids through the model, and no more."""
     from vllm import SamplingParams
 
     if prompts:
         params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-        given = [{"prompt_token_ids": ids.tolist()} for ids in prompts]
+        given = [{"prompt_token_ids": np.asarray(ids).tolist()} for ids in prompts]
         client.llm.generate(given, params, use_tqdm=False)
 
 

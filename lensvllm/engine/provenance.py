@@ -18,25 +18,33 @@ _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
 def model_provenance(client: Client) -> dict[str, Any]:
     """What must stay the same for all rows of a store."""
     model = client.config.model_config
-    config = {k: v for k, v in model.hf_config.to_dict().items() if k not in _NOT_OF_THE_MODEL}
     return {
         "model": client.model,
         "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
-        # Infinities are not JSON, and a store must open anywhere.
-        "config": json.loads(json.dumps(config, default=str), parse_constant=str),
+        "config": plain_config(model.hf_config),
     }
+
+
+def plain_config(config: Any) -> Any:
+    own = {name: value for name, value in config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
+    # Infinities are not JSON, and a store must open anywhere.
+    return json.loads(json.dumps(own, default=str), parse_constant=str)
+
+
+def versions() -> dict[str, str]:
+    loaded = {n: str(sys.modules[n].__version__) for n in _LIBRARIES if n in sys.modules}
+    return {**loaded, "python": platform.python_version()}
 
 
 def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
     """What may differ between the captures that went into a store."""
     config, worker = client.config, facts.workers[0]
     parallel, speculation = config.parallel_config, config.speculative_config
-    versions = {n: str(sys.modules[n].__version__) for n in _LIBRARIES if n in sys.modules}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": {**versions, "python": platform.python_version()},
+        "versions": versions(),
         "parallel": {
             "tensor": parallel.tensor_parallel_size,
             "pipeline": parallel.pipeline_parallel_size,
@@ -48,7 +56,7 @@ def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
             "runner": worker["runner"],
             "model_class": worker["model_class"],
             "device": worker["device"].split(":")[0],
-            "hardware": worker.get("hardware"),
+            "hardware": worker["hardware"],
             "enforce_eager": bool(config.model_config.enforce_eager),
             "seed": config.model_config.seed,
             "max_model_len": config.model_config.max_model_len,

@@ -1,4 +1,4 @@
-"""Having the engine read texts whose tokens a job must know beforehand."""
+"""Turning texts into the token ids that a job must know beforehand."""
 
 from __future__ import annotations
 
@@ -52,14 +52,6 @@ def single_token(client: Client, token: Any, argument: str) -> int:
         f"{vocabulary.texts(ids)!r:.200}. A word usually needs its leading space. Choose another, "
         "or give the first token in which the answers differ, and end the prompts just before it."
     )
-
-
-def read_prompts(client: Client, prompts: list[list[int]]) -> None:
-    """One call that runs each prompt through the model. The token that it samples is of no use."""
-    from vllm import SamplingParams
-
-    params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-    client.llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
 
 
 def _ids(client: Client, given: Any, argument: str, wanted: str) -> list[int]:

@@ -35,7 +35,9 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
         logprobs()
     rows = plain.dataset["embed"].to_numpy()
     vector = np.full(survey(client).hidden, rows.std())
-    with capture(llm, pool="mean", interventions=Steer(0, vector, site="embed"), **options) as moved:
+    with capture(
+        llm, pool="mean", interventions=Steer(0, vector, site="embed"), **options
+    ) as moved:
         logprobs()
     gap = np.linalg.norm(moved.pool("embed").to_numpy() - rows.mean(0) - vector)
     error = float(gap / np.linalg.norm(vector))

@@ -21,9 +21,9 @@ from lensvllm.plan.layers import Layers
 from lensvllm.plan.tokens import check_tokens
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import open_session
+from lensvllm.recording.interventions.treatment import Interventions
 from lensvllm.recording.planning import Wishes
 from lensvllm.recording.session import Session
-from lensvllm.recording.treatment import Interventions
 from lensvllm.store.corpus import Collected, Ledger
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.request import Request
@@ -93,7 +93,8 @@ def collect(
         ledger = Ledger()
         # Nothing has been submitted, so the writer's own thread is idle.
         ledger.attach(session.writer, stored, settings, corpus.labels)
-        bar = count_bar(corpus.total, stored.whole_prompts(feeder.samples), "prompt", progress)
+        done = stored.whole_prompts(feeder.samples)
+        bar = count_bar("Collecting", corpus.total, "prompt", progress, done)
         with closing(bar):
             _Run(session, feeder, ledger, bar, corpus.total, len(stored)).feed(items)
     return Trace(session.source)

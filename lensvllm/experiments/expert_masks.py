@@ -11,8 +11,8 @@ from lensvllm.analysis.checks import at_least
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.interventions import MaskExperts
+from lensvllm.recording.interventions.surgery import resolve_mask
 from lensvllm.recording.planning import moe_truth
-from lensvllm.recording.surgery import resolve_mask
 from lensvllm.trace import Trace
 
 Mask = dict[int, list[int]]

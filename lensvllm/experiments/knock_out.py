@@ -15,7 +15,8 @@ import xarray as xr
 
 from lensvllm.analysis.checks import at_least
 from lensvllm.engine.client import Client
-from lensvllm.engine.reading import prompt_ids, read_prompts
+from lensvllm.engine.prompts import read_prompts
+from lensvllm.engine.reading import prompt_ids
 from lensvllm.engine.survey import survey
 from lensvllm.engine.tokenizer import engine_vocabulary
 from lensvllm.errors import LensWarning, UsageError, WrongTypeError
@@ -173,8 +174,7 @@ def knock_out(
     for note in notes:
         warnings.warn(note, LensWarning, stacklevel=2)
 
-    with count_bar(passes, 0, "pass", progress) as bar:
-        bar.set_description("Masking")
+    with count_bar("Masking", passes, "pass", progress) as bar:
 
         def read(mask: Mask, sites: Iterable[str] = (), **options: Any) -> Trace:
             options |= {"tokens": "prompt", "interventions": [MaskExperts(mask)] if mask else []}

@@ -16,7 +16,8 @@ import xarray as xr
 
 from lensvllm.engine.client import Client
 from lensvllm.engine.facts import ModelFacts
-from lensvllm.engine.reading import prompt_ids, read_prompts, single_token
+from lensvllm.engine.prompts import read_prompts
+from lensvllm.engine.reading import prompt_ids, single_token
 from lensvllm.engine.readout import read_out
 from lensvllm.engine.survey import survey
 from lensvllm.engine.tokenizer import engine_vocabulary
@@ -27,8 +28,8 @@ from lensvllm.plan.positions import Positions, check_positions, position_runs
 from lensvllm.plan.sites import SITES
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
+from lensvllm.recording.interventions.resolving import Place, site_places
 from lensvllm.recording.planning import require_site, resolve_moe_layers
-from lensvllm.recording.resolving import Place, site_places
 
 MOST_CELLS = 100_000
 CELLS_PER_CALL = 512
@@ -150,8 +151,7 @@ def patching_sweep(
         if columns[cell[1]] >= first
     ]
     values = np.full((len(places), len(columns)), low)
-    with count_bar(len(cells), 0, "cell", progress) as bar:
-        bar.set_description("Patching")
+    with count_bar("Patching", len(cells), "cell", progress) as bar:
         for start in range(0, len(cells), CELLS_PER_CALL):
             batch = cells[start : start + CELLS_PER_CALL]
             patches = [

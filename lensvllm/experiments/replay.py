@@ -11,10 +11,10 @@ from lensvllm.experiments.compare import snapshot_of
 from lensvllm.plan.arrays import integers
 from lensvllm.plan.layers import Layers
 from lensvllm.recording.planning import Wishes
-from lensvllm.recording.players import EnginePlayer, Player
-from lensvllm.recording.reference_player import ReferencePlayer
-from lensvllm.recording.restaging import store_replay
-from lensvllm.recording.script import Script
+from lensvllm.recording.replaying.players import EnginePlayer, Player
+from lensvllm.recording.replaying.reference_player import ReferencePlayer
+from lensvllm.recording.replaying.restaging import store_replay
+from lensvllm.recording.replaying.script import Script
 from lensvllm.store.claim import check_mode, existing_trace
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.trace import Trace

@@ -9,9 +9,9 @@ from typing import Any
 from lensvllm.engine.client import Client
 from lensvllm.engine.survey import survey
 from lensvllm.plan.layers import Layers
+from lensvllm.recording.interventions.treatment import Interventions, Treatment, as_list
 from lensvllm.recording.planning import Wishes, plan_recording
 from lensvllm.recording.session import Session
-from lensvllm.recording.treatment import Interventions, Treatment, as_list
 from lensvllm.store.claim import check_mode
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.trace import Trace

@@ -15,9 +15,9 @@ from lensvllm.engine.interrupts import deferred_interrupt
 from lensvllm.engine.survey import survey
 from lensvllm.errors import LensError, LensWarning
 from lensvllm.plan.interventions import Intervention
+from lensvllm.recording.interventions.saved import Saved
+from lensvllm.recording.interventions.treatment import Interventions, Treatment, as_list
 from lensvllm.recording.run import Run
-from lensvllm.recording.saved import Saved
-from lensvllm.recording.treatment import Interventions, Treatment, as_list
 
 
 class Intervened:

@@ -17,9 +17,9 @@ from lensvllm.errors import EngineError, LensError, LensWarning, UsageError, Wro
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.tokens import kept_positions
 from lensvllm.recording.intervene import open_run
+from lensvllm.recording.interventions.treatment import Interventions, as_list
 from lensvllm.recording.ranges_result import Ranges
 from lensvllm.recording.run import Run
-from lensvllm.recording.treatment import Interventions, as_list
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.range_files import read_ranges
 from lensvllm.store.ranges import RangeTable

@@ -15,7 +15,7 @@ from lensvllm.engine.tokenizer import engine_vocabulary
 from lensvllm.engine.watch import Watch
 from lensvllm.errors import LensError
 from lensvllm.plan.recording import Recording
-from lensvllm.recording.treatment import Treatment
+from lensvllm.recording.interventions.treatment import Treatment
 from lensvllm.store.request import Request
 
 SYNC_SECONDS = 1.0

@@ -23,10 +23,10 @@ from lensvllm.progress import progress_bar
 from lensvllm.recording.assembly import Assembler
 from lensvllm.recording.errands import Errands
 from lensvllm.recording.index import SpoolIndex
+from lensvllm.recording.interventions.treatment import Treatment
 from lensvllm.recording.run import Run
 from lensvllm.recording.scribe import Scribe
 from lensvllm.recording.steps import StepTables
-from lensvllm.recording.treatment import Treatment
 from lensvllm.recording.unembed import read_out_sites
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location

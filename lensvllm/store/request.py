@@ -51,7 +51,7 @@ class Request:
         return np.concatenate([self.prompt_ids, self.output_ids]).astype(np.int32)
 
     def columns(
-        self, number: int, positions: range, steps: np.ndarray, vocabulary: Vocabulary
+        self, number: int, positions: range | np.ndarray, steps: np.ndarray, vocabulary: Vocabulary
     ) -> dict[str, np.ndarray]:
         """Everything that is stored of the request besides its sites, by path."""
         all_ids, kept = self.token_ids, np.array(positions, np.int32)

@@ -41,7 +41,7 @@ def norm_errors(trace, path):
 
 
 def routed_experts(llm):
-    from lensvllm.engine import expert_math
+    from lensvllm.engine.worker import expert_math
 
     expert_math._proven.clear()
     layers = llm.apply_model(lambda model: model)[0].model.layers

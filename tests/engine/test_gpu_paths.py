@@ -7,7 +7,7 @@ import pytest
 
 from lensvllm import LensError, LensWarning, capture
 from lensvllm.engine import client
-from lensvllm.engine.runners import adapt
+from lensvllm.engine.worker.runners import adapt
 from tests.support.fleet import LLAMA, LLAMAS
 from tests.support.truth import assert_matches, generate
 

@@ -105,7 +105,7 @@ def test_rows_are_read_in_pieces_while_other_requests_run(llm, engine, monkeypat
 
 @pytest.mark.engine(LLAMA)
 def test_named_tokens_logits_are_stored_in_the_order_given(llm, engine, monkeypatch):
-    monkeypatch.setattr("lensvllm.engine.head._MOST_LOGITS", 3 * 512)
+    monkeypatch.setattr("lensvllm.engine.worker.head._MOST_LOGITS", 3 * 512)
     with capture(llm, layers=0, logit_tokens=np.array([300, 5, 300])) as trace:
         outputs = generate(llm)
     assert set(trace.dataset.data_vars) == {"resid_post", "logits"}

@@ -83,7 +83,7 @@ def test_each_way_of_naming_positions(llm, engine):
 @pytest.mark.engine(EAGER)
 @pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
 def test_a_patch_pairs_its_source_rows_with_its_own(llm, engine, monkeypatch, kept_bytes):
-    monkeypatch.setattr("lensvllm.recording.aiming._KEPT_AT_ONCE", kept_bytes)
+    monkeypatch.setattr("lensvllm.recording.interventions.aiming._KEPT_AT_ONCE", kept_bytes)
     with capture(llm, layers=1) as both:
         outputs = generate(llm, [token_prompt(9, 3), token_prompt(4, 4)], 2)
     long, short = (by_hand(engine.path, fed(output))["resid_post", 1] for output in outputs)

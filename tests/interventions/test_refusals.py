@@ -111,7 +111,7 @@ def test_bad_sources(llm, tmp_path, monkeypatch):
         (ForceRouting(source), "needs expert_ids"),
     ]
     assert_refused(llm, refused, tmp_path / "store")
-    monkeypatch.setattr("lensvllm.recording.aiming.MOST_PATCH_BYTES", 1000)
+    monkeypatch.setattr("lensvllm.recording.interventions.aiming.MOST_PATCH_BYTES", 1000)
     assert_refused(llm, [(Patch(source, 1), "Take fewer requests")], tmp_path / "store")
 
 

@@ -19,6 +19,7 @@ FAMILIES = {
     "Gemma 4 MoE": "gemma4_moe",
     "Llama": "llama",
     "Qwen2": "qwen2",
+    "Gemma 2": "gemma2",
     "Gemma 3": "gemma3",
     "Cohere": "cohere",
     "GPT-2": "gpt2",

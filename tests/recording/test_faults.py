@@ -127,7 +127,7 @@ def test_compiled_code_that_stays_on_is_caught_by_the_count_of_taps(llm, engine,
     with capture(llm):
         pass
     with monkeypatch.context() as patches:
-        patches.setattr("lensvllm.engine.eager.EagerSwitch.engage", lambda *_: None)
+        patches.setattr("lensvllm.engine.worker.eager.EagerSwitch.engage", lambda *_: None)
         with pytest.raises(EngineError, match="fired 0 times"), capture(llm) as trace:
             generate(llm)
     assert len(trace) == 0

@@ -189,7 +189,8 @@ def _w8a8(folder):
     tensors, projections = _llama()
     for name in projections:
         weight = tensors[f"{name}.weight"]
-        scale = weight.abs().amax(1, keepdim=True) / 127
+        # Seven bits: without VNNI, sums of 8-bit products saturate in the CPU's kernel.
+        scale = weight.abs().amax(1, keepdim=True) / 63
         tensors[f"{name}.weight"] = (weight / scale).round().to(torch.int8)
         tensors[f"{name}.weight_scale"] = scale
     int8 = {"num_bits": 8, "type": "int", "symmetric": True}

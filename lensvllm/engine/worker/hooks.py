@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.access import Ranks
-from lensvllm.engine.steps import StepWatcher
-from lensvllm.engine.targets import Targets
+from lensvllm.engine.worker.access import Ranks
+from lensvllm.engine.worker.steps import StepWatcher
+from lensvllm.engine.worker.targets import Targets
 from lensvllm.errors import HookError, UnsupportedError, UsageError
 from lensvllm.plan.edits import Edit, pack
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from lensvllm.engine.anatomy import Anatomy, Experts, as_items, flat_rows, sketch
 from lensvllm.engine.patching import watch_module
-from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.worker.anatomy import Anatomy, Experts, as_items, flat_rows, sketch
+from lensvllm.engine.worker.steps import StepWatcher
 
 
 class ModuleProbe:

@@ -14,9 +14,9 @@ from lensvllm.plan.arrays import integers, is_several, numbers_below
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.interventions import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
-from lensvllm.recording.aiming import Aim, Share, SourceReader, SourceRows
+from lensvllm.recording.interventions.aiming import Aim, Share, SourceReader, SourceRows
+from lensvllm.recording.interventions.resolving import Resolved, finite
 from lensvllm.recording.planning import require_site, resolve_moe_layers
-from lensvllm.recording.resolving import Resolved, finite
 
 
 def resolve_mask(facts: ModelFacts, number: int, given: MaskExperts) -> Resolved:

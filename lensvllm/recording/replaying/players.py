@@ -12,7 +12,7 @@ from lensvllm.engine.client import Client
 from lensvllm.engine.prompts import read_prompts, require_generation
 from lensvllm.errors import EngineError
 from lensvllm.recording.capture import open_session
-from lensvllm.recording.script import Line, Script
+from lensvllm.recording.replaying.script import Line, Script
 from lensvllm.store import schema
 from lensvllm.store.header import Header
 from lensvllm.store.request import Request

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lensvllm.engine.anatomy import Experts
 from lensvllm.engine.patching import require
+from lensvllm.engine.worker.anatomy import Experts
 from lensvllm.errors import UnsupportedError
 
 

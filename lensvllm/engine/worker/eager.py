@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lensvllm.engine.patching import patch
-from lensvllm.engine.runners import Runner
+from lensvllm.engine.worker.runners import Runner
 
 
 class EagerSwitch:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from lensvllm.engine.runners import Batch
-from lensvllm.engine.schedule import Schedule
+from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.worker.schedule import Schedule
 from lensvllm.staging.transfer import to_device
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.access import Access, Ranks
-from lensvllm.engine.hooks import HookRunner
-from lensvllm.engine.rerouting import TorchRule
-from lensvllm.engine.runners import Batch
 from lensvllm.engine.stage import Tap
-from lensvllm.engine.steps import StepWatcher
-from lensvllm.engine.targets import Targets, find_targets
+from lensvllm.engine.worker.access import Access, Ranks
+from lensvllm.engine.worker.hooks import HookRunner
+from lensvllm.engine.worker.rerouting import TorchRule
+from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.worker.steps import StepWatcher
+from lensvllm.engine.worker.targets import Targets, find_targets
 from lensvllm.errors import UsageError
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.routing import MASKED, UNKNOWN, RoutingRule

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from lensvllm.engine.access import Ranks
-from lensvllm.engine.anatomy import Experts, is_linear
-from lensvllm.engine.checkpoint_names import CheckpointNames
-from lensvllm.engine.expert_math import ExpertMath
-from lensvllm.engine.probe import Probe
+from lensvllm.engine.probes.probe import Probe
+from lensvllm.engine.worker.access import Ranks
+from lensvllm.engine.worker.anatomy import Experts, is_linear
+from lensvllm.engine.worker.checkpoint_names import CheckpointNames
+from lensvllm.engine.worker.expert_math import ExpertMath
 from lensvllm.errors import UnsupportedError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.marks import aim_of, mark_of
-from lensvllm.engine.runners import Batch
+from lensvllm.engine.worker.runners import Batch
 from lensvllm.plan.edits import Run
 from lensvllm.plan.tokens import candidate_positions
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from lensvllm.disk import format_bytes
-from lensvllm.engine.anatomy import as_items, flat_rows
-from lensvllm.engine.linears import Input, InputFinder
 from lensvllm.engine.patching import watch_module
-from lensvllm.engine.runners import Batch
-from lensvllm.engine.tapper import Tapper
+from lensvllm.engine.worker.anatomy import as_items, flat_rows
+from lensvllm.engine.worker.linears import Input, InputFinder
+from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.worker.tapper import Tapper
 from lensvllm.errors import UsageError
 from lensvllm.plan.edits import pack
 from lensvllm.staging.moments import BYTES_PER_CHANNEL, MomentTable

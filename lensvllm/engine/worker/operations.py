@@ -17,17 +17,17 @@ from typing import Any
 
 import lensvllm
 from lensvllm.cost.hardware import hardware_name
-from lensvllm.engine.expert_math import ExpertMath
-from lensvllm.engine.head import read_out
-from lensvllm.engine.hooks import takes_code
-from lensvllm.engine.meter import Meter
 from lensvllm.engine.plugin import METHOD
-from lensvllm.engine.probe import Probe
-from lensvllm.engine.range_observer import RangeObserver
-from lensvllm.engine.recorder import Recorder
+from lensvllm.engine.probes.probe import Probe
 from lensvllm.engine.stage import StagePlan
-from lensvllm.engine.steps import StepWatcher
-from lensvllm.engine.tapper import Tapper
+from lensvllm.engine.worker.expert_math import ExpertMath
+from lensvllm.engine.worker.head import read_out
+from lensvllm.engine.worker.hooks import takes_code
+from lensvllm.engine.worker.meter import Meter
+from lensvllm.engine.worker.range_observer import RangeObserver
+from lensvllm.engine.worker.recorder import Recorder
+from lensvllm.engine.worker.steps import StepWatcher
+from lensvllm.engine.worker.tapper import Tapper
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.edits import pack, unpack
 

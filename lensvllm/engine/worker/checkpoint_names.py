@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from lensvllm.engine.anatomy import Anatomy, Experts
+from lensvllm.engine.worker.anatomy import Anatomy, Experts
 from lensvllm.store.ranges import EXPERT
 
 _FILES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json")

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.anatomy import Experts, as_items, as_rows
 from lensvllm.engine.patching import require, watch_module, wrap
-from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.worker.anatomy import Experts, as_items, as_rows
+from lensvllm.engine.worker.steps import StepWatcher
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 
 LogitsSource = tuple[Any, int] | None

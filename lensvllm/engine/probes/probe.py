@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from lensvllm.engine.anatomy import Anatomy
-from lensvllm.engine.layer_probe import LayerProbe
-from lensvllm.engine.module_probe import ModuleProbe
-from lensvllm.engine.routers import LogitsSource, RouterProbe
-from lensvllm.engine.runners import Batch
-from lensvllm.engine.steps import StepWatcher
-from lensvllm.engine.stream_probe import StreamProbe
+from lensvllm.engine.probes.layer import LayerProbe
+from lensvllm.engine.probes.module import ModuleProbe
+from lensvllm.engine.probes.stream import StreamProbe
+from lensvllm.engine.worker.anatomy import Anatomy
+from lensvllm.engine.worker.routers import LogitsSource, RouterProbe
+from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.worker.steps import StepWatcher
 from lensvllm.plan.routing import RoutingRule
 
 

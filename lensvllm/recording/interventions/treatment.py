@@ -14,10 +14,15 @@ from lensvllm.errors import WrongTypeError
 from lensvllm.plan import interventions as kinds
 from lensvllm.plan.edits import Run
 from lensvllm.plan.interventions import Intervention
-from lensvllm.recording import resolving, surgery
-from lensvllm.recording.aiming import MOST_PATCH_BYTES, SourceReader, as_plain, too_large
-from lensvllm.recording.resolving import Resolved
-from lensvllm.recording.saved import Saved
+from lensvllm.recording.interventions import resolving, surgery
+from lensvllm.recording.interventions.aiming import (
+    MOST_PATCH_BYTES,
+    SourceReader,
+    as_plain,
+    too_large,
+)
+from lensvllm.recording.interventions.resolving import Resolved
+from lensvllm.recording.interventions.saved import Saved
 from lensvllm.store.request import Request
 
 Interventions = Intervention | Iterable[Intervention]

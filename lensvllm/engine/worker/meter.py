@@ -14,7 +14,7 @@ import torch
 
 from lensvllm.cost.work import attention_work
 from lensvllm.engine.patching import wrap
-from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.worker.steps import StepWatcher
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

@@ -17,7 +17,7 @@ from lensvllm.plan.edits import Edit
 from lensvllm.plan.interventions import Ablate, Hook, Patch, Steer
 from lensvllm.plan.layers import layers_as_given
 from lensvllm.plan.sites import READ_OUT, SITES, resolve_sites
-from lensvllm.recording.aiming import Aim, SourceReader, SourceRows
+from lensvllm.recording.interventions.aiming import Aim, SourceReader, SourceRows
 from lensvllm.recording.planning import match_modules, require_site, resolve_moe_layers
 from lensvllm.trace import Trace
 

@@ -17,11 +17,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from lensvllm.engine.anatomy import Anatomy, as_items, flat_rows, given_items, is_linear, sketch
-from lensvllm.engine.attention_probe import attention_findings
 from lensvllm.engine.patching import watch_module
 from lensvllm.engine.point import Point
-from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.probes.attention import attention_findings
+from lensvllm.engine.worker.anatomy import (
+    Anatomy,
+    as_items,
+    flat_rows,
+    given_items,
+    is_linear,
+    sketch,
+)
+from lensvllm.engine.worker.steps import StepWatcher
 
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 _MOST_MULTIPLIERS = 5

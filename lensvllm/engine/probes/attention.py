@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.anatomy import sketch
 from lensvllm.engine.point import Point
+from lensvllm.engine.worker.anatomy import sketch
 from lensvllm.plan.attention import AttentionRule
 
 _ARGUMENTS = {"q": (0, "query"), "k": (1, "key"), "v": (2, "value")}

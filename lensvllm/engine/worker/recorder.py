@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from lensvllm.disk import Scratch, machine_id
-from lensvllm.engine.runners import Batch
-from lensvllm.engine.schedule import Schedule
 from lensvllm.engine.stage import StagePlan
+from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.worker.schedule import Schedule
 from lensvllm.staging.block import INDEX, SPAN
 from lensvllm.staging.reduction import Reduction
 from lensvllm.staging.spool import SpoolWriter

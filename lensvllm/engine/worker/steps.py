@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from lensvllm.engine.eager import EagerSwitch
 from lensvllm.engine.patching import wrap
 from lensvllm.engine.plugin import as_value
-from lensvllm.engine.runners import Batch, adapt
-from lensvllm.engine.schedule import Schedule
+from lensvllm.engine.worker.eager import EagerSwitch
+from lensvllm.engine.worker.runners import Batch, adapt
+from lensvllm.engine.worker.schedule import Schedule
 
 
 class StepWatcher:

@@ -10,18 +10,18 @@ from typing import Any, Protocol
 
 import torch
 
-from lensvllm.engine.access import Access, Ranks
-from lensvllm.engine.anatomy import as_items, given_items
-from lensvllm.engine.editor import Editor
-from lensvllm.engine.expert_math import ExpertMath
 from lensvllm.engine.patching import watch_module
 from lensvllm.engine.point import Point
-from lensvllm.engine.probe import Probe
-from lensvllm.engine.recorder import Recorder
-from lensvllm.engine.routers import tap_router
-from lensvllm.engine.runners import Batch
+from lensvllm.engine.probes.probe import Probe
 from lensvllm.engine.stage import StagePlan, Tap
-from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.worker.access import Access, Ranks
+from lensvllm.engine.worker.anatomy import as_items, given_items
+from lensvllm.engine.worker.editor import Editor
+from lensvllm.engine.worker.expert_math import ExpertMath
+from lensvllm.engine.worker.recorder import Recorder
+from lensvllm.engine.worker.routers import tap_router
+from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.worker.steps import StepWatcher
 from lensvllm.errors import UsageError
 from lensvllm.plan.recording import FINAL
 

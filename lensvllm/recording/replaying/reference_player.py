@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.engine.provenance import plain_config, versions
 from lensvllm.engine.tokenizer import read_vocabulary
 from lensvllm.errors import LensWarning, UsageError
 from lensvllm.plan.arrays import integers
@@ -22,13 +21,12 @@ from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 from lensvllm.plan.sites import SITES, Site
 from lensvllm.plan.vocabulary import Vocabulary
-from lensvllm.recording.players import Played, Values
-from lensvllm.recording.script import Script
+from lensvllm.recording.replaying.players import Played, Values
+from lensvllm.recording.replaying.script import Script
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.store.header import Header
 
 _PROBE_TOKENS = 16
-_LIBRARIES = ("lensvllm", "torch", "transformers")
 _BIAS = "e_score_correction_bias"
 
 
@@ -186,8 +184,8 @@ class ReferencePlayer:
             "revision": getattr(config, "_commit_hash", None),
             "dtype": str(self._model.dtype).removeprefix("torch."),
             "quantization": getattr(method, "value", method),
-            "config": json.loads(json.dumps(config.to_dict(), default=str), parse_constant=str),
-            "versions": {name: str(sys.modules[name].__version__) for name in _LIBRARIES},
+            "config": plain_config(config),
+            "versions": versions(),
             "interventions": [],
         }
         # How queries and keys make a pattern follows from the config, and only engines report it.

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch
 
-from lensvllm.engine.anatomy import Anatomy, as_items, as_rows, is_norm
 from lensvllm.engine.patching import watch_module
-from lensvllm.engine.steps import StepWatcher
+from lensvllm.engine.worker.anatomy import Anatomy, as_items, as_rows, is_norm
+from lensvllm.engine.worker.steps import StepWatcher
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.anatomy import as_items
-from lensvllm.engine.probe import Probe
+from lensvllm.engine.probes.probe import Probe
+from lensvllm.engine.worker.anatomy import as_items
 
 _MOST_LOGITS = 1 << 24
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from lensvllm.errors import UsageError
 from lensvllm.progress import count_bar
-from lensvllm.recording.players import Played, Player, Values
-from lensvllm.recording.script import Script
+from lensvllm.recording.replaying.players import Played, Player, Values
+from lensvllm.recording.replaying.script import Script
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
 from lensvllm.store.snapshot import Snapshot
@@ -27,9 +27,8 @@ def store_replay(
     numbers, rows = [], []
     with (
         closing(Writer(target, header, mode)) as writer,
-        closing(count_bar(total, 0, "request", progress)) as bar,
+        closing(count_bar("Replaying", total, "request", progress)) as bar,
     ):
-        bar.set_description("Replaying")
         try:
             for played in player.play():
                 kept = slice(-1, None) if header.layout.pooled else slice(None)
@@ -74,7 +73,7 @@ def _append(writer: Writer, script: Script, header: Header, played: Played, kept
         writer.require_space(sum(one.nbytes for one in values.values()))
         writer.append(values)
     positions, steps = line.positions[kept], played.steps[kept]
-    columns = line.request.columns(line.number, positions, steps, header.vocabulary)  # type: ignore[arg-type]
+    columns = line.request.columns(line.number, positions, steps, header.vocabulary)
     writer.append(columns | played.tables)
     writer.seal()
 

@@ -1,0 +1,1 @@
+"""How a worker learns its model, from one real forward pass."""

@@ -1,0 +1,1 @@
+"""What runs inside a worker: following its steps, tapping, changing and recording."""

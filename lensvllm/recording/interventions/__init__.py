@@ -1,0 +1,1 @@
+"""Turning the user's interventions into edits for workers, and following what came of them."""

@@ -1,0 +1,1 @@
+"""Running a trace's tokens through another model."""
