@@ -45,7 +45,7 @@ def calibrate(llm, texts: list[str], out: Path) -> None:
     ranges.save(out / "ranges.zarr", mode="w")
     torch.save(ranges.act_scales(), out / "act_scales.pt")
     ranges.plot.outlier_channels().write_html(out / "ranges.html")
-    hardest = ranges.summary().nlargest(5, "ratio")[["absmax", "peak_channel", "ratio"]]
+    hardest = ranges.table.nlargest(5, "ratio")[["absmax", "peak_channel", "ratio"]]
     print(f"{ranges}\n\nHardest to quantize, by the peak's ratio to the median channel:")
     print(hardest.round(1).to_string())
 

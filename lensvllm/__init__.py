@@ -72,6 +72,8 @@ __all__ = ["LensError", "LensWarning", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return import_module("lensvllm.reference")
     if name not in _HOMES:
         raise AttributeError(f"module 'lensvllm' has no attribute {name!r}")
     return getattr(import_module(f"lensvllm.{_HOMES[name]}"), name)

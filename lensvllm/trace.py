@@ -90,12 +90,18 @@ class Trace(Views):
 
     @property
     def path(self) -> str:
-        """Where the store lies. In a join, ``requests.source`` names each store."""
+        """Where the store lies. In a join, ``requests.source`` names each store.
+
+        >>> open_trace(trace.path)  # doctest: +SKIP
+        """
         return self._snapshot.stored.place
 
     @property
     def complete(self) -> bool:
-        """Whether the last capture into this store ran to the end of its block without error."""
+        """Whether the last capture into this store ran to the end of its block without error.
+
+        >>> open_trace("run.zarr").complete  # doctest: +SKIP
+        """
         return bool(self._snapshot.attributes["complete"])
 
     @property
@@ -211,9 +217,9 @@ class Trace(Views):
         self,
         site: str = "resid_post",
         layer: Any = None,
+        *,
         size: int = 4096,
         seed: int | None = 0,
-        *,
         memory: int = MEMORY,
     ) -> Batches:
         """One epoch of shuffled batches, each row once, holding about ``memory`` bytes at a time.

@@ -85,6 +85,6 @@ def test_the_examples_in_docstrings_that_need_no_engine_give_what_they_show():
     assert sum(result.failed for result in results) == 0
 
 
-@pytest.mark.parametrize("name", lensvllm.__all__)
-def test_every_public_name_has_a_docstring_with_an_example(name):
-    assert ">>>" in inspect.getdoc(getattr(lensvllm, name))
+@pytest.mark.parametrize("package", [lensvllm, lensvllm.reference], ids=lambda p: p.__name__)
+def test_every_public_name_has_a_docstring_with_an_example(package):
+    assert [n for n in package.__all__ if ">>>" not in inspect.getdoc(getattr(package, n))] == []

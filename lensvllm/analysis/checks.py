@@ -11,6 +11,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.arrays import is_integer
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import GROUPS, SITES, Site
 from lensvllm.store.snapshot import Snapshot
@@ -103,8 +104,10 @@ def rows_of(snapshot: Snapshot, request: int, positions: Any) -> xr.Dataset:
 
 def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:
     """Which of a request's positions lie in a slice. Negatives count back from the last one."""
+    if is_integer(positions):
+        positions = slice(positions, positions + 1 or None)
     if not isinstance(positions, slice):
-        raise WrongTypeError(f"positions={positions!r} must be a slice, as in slice(10, 50).")
+        raise WrongTypeError(f"positions={positions!r} must be a slice or one number.")
     start, stop = (
         end + held[-1] + 1 if is_integer(end) and end < 0 else end
         for end in (positions.start, positions.stop)
@@ -214,10 +217,6 @@ def require_room(asked: str, shape: Sequence[int], advice: str) -> None:
             f"{asked} needs a table of {' x '.join(f'{n:,}' for n in shape)} numbers, and the "
             f"limit is {MOST_CELLS:,}. {advice}"
         )
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def plain(value: Any) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import numbers
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
+from lensvllm.plan.arrays import is_integer
 
 _LARGEST_FILE = 16 << 20
 _LARGEST_SIZE = 1 << 31
@@ -65,15 +65,11 @@ class Config:
                 f"its config has no {' or '.join(_SPELLINGS.get(key, (key,)))}",
                 "Pass a dict that has it, or Transformers' config object, which fills in defaults.",
             )
-        if not is_whole(value) or not least <= value <= _LARGEST_SIZE:
+        if not is_integer(value) or not least <= value <= _LARGEST_SIZE:
             raise self.refusal(
                 f"its {key} is {value!r}, not an integer from {least} to {_LARGEST_SIZE:,}"
             )
         return int(value)
-
-
-def is_whole(value: Any) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def load_config(model: Any) -> Config:

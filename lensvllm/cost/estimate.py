@@ -8,13 +8,14 @@ from typing import Any
 import pandas as pd
 
 from lensvllm.cost.architecture import COMPONENTS, read_architecture
-from lensvllm.cost.config import is_whole, load_config
+from lensvllm.cost.config import load_config
 from lensvllm.cost.counting import Ledger, expected_experts
 from lensvllm.cost.precision import read_precision
 from lensvllm.cost.sheet import Sheet
 from lensvllm.cost.units import format_amount, format_parameters
 from lensvllm.cost.work import Work, decode, prefill
 from lensvllm.errors import UsageError
+from lensvllm.plan.arrays import is_integer
 
 _LARGEST = 10**9
 
@@ -113,7 +114,7 @@ def estimate_cost(
 
 
 def _whole(name: str, value: Any, least: int) -> int:
-    if not is_whole(value) or not least <= value <= _LARGEST:
+    if not is_integer(value) or not least <= value <= _LARGEST:
         raise UsageError(f"{name}={value!r} must be an integer from {least} to {_LARGEST:,}.")
     return int(value)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -39,9 +38,12 @@ _GARBAGE, _FLIPS = 0.7, 0.03
 _LOGIT_TOKENS = range(32, 64)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class CheckResult:
-    """What ``check`` returns. It is true if the check passed, and prints as a verdict and table."""
+    """What ``check`` returns. It is true if the check passed, and prints as a summary and table.
+
+    >>> check(llm).layers.resid_post.max()  # doctest: +SKIP
+    """
 
     ok: bool
     layers: pd.DataFrame
@@ -51,17 +53,18 @@ class CheckResult:
     tolerance: float
     logprob_error: float
     """The largest gap between vLLM's own log-probabilities and those of Transformers."""
-    verdict: str
+    summary: str
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        return f"{self.verdict}\n\n{self.layers.to_string(float_format='{:.3g}'.format, na_rep='')}"
+        return f"{self.summary}\n\n{self.layers.to_string(float_format='{:.3g}'.format, na_rep='')}"
 
     def _repr_html_(self) -> str:
-        table = self.layers.to_html(float_format="{:.3g}".format, na_rep="")
-        return f"<p>{html.escape(self.verdict)}</p>{table}"
+        from lensvllm.views.comparison import page
+
+        return page(self.summary.split("\n"), self.layers.reset_index(), len(self.layers))
 
 
 def check(
@@ -89,7 +92,7 @@ def check(
             a quantized one; or a Transformers model that is already loaded.
         tolerance: By default 1e-4 in float32, 0.01 in float16, 0.05 in bfloat16, 0.1 if quantized.
         sites: What to compare besides ``embed``, ``resid_post`` and ``router``, as for ``capture``.
-            The verdict names any that the engine or Transformers cannot show.
+            The summary names any that the engine or Transformers cannot show.
 
     >>> assert check(llm), "this model is not recorded faithfully"  # doctest: +SKIP
     """
@@ -123,7 +126,7 @@ def check(
     tolerance = TOLERANCES[precision] if tolerance is None else tolerance
     result = _judge(errors, facts.layer_count, exact, tolerance, logprob_error)
     omissions = "".join(f"\nNot compared: {site}, since {why}." for site, why in skipped.items())
-    return replace(result, verdict=f"{result.verdict} Compared: {', '.join(sites)}.{omissions}")
+    return replace(result, summary=f"{result.summary} Compared: {', '.join(sites)}.{omissions}")
 
 
 def _named(facts: ModelFacts, sites: str | Iterable[str] | None) -> list[str]:

@@ -28,7 +28,7 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
 
     before = logprobs()
     result = check(llm, sites=_SITES)
-    yield result.ok, result.verdict.removeprefix("Passed: ").removeprefix("FAILED: ")
+    yield result.ok, result.summary.removeprefix("Passed: ").removeprefix("FAILED: ")
 
     options: dict[str, Any] = {"sites": "embed", "tokens": "prompt", "progress": False}
     with capture(llm, **options) as plain:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import xarray as xr
@@ -13,9 +13,6 @@ from lensvllm.analysis.divergence import ChangedToken, Difference, Divergence
 from lensvllm.errors import WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace
-
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
 
 
 def compare(
@@ -157,7 +154,7 @@ class Comparison:
 
     def plot(
         self, pair: int | None = None, *, site: str | None = None, theme: str | None = None
-    ) -> go.Figure:
+    ) -> Any:
         """Layer by token: one pair's error, with a dot on each flip.
 
         ``pair`` is a line of ``pairs``: by default the first whose tokens, or else values, differ.

@@ -50,10 +50,12 @@ class KnockOutResult:
     def table(self) -> pd.DataFrame:
         """One line for each mask and held-out domain. Losses are in nats a token.
 
-        ``increase`` is the loss under the mask minus the ``baseline``, with its standard ``error``
+        ``increase`` is the loss under the mask minus the ``baseline``, with a ``standard_error``
         over prompts. ``random`` is the median increase under the random masks, which span
         ``random_low`` to ``random_high``. ``displaced`` is the share of the unmasked model's
         choices, in the mask's layers, that the mask forbids.
+
+        >>> result.table.loc["code"]  # doctest: +SKIP
         """
         lines = {}
         for name in self.masks:
@@ -65,7 +67,9 @@ class KnockOutResult:
                 lines[name, domain] = {
                     "baseline": float(_per_token(rows.baseline)),
                     "increase": increase,
-                    "error": (spread * count / (count - 1)) ** 0.5 if count > 1 else np.nan,
+                    "standard_error": (spread * count / (count - 1)) ** 0.5
+                    if count > 1
+                    else np.nan,
                     "random": np.median(controls),
                     "random_low": controls.min(),
                     "random_high": controls.max(),
@@ -75,14 +79,17 @@ class KnockOutResult:
 
     @property
     def summary(self) -> str:
-        """A sentence for each mask, and one on held-out text that was in the trace."""
+        """A sentence for each mask, and one on held-out text that was in the trace.
+
+        >>> print(result.summary)  # doctest: +SKIP
+        """
         sentences = []
         for name, mask in self.masks.items():
             lines, rows = self.table.loc[name], _by_domain(self.dataset.sel(mask=name))
             domain = name if name in rows else lines.increase.idxmax()
             own, others = lines.loc[domain], lines.increase.drop(domain)
             controls = _random_increase(rows[domain])
-            error = "" if np.isnan(own.error) else f" ± {own.error:.2g}"
+            error = "" if np.isnan(own.standard_error) else f" ± {own.standard_error:.2g}"
             rest = f", and on other domains by at most {others.max():+.3g}" if len(others) else ""
             sentences.append(
                 f"Masking {sum(map(len, mask.values()))} {name} experts changes the loss on "

@@ -52,13 +52,19 @@ class PatchingResult:
 
     @property
     def recovered(self) -> xr.DataArray:
-        """``patched``, scaled so that the corrupted prompt is 0 and the clean one is 1."""
+        """``patched``, scaled so that the corrupted prompt is 0 and the clean one is 1.
+
+        >>> sweep.recovered.max("position")  # doctest: +SKIP
+        """
         share = (self.patched - self.corrupted) / (self.clean - self.corrupted)
         return share.rename("recovered").assign_attrs(self.patched.attrs)
 
     @property
     def summary(self) -> str:
-        """The two baselines, and the positions where a patch brings back most."""
+        """The two baselines, and the positions where a patch brings back most.
+
+        >>> print(sweep.summary)  # doctest: +SKIP
+        """
         shares, about = self.recovered, self.patched.attrs
         dim, best = shares.dims[0], shares.values.max(0)
         lines = [

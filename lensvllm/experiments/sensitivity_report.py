@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -13,9 +13,6 @@ from lensvllm.errors import UsageError
 from lensvllm.experiments.compare import Comparison
 from lensvllm.trace import Trace
 from lensvllm.views.comparison import page, place, quoted
-
-if TYPE_CHECKING:
-    import plotly.graph_objects as go
 
 SAMPLING, RUN, BATCH, CACHE = "sampling", "run to run", "batch size", "prefix cache"
 
@@ -41,6 +38,8 @@ class BatchSensitivity:
         """Of ``"sampling"``, ``"run to run"``, ``"batch size"`` and ``"prefix cache"``: those seen.
 
         Runs that do not even repeat hide what batch size and cache add, so those are not named.
+
+        >>> result.causes  # doctest: +SKIP
         """
         unsteady = self._differs("control", "captured control")
         seen = {
@@ -56,6 +55,8 @@ class BatchSensitivity:
         """Whether capture shows what the plain runs do: drift, and changed tokens if they have any.
 
         ``None`` if the plain runs do not differ, sampling aside.
+
+        >>> result.reproduced  # doctest: +SKIP
         """
         if not self._differs("cold", "control", "warm"):
             return None
@@ -66,17 +67,23 @@ class BatchSensitivity:
 
     @cached_property
     def remedies(self) -> tuple[str, ...]:
-        """What to change, for these causes on this engine."""
+        """What to change, for these causes on this engine.
+
+        >>> result.remedies  # doctest: +SKIP
+        """
         return tuple(self._remedies())
 
     @cached_property
     def summary(self) -> str:
-        """The findings and the remedies in plain words."""
+        """The findings and the remedies in plain words.
+
+        >>> result.summary  # doctest: +SKIP
+        """
         findings = [*self._sampling(), *self._drift(), *self._cache(), *self._captured()]
         remedies = [f"Remedy: {remedy}" for remedy in self.remedies]
         return "\n".join([*findings, *shortfalls(self.runs), *remedies])
 
-    def plot(self, batch_size: int | None = None, *, theme: str | None = None) -> go.Figure:
+    def plot(self, batch_size: int | None = None, *, theme: str | None = None) -> Any:
         """One size's error by layer and token: by default the smallest batch that differs.
 
         >>> result.plot(batch_size=20)  # doctest: +SKIP

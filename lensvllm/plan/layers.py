@@ -48,9 +48,9 @@ def format_layers(layers: Sequence[int]) -> str:
     """Ascending numbers, with runs shortened.
 
     >>> format_layers([0, 1, 2, 3, 7, 8])
-    '0-3, 7, 8'
+    '0 to 3, 7, 8'
     """
     if not len(layers):
         return "none"
     runs = np.split(np.asarray(layers), np.flatnonzero(np.diff(layers) != 1) + 1)
-    return ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
+    return ", ".join(f"{r[0]} to {r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)

@@ -42,7 +42,10 @@ class Vocabulary:
         return [known[i] if 0 <= i < len(known) else b"" for i in ids]
 
     def texts(self, ids: Iterable[int]) -> list[str]:
-        """Each token's own text, in which part of a character shows as a ``\\x`` escape."""
+        """Each token's own text, in which part of a character shows as a ``\\x`` escape.
+
+        >>> trace.vocabulary.texts(trace.token_ids(0))  # doctest: +SKIP
+        """
         return [piece.decode(errors="backslashreplace") for piece in self.pieces(ids)]
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -23,11 +23,14 @@ from lensvllm.plan.sites import GROUPS, SITES
 from lensvllm.recording.planning import Wishes, plan_recording
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Description:
-    """What ``describe`` returns. It prints a group of sites, such as ``lens``, as one line."""
+    """What ``describe`` returns. It prints a group of sites, such as ``lens``, as one line.
 
-    summary: pd.Series
+    >>> describe(llm).sites.query("available")  # doctest: +SKIP
+    """
+
+    facts: pd.Series
     """The model, its layers, experts and routing rule, the engine, and the bytes a token."""
     sites: pd.DataFrame
     """For each site: ``available``, ``bytes_per_token`` over all layers, and ``why_not``."""
@@ -37,8 +40,8 @@ class Description:
     """Like ``sites``, for each module whose output can be named as one. It is not printed."""
 
     def __repr__(self) -> str:
-        width = max(map(len, self.summary.index))
-        summary = "\n".join(f"{name:{width}}  {value}" for name, value in self.summary.items())
+        width = max(map(len, self.facts.index))
+        summary = "\n".join(f"{name:{width}}  {value}" for name, value in self.facts.items())
         sizes, reasons = self._folded()
         width = max(map(len, sizes), default=4)
         table = [f"{'site':{width}}  bytes a token"]
@@ -54,7 +57,7 @@ class Description:
         sizes, reasons = self._folded()
         sites = {site: f"{size:,} bytes a token" for site, size in sizes.items()}
         sites |= {f"No {names}": why for names, why in reasons.items()}
-        tables = _table(self.summary.items()) + _table(sites.items()) + self.workers.to_html()
+        tables = _table(self.facts.items()) + _table(sites.items()) + self.workers.to_html()
         return f"<div class='tex2jax_ignore mathjax_ignore'>{tables}</div>"
 
     def _folded(self) -> tuple[dict[str, int], dict[str, str]]:

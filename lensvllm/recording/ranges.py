@@ -81,7 +81,7 @@ def activation_ranges(
 def open_ranges(store: StoreLike) -> Ranges:
     """Read what ``ranges.save`` wrote, from a path or fsspec URL. It needs no vLLM or torch.
 
-    >>> open_ranges("ranges.zarr").summary()  # doctest: +SKIP
+    >>> open_ranges("ranges.zarr").table  # doctest: +SKIP
     """
     table = read_ranges(Location.parse(store))
     return Ranges(lambda: table)

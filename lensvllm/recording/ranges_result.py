@@ -15,7 +15,6 @@ from lensvllm.errors import LensWarning, UnsupportedError, UsageError
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.range_files import write_ranges
 from lensvllm.store.ranges import RangeTable
-from lensvllm.views.figures.ranges import RangePlots
 from lensvllm.views.markup import count, visible
 
 
@@ -31,7 +30,16 @@ class Ranges:
 
     def __init__(self, table: Callable[[], RangeTable]) -> None:
         self._table = table
-        self.plot = RangePlots(table)
+
+    @property
+    def plot(self) -> Any:
+        """Plotly figures.
+
+        >>> ranges.plot.outlier_channels("q_proj")  # doctest: +SKIP
+        """
+        from lensvllm.views.figures.ranges import RangePlots
+
+        return RangePlots(self._table)
 
     @property
     def names(self) -> list[str]:
@@ -118,12 +126,13 @@ class Ranges:
         """
         return self[name]["count"]
 
-    def summary(self) -> pd.DataFrame:
+    @property
+    def table(self) -> pd.DataFrame:
         """One line a projection: its ``absmax``, in which channel, and the ``ratio`` to the median.
 
         Experts are taken together, and ``unobserved`` counts those that saw no row.
 
-        >>> ranges.summary().nlargest(5, "ratio")  # doctest: +SKIP
+        >>> ranges.table.nlargest(5, "ratio")  # doctest: +SKIP
         """
         return analysis.summary(self._table())
 
@@ -160,7 +169,7 @@ class Ranges:
             )
         return scales
 
-    def save(self, store: StoreLike, mode: str = "w-") -> None:
+    def save(self, store: StoreLike, *, mode: str = "w-") -> None:
         """Write a zarr store for ``open_ranges``. ``mode="w"`` replaces ranges, and nothing else.
 
         >>> ranges.save("ranges.zarr")  # doctest: +SKIP
@@ -184,7 +193,7 @@ class Ranges:
             lines.append(f"  ranges.missing names {len(attributes['missing']):,} without ranges")
         if inputs:
             lines.append(
-                f"Try ranges.absmax({next(iter(inputs))!r}), ranges.summary() or "
+                f"Try ranges.absmax({next(iter(inputs))!r}), ranges.table or "
                 "ranges.plot.outlier_channels()."
             )
         return "\n".join(lines)

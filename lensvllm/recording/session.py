@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 import warnings
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from lensvllm.disk import SCRATCH_VARIABLE, format_bytes
-from lensvllm.engine.client import Client
+from lensvllm.engine.client import Client, EngineLostError
 from lensvllm.engine.facts import ModelFacts
 from lensvllm.engine.interrupts import deferred_interrupt
 from lensvllm.engine.provenance import model_provenance, run_provenance
@@ -161,6 +161,9 @@ class Session:
             error.add_note(f"The capture had failed too: {self._report()}")
 
     def _release(self) -> None:
+        if self._reads_out:
+            self._errands.refusing = True
+            self._wait(self._scribe.call(lambda: None), quietly=True)
         stored = self.writer.committed()
         self.source.session = None
         self._files.close()
@@ -191,7 +194,14 @@ class Session:
         self._scribe.store(finished, run.spools.take("steps"), run.failure is None)
         self._unread |= bool(finished)
         if finished and self._reads_out:
-            # The scribe needs the engine for them, and this thread may not come by again soon.
+            self._serve_the_scribe()
+
+    def _serve_the_scribe(self) -> None:
+        """It needs the engine to read rows out, and this thread may not come by again soon."""
+        with suppress(EngineLostError), ExitStack() as pause:
+            # A busy engine answers one call a step, and would fill the spool faster than that.
+            if self.watch.unfinished and not self._run.failure:
+                pause.enter_context(self._client.paused())
             self._wait(self._scribe.call(lambda: None), quietly=True)
 
     def _raise_failure(self) -> None:

@@ -24,7 +24,7 @@ Reader = Callable[..., dict[str, np.ndarray]]
 """``read_out``, without its first two arguments."""
 
 
-def unembed(llm: Any, vectors: Any, *, candidates: int = 10, norm: bool = True) -> xr.Dataset:
+def unembed(llm: Any, vectors: Any, *, candidates: int = 5, norm: bool = True) -> xr.Dataset:
     """Read directions of the residual stream as tokens, through the model's own norm and head.
 
     Args:

@@ -27,9 +27,7 @@ def load_model(
 
     Attention and experts run as plain PyTorch, with no fused kernel.
 
-    Example::
-
-        model = load_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> gpt2 = load_model("openai-community/gpt2")  # doctest: +SKIP
     """
     if dtype not in DTYPES:
         raise UsageError(f"dtype={dtype!r} is not one of {', '.join(DTYPES)}.")
@@ -76,6 +74,18 @@ def load_model(
             f"{missing[0]}, so it cannot be the reference. Use one saved by Transformers."
         )
     return model.eval()
+
+
+def load_tokenizer(checkpoint: str | os.PathLike[str]) -> Any:
+    """``None`` for a checkpoint that was saved without one."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.fspath(checkpoint), trust_remote_code=False)
+    except (OSError, ValueError, TypeError, ImportError):
+        return None
+    # For some families, Transformers makes an empty tokenizer where it finds none.
+    return tokenizer if tokenizer.vocab_size > 16 else None
 
 
 def _require_memory(name: str, needed: int) -> None:

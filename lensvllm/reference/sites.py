@@ -29,7 +29,7 @@ def reference_sites(
     """Run one sequence through a model from `load_model`, and return its sites.
 
     Every model gives ``embed`` (token, hidden), ``resid_post`` (token, layer, hidden) and
-    ``logprobs`` (token), the log-probability of each next token, with NaN last. An MoE model adds
+    ``next_logprob`` (token), which is NaN for the last token. An MoE model adds
     ``router_logits`` (token, moe_layer, expert), ``expert_ids`` and ``expert_weights`` (token,
     moe_layer, slot; heaviest first, ties by id), and ``moe_layer``, the real layer numbers;
     ``routing=False`` leaves those out.
@@ -38,11 +38,8 @@ def reference_sites(
     groups, or modules by their whole names in Transformers. They have a trace's dimensions, with
     every layer; one that lacks the site, as an MoE layer lacks ``mlp_hidden``, holds NaN.
 
-    Example::
-
-        sites = reference_sites(load_model("openai-community/gpt2"), [464, 3139, 286], sites="q")
-        sites["resid_post"].shape  # (3, 12, 768)
-        sites["q"].shape  # (3, 12, 12, 64)
+    >>> reference_sites(gpt2, [464, 3139, 286], sites="q")["q"].shape  # doctest: +SKIP
+    (3, 12, 12, 64)
     """
     import torch
 
@@ -70,7 +67,7 @@ def reference_sites(
     found = {
         "embed": stream[:, 0],
         "resid_post": stream[:, 1:],
-        "logprobs": np.append(logprobs.cpu().numpy(), np.float32("nan")),
+        "next_logprob": np.append(logprobs.cpu().numpy(), np.float32("nan")),
         **routers.sites(len(ids)),
     }
     if "moe_layer" not in found and not {*ROUTER, "shared_expert_out"}.isdisjoint(asked):

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lensvllm.plan.layers import format_layers
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import count, ranges, shorten
+from lensvllm.views.markup import count, shorten
 
 _SHOWN = 5
 _LONGEST_LIST = 40
@@ -84,6 +85,6 @@ def _place(account: Account) -> str:
 
 def _some(noun: str, numbers: Sequence[int]) -> str:
     distinct = sorted(set(numbers))
-    if len(listed := ranges(distinct)) > _LONGEST_LIST:
+    if len(listed := format_layers(distinct)) > _LONGEST_LIST:
         return count(len(distinct), noun)
     return f"{noun}{'s' * (len(distinct) != 1)} {listed}"

@@ -10,8 +10,8 @@ import xarray as xr
 from lensvllm.analysis import checks
 from lensvllm.analysis.vectors import vectors
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.layers import format_layers
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import ranges
 from lensvllm.views.summary import row_count
 
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
@@ -66,7 +66,7 @@ def one_of(name: str, value: Any, held: Sequence[int], owner: str = "this trace"
     if -len(held) <= number < 0:
         return int(held[number])
     if number not in held:
-        listed = ranges(list(held))
+        listed = format_layers(list(held))
         if len(listed) > 80:
             listed = f"{listed[:60].rpartition(',')[0]}, …, {held[-1]}"
         raise UsageError(f"{name}={number} is not there: {owner} has {name}s {listed}.")

@@ -111,14 +111,7 @@ class Explorer(anywidget.AnyWidget):
 def explore(
     snapshot: Snapshot, panels: str | Sequence[str] | None = None, **options: Any
 ) -> Explorer:
-    """Linked panels: click a cell to read its tokens, and a token to follow it through the layers.
-
-    ``panels`` names some of ``trace.widgets``. The options say where to start: ``layer``,
-    ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``, ``lens``,
-    ``head``, and ``by``, which colours each expert by the value of a label that uses it most.
-
-    >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})  # doctest: +SKIP
-    """
+    """See ``Trace.explore``."""
     asked: list[Any] = [] if panels is None else [panels]
     asked = list(panels) if isinstance(panels, list | tuple) else asked
     for name in asked:

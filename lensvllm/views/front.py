@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lensvllm.store.location import StoreLike
 from lensvllm.store.snapshot import Snapshot
 
 # The views load on first use, so that recording and analysis never import plotly or ipywidgets.
@@ -45,25 +46,33 @@ class Views(ABC):
     def widgets(self) -> Widgets:
         """The explorer's panels, each on its own.
 
-        >>> help(trace.widgets)  # doctest: +SKIP
+        >>> trace.widgets.text(layer=12, expert=7)  # doctest: +SKIP
         """
         from lensvllm.views.explorer import Widgets
 
         return Widgets(self._snapshot)
 
     def explore(self, **options: Any) -> Any:
-        """Linked widgets, from an overview of the experts down to one token.
+        """Linked panels: click a cell to read its tokens, and a token to follow it through layers.
 
-        >>> trace.explore()  # doctest: +SKIP
+        ``panels`` names some of ``trace.widgets``. The other options say where to start: ``layer``,
+        ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``,
+        ``view``, ``head``, and ``by``, which colours each expert by the label that uses it most.
+
+        >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})  # doctest: +SKIP
         """
         from lensvllm.views.explorer import explore
 
         return explore(self._snapshot, **options)
 
-    def report(self, path: StoreLike, **options: Any) -> Any:
-        """Write one self-contained HTML page about this trace.
+    def report(self, path: str | os.PathLike[str], **options: Any) -> Path:
+        """Write one self-contained HTML page about this trace, and return its path.
 
-        >>> trace.report("run.html")  # doctest: +SKIP
+        The options are ``title``, ``theme``, ``by`` (by default the first label with 2 to 7 values)
+        and ``interactive=False``, which draws stills and saves the 5 MB of plotly. The page holds
+        a sample of the prompts and outputs.
+
+        >>> trace.report("run.html", by="domain", theme="dark")  # doctest: +SKIP
         """
         from lensvllm.views.report import write_report
 

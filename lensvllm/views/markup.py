@@ -5,8 +5,6 @@ from __future__ import annotations
 import html
 import re
 import unicodedata
-from collections.abc import Sequence
-from itertools import groupby
 
 import numpy as np
 
@@ -116,16 +114,6 @@ def for_plotly(text: object, limit: int = 80) -> str:
     '&lt;b&gt;&#36;x&#36; &#37;{y}'
     """
     return shorten(visible(text), limit).translate(_PLOTLY_ENTITIES)
-
-
-def ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers, with runs joined.
-
-    >>> ranges([0, 1, 2, 3, 8, 10, 11])
-    '0 to 3, 8, 10, 11'
-    """
-    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda p: p[1] - p[0])]
-    return ", ".join(f"{r[0]} to {r[-1]}" if len(r) > 2 else ", ".join(map(str, r)) for r in runs)
 
 
 def count(number: int, noun: str) -> str:

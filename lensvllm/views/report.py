@@ -53,13 +53,7 @@ def write_report(
     theme: str = "light",
     interactive: bool = True,
 ) -> Path:
-    """Write a page of the summary, a small explorer and the figures, and return its path.
-
-    ``by`` defaults to the first label with 2 to 7 values. ``interactive=False`` draws the figures
-    as stills, which saves the 5 MB of plotly. The page holds a sample of the prompts and outputs.
-
-    >>> trace.report("run.html", by="domain", theme="dark")  # doctest: +SKIP
-    """
+    """See ``Trace.report``."""
     target, colours = _target(path), resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
     require_rows(snapshot)

@@ -26,7 +26,7 @@ MOST_COMPARED = 7
 class Focus:
     """Where the explorer looks. ``None`` lets it choose."""
 
-    lens: str | None = None
+    view: str | None = None
     layer: int | None = None
     column: int | None = None
     """An expert, a channel, or the place of another column of the heatmap."""
@@ -60,15 +60,15 @@ class Scene:
         """The scene after a click or a call. Raises if the trace has no such place."""
         changes = self._spelled_out(changes)
         focus = replace(self.focus, **changes)
-        name = next(iter(self.lenses)) if focus.lens is None else focus.lens
+        name = next(iter(self.lenses)) if focus.view is None else focus.view
         if not isinstance(name, str) or name not in self.lenses:
-            raise UsageError(f"lens={name!r} is not one of this trace's: {', '.join(self.lenses)}.")
-        if "layer" in changes and "lens" not in changes:
+            raise UsageError(f"view={name!r} is not one of this trace's: {', '.join(self.lenses)}.")
+        if "layer" in changes and "view" not in changes:
             name = self._lens_with(focus.layer, name)
         lens, layer, column = self.lenses[name], focus.layer, focus.column
-        if name != self.focus.lens:
+        if name != self.focus.view:
             column = changes.get("column")
-            had_layers = self.focus.lens is not None and self.lens.has_layers
+            had_layers = self.focus.view is not None and self.lens.has_layers
             layer = layer if "layer" in changes or (had_layers and layer in lens.layers) else None
         if layer is None or column is None:
             telling = lens.most_telling()
@@ -86,7 +86,7 @@ class Scene:
             token = None
         # A request is read in order, so another expert leaves its page as it is.
         reorders = {"filters", "request"} | (
-            {"lens", "layer", "column"} if focus.request is None else set()
+            {"view", "layer", "column"} if focus.request is None else set()
         )
         page = 0 if changes.keys() & reorders and "page" not in changes else focus.page
         focus = Focus(
@@ -104,7 +104,7 @@ class Scene:
 
     @property
     def lens(self) -> Lens:
-        return self.lenses[str(self.focus.lens)]
+        return self.lenses[str(self.focus.view)]
 
     @property
     def cell(self) -> tuple[int, int]:
@@ -203,12 +203,12 @@ class Scene:
     def _spelled_out(self, changes: dict[str, Any]) -> dict[str, Any]:
         changes = dict(changes)
         if "expert" in changes:
-            changes |= {"lens": ExpertLens.name, "column": changes.pop("expert")}
+            changes |= {"view": ExpertLens.name, "column": changes.pop("expert")}
         if "channel" in changes:
-            lens = self.activations if self.focus.lens else None
+            lens = self.activations if self.focus.view else None
             others = [name for name, one in self.lenses.items() if isinstance(one, ValueLens)]
             name = lens.name if lens else next(iter(others), "resid_post")
-            changes = {"lens": name, "column": changes.pop("channel")} | changes
+            changes = {"view": name, "column": changes.pop("channel")} | changes
         known = [*(item.name for item in fields(Focus)), "expert", "channel"]
         for name in changes.keys() - set(known):
             hint = did_you_mean(name, known)

@@ -9,10 +9,11 @@ import numpy as np
 from lensvllm.analysis import attention, predictions
 from lensvllm.analysis.checks import is_activation
 from lensvllm.disk import format_bytes
+from lensvllm.plan.layers import format_layers
 from lensvllm.plan.routing import MASKED
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.changes import changes
-from lensvllm.views.markup import NO_MATH, count, for_html, ranges, shorten, visible
+from lensvllm.views.markup import NO_MATH, count, for_html, shorten, visible
 
 _SHOWN_REQUESTS = 3
 _SHOWN_VALUES = 5
@@ -117,8 +118,10 @@ def facts(snapshot: Snapshot) -> dict[str, str]:
         + f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
         + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),
-        "layers": ranges(layout.layers),
-        "routing": f"layers {ranges(layout.moe_layers)}: {rules}" if layout.moe_layers else "",
+        "layers": format_layers(layout.layers) if layout.layers else "",
+        "routing": f"layers {format_layers(layout.moe_layers)}: {rules}"
+        if layout.moe_layers
+        else "",
         "along": shorten(", ".join(map(str, layout.coordinates.get("direction", ()))), 80),
     }
     return {name: value for name, value in known.items() if value}

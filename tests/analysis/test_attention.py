@@ -53,6 +53,7 @@ def test_heads_and_positions_pick_from_the_whole(trace):
     whole = trace.attention(1, -1)
     assert trace.attention(1, 7, head=2).identical(whole.sel(head=2))
     part = trace.attention(1, 7, head=[3, 1], positions=slice(1, -1))
+    assert trace.attention(1, 7, positions=-1).query.values.tolist() == [3]
     assert part.identical(whole.sel(head=[1, 3], query=[1, 2], key=[0, 1, 2]))
 
 
@@ -114,7 +115,7 @@ def test_too_large_a_pattern_is_refused_and_a_part_of_it_is_not(trace, monkeypat
         (lambda t: t.attention("0", 7), "whole number"),
         (lambda t: t.attention(1, 4), "has layers 3, 7"),
         (lambda t: t.attention(1, 7, head=4), "0 to 3"),
-        (lambda t: t.attention(1, 7, positions=3), "must be a slice"),
+        (lambda t: t.attention(1, 7, positions="3"), "must be a slice"),
         (lambda t: t.attention(1, 7, positions=slice(9, None)), "positions 0 to 3"),
         (lambda t: t.logit_lens(1), r"sites=\['q', 'k', 'lens'\]"),
     ],

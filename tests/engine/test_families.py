@@ -127,7 +127,10 @@ def test_dense_first_layers_have_no_router(llm):
         pass
     assert list(trace.dataset.data_vars) == ["resid_post"]
     for options in ({"moe_layers": [0, 1]}, {"layers": 0, "sites": "router"}):
-        with pytest.raises(LensError, match=r"MoE layers of .* are 1-3"), capture(llm, **options):
+        with (
+            pytest.raises(LensError, match=r"MoE layers of .* are 1 to 3"),
+            capture(llm, **options),
+        ):
             pass
 
 
@@ -136,14 +139,14 @@ def test_experts_that_cannot_be_tapped_are_refused_not_left_out(llm, engine):
     with pytest.raises(LensError, match=r"fused MoE layer.* from embed, resid_post"), capture(llm):
         pytest.fail("the block was entered")
     assert_matches(*record_all(llm), engine.path)
-    assert "Not compared: expert_ids, since its experts" in check(llm).verdict
+    assert "Not compared: expert_ids, since its experts" in check(llm).summary
 
 
 @pytest.mark.engine(Engine("glm4_moe", dtype="float16"))
 def test_weights_whose_scale_vllm_drops_in_float16_are_refused(llm):
     with pytest.raises(LensError, match="dtype='bfloat16'"), capture(llm):
         pytest.fail("the block was entered")
-    assert "vLLM's own log-probabilities differ" in check(llm).verdict
+    assert "vLLM's own log-probabilities differ" in check(llm).summary
 
 
 @pytest.mark.engine(Engine("gpt2"))

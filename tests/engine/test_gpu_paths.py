@@ -8,6 +8,7 @@ import pytest
 from lensvllm import LensError, LensWarning, capture
 from lensvllm.engine import client
 from lensvllm.engine.worker.runners import adapt
+from tests.support.engines import Engine
 from tests.support.fleet import LLAMA, LLAMAS
 from tests.support.truth import assert_matches, generate
 
@@ -115,3 +116,21 @@ def test_another_version_is_tried_and_what_it_lacks_is_named(llm, engine, monkey
     monkeypatch.delattr(runner_of(llm), "cudagraph_dispatcher")
     with pytest.raises(LensError, match=r"needs .*cudagraph_dispatcher.*0\.99\.0"), capture(llm):
         pytest.fail("the block was entered")
+
+
+@pytest.mark.engine(Engine("qwen2_moe"))
+def test_fused_activations_and_a_second_stream_are_off_only_while_mlps_are_tapped(llm, monkeypatch):
+    from vllm.model_executor.layers.fusion import fused_act_quant
+
+    layer = llm.apply_model(lambda model: model.model.layers[0])[0]
+    shared, seen = layer.mlp.experts.shared_experts, []
+    monkeypatch.setattr(shared, "_stream", "second")
+    monkeypatch.setattr(fused_act_quant, "_FUSED_ACT_QUANT", {"some": "kernel"})
+
+    def look(*_):
+        seen.append((shared._stream, len(fused_act_quant._FUSED_ACT_QUANT)))
+
+    for sites in ("shared_expert_out", "resid_post"):
+        with capture(llm, sites=sites), layer.register_forward_hook(look):
+            generate(llm, "Hi", 1)
+    assert seen == [(None, 0), ("second", 1)]

@@ -150,7 +150,7 @@ def test_unembed_without_the_norm_is_the_head_alone(llm, engine):
     expected = torch.log_softmax(head @ head[token], 0).detach().numpy()
     assert (read.token_id.dims, read.token_text[0].item()) == (("candidate",), " the")
     np.testing.assert_allclose(read.logprob, expected[read.token_id], atol=TOLERANCE)
-    assert unembed(llm, head[:3].tolist()).sizes == {"vector": 3, "candidate": 10}
+    assert unembed(llm, head[:3].tolist()).sizes == {"vector": 3, "candidate": 5}
 
 
 @pytest.mark.engine(LLAMA)

@@ -30,7 +30,7 @@ def test_a_model_that_computes_something_else_is_found_at_its_layer(llm, engine)
     result = check(llm, reference=other)
     assert not result
     assert list(result.layers.resid_post > 1e-4) == [False, False, True, True]
-    assert "part at layer 2. vLLM's own log-probabilities differ" in result.verdict
+    assert "part at layer 2. vLLM's own log-probabilities differ" in result.summary
     with pytest.raises(LensError, match="the engine's own model"):
         check(llm, reference=checkpoint("llama"))
 
@@ -47,7 +47,7 @@ def test_one_wrong_row_fails_the_check_and_is_laid_at_our_door(llm, monkeypatch,
     monkeypatch.setattr(Assembler, "_normalize", spoil)
     result = check(llm, "One prompt")
     assert not result
-    assert "do not trust" in result.verdict
+    assert "do not trust" in result.summary
 
 
 @pytest.mark.engine(LLAMA)
@@ -70,8 +70,8 @@ def test_describe_gives_the_bytes_that_a_capture_stores(llm):
     rows = trace.dataset
     sizes = {site: rows[site].nbytes // rows.sizes["token"] for site in rows.data_vars}
     assert available.bytes_per_token.to_dict() == sizes
-    assert description.summary["routing"] == "top 2 of 8 by softmax scores, renormalized"
-    assert description.summary["layers"] == "4, of width 128"
+    assert description.facts["routing"] == "top 2 of 8 by softmax scores, renormalized"
+    assert description.facts["layers"] == "4, of width 128"
     assert "resid_post" in description._repr_html_()
 
 
@@ -81,7 +81,7 @@ def test_more_sites_are_checked_on_request_and_those_that_cannot_be_are_named(ll
     result = check(llm, "One prompt", max_tokens=2, sites=[*sites, "*.0.self_attn.o_proj"])
     assert result, result
     assert {"attn_out", "k", "lens_probs", "same_lens_token_ids"} < set(result.layers)
-    omitted = [line.split()[2] for line in result.verdict.splitlines()[1:]]
+    omitted = [line.split()[2] for line in result.summary.splitlines()[1:]]
     assert omitted == ["mlp_hidden,", "expert_output_norm,", "lens_rank,"]
     normalize = Assembler._normalize
 
@@ -90,4 +90,4 @@ def test_more_sites_are_checked_on_request_and_those_that_cannot_be_are_named(ll
         values["attn_out"][-1, 1] *= 1.01
 
     monkeypatch.setattr(Assembler, "_normalize", spoil)
-    assert "part at layer 1" in check(llm, "One prompt", max_tokens=2, sites="attn_out").verdict
+    assert "part at layer 1" in check(llm, "One prompt", max_tokens=2, sites="attn_out").summary

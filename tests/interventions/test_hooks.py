@@ -129,7 +129,7 @@ def test_in_one_process_a_hook_is_the_users_own_object(llm):
         with lock:
             seen.append((rows.site, rows.layer, rows.position.tolist(), rows.values.shape))
 
-    assert describe(llm).summary["Hook"] == "allowed"
+    assert describe(llm).facts["Hook"] == "allowed"
     with intervene(llm, Hook(look, "k", 2, requests=1, positions="sampling")) as block:
         generate(llm, [DONOR, PROMPT], 2)
     assert seen == [("k", 2, [5], (1, 2, 32)), ("k", 2, [6], (1, 2, 32))]
@@ -207,7 +207,7 @@ class Witness:
 @pytest.mark.engine(MIXTRAL, TP)
 def test_without_vllms_switch_no_worker_unpickles_a_hook(llm, engine, tmp_path, monkeypatch):
     hook, switch = Hook(Witness(tmp_path / "unpickled")), "VLLM_ALLOW_INSECURE_SERIALIZATION=1"
-    assert switch in describe(llm).summary["Hook"]
+    assert switch in describe(llm).facts["Hook"]
     # The worker's own setting counts, and the client's does not.
     monkeypatch.setenv(*switch.split("="))
     with pytest.raises(LensError, match=f"To allow it: .*{switch}"), intervene(llm, hook):

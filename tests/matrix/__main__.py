@@ -40,8 +40,8 @@ def measure(llm, reference):
     except lensvllm.errors.UnsupportedError as error:
         return "refused", str(error), False
     if not result:
-        is_ours = "do not trust" in result.verdict
-        return f"**{result.error:.0e}**", result.verdict.split(" Compared:")[0], is_ours
+        is_ours = "do not trust" in result.summary
+        return f"**{result.error:.0e}**", result.summary.split(" Compared:")[0], is_ours
     sites = lensvllm.describe(llm).sites.loc[["embed", "resid_post", *ROUTER]]
     absent = sites.why_not[~sites.available & ~sites.why_not.str.contains("dense model")]
     notes = (f"No {', '.join(some.index)}: {why}." for why, some in absent.groupby(absent))

@@ -99,7 +99,7 @@ def test_an_expert_that_saw_nothing_is_unobserved_and_not_zero(llm, engine):
     down = ranges["mlp.experts.down_proj"]
     assert (int(down.observed.sum()), int(down["count"].sum())) == (4, 4)
     assert down.absmax.where(~down.observed).isnull().all()
-    assert ranges.summary().unobserved.max() == 8
+    assert ranges.table.unobserved.max() == 8
     assert_ranges(ranges, outputs, engine.path, whole=False)
     with pytest.warns(LensWarning, match="leaves out 24 projections"):
         scales = ranges.act_scales()
@@ -171,7 +171,7 @@ def test_rows_of_an_aborted_request_stay_counted_and_are_reported(llm, engine):
         stepper.add_request("dropped", dropped, greedy(400))
         stepper.step()
         with pytest.raises(LensError, match="1 requests are unfinished"):
-            ranges.summary()
+            _ = ranges.table
     assert not stepper.has_unfinished_requests()
     requests = [*sequences(outputs), (dropped["prompt_token_ids"], [])]
     assert_equal_rows(ranges, hooked_rows(engine.path, requests))
@@ -217,7 +217,7 @@ def test_masked_experts_see_no_row(llm):
 @pytest.mark.engine(MIXTRAL)
 def test_layers_and_experts_narrow_what_is_collected(llm, engine):
     ranges, outputs = collect(llm, layers=[1, -1], experts=False)
-    assert ranges.summary().layer.tolist() == [1] * 5 + [3] * 5
+    assert ranges.table.layer.tolist() == [1] * 5 + [3] * 5
     assert_ranges(ranges, outputs, engine.path, whole=False)
 
 

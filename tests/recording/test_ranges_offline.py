@@ -75,7 +75,7 @@ def test_changing_a_result_changes_nothing_that_is_read_later():
 
 
 def test_the_summary_passes_over_unobserved_experts():
-    lines = make().summary()[["absmax", "peak_channel", "ratio"]]
+    lines = make().table[["absmax", "peak_channel", "ratio"]]
     assert lines.iloc[0].tolist() == [40, 0, 20]
     assert lines.loc[EXPERTS].tolist() == [9, 1, 4.5]
 
@@ -186,7 +186,7 @@ import sys
 sys.modules.update(dict.fromkeys(["vllm", "torch", "transformers"]))
 import lensvllm
 ranges = lensvllm.open_ranges({str(tmp_path / "r")!r})
-ranges.plot.outlier_channels(), ranges.summary()
+ranges.plot.outlier_channels(), ranges.table
 try:
     ranges.act_scales()
 except lensvllm.LensError as error:

@@ -69,7 +69,7 @@ def test_the_lens_of_a_middle_layer_goes_through_the_final_norm_and_the_soft_cap
     }
     for site, values in expected.items():
         np.testing.assert_allclose(sites[site][:, 1], values, atol=1e-4, err_msg=site)
-    np.testing.assert_allclose(sites["next_logprob"], sites["logprobs"], atol=1e-5)
+    np.testing.assert_allclose(sites["next_logprob"], sites_of("gemma2")["next_logprob"], atol=1e-5)
     np.testing.assert_allclose(sites["logits"], sites["lens_logits"][:, -1], atol=1e-5)
 
 

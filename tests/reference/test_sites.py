@@ -57,7 +57,7 @@ def test_every_family_gives_its_streams_and_its_routers(name):
     # Transformers' last hidden state is already normed.
     np.testing.assert_array_equal(sites["resid_post"][:, :3], torch.stack(states[1:4], 2)[0])
     if name not in ROUTED:
-        assert set(sites) == {"embed", "resid_post", "logprobs"}
+        assert set(sites) == {"embed", "resid_post", "next_logprob"}
         return
     layers, experts, slots = ROUTED[name]
     assert sites["moe_layer"].tolist() == layers
@@ -71,7 +71,7 @@ def test_last_layer_is_before_the_final_norm_and_logprobs_are_of_the_next_token(
     sites, weights = sites_of("llama"), weights_of("llama")
     normed = rms_norm(sites["resid_post"][:, -1], weights["model.norm.weight"], 1e-6)
     expected = np.log(softmax(normed @ weights["lm_head.weight"].T))[range(6), IDS[1:]]
-    np.testing.assert_allclose(sites["logprobs"], [*expected, np.nan], atol=1e-4)
+    np.testing.assert_allclose(sites["next_logprob"], [*expected, np.nan], atol=1e-4)
 
 
 def test_embed_includes_the_multiplier():

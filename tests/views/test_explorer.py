@@ -217,7 +217,7 @@ def test_awkward_text_reads_as_written(awkward):
         ({"token": (1, 4)}, "request 1 has positions 0 to 3"),
         ({"token": 3}, "a request and a position"),
         ({"by": "position"}, "has domain, generated"),
-        ({"lens": "x"}, "experts, resid_post"),
+        ({"view": "x"}, "experts, resid_post"),
         ({"domain": "code"}, "filters={'domain': 'code'}"),
         ({"filters": {"domain": "law"}}, "not one of"),
         ({"filters": {"position": 1}}, r"trace\.select"),

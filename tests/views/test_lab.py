@@ -65,7 +65,7 @@ def test_clicks_lead_from_the_heatmap_to_a_token_and_a_picture_outlives_the_kern
     page.keyboard.press("Enter")
     expect(live.locator("[data-position]")).to_have_count(4)
     expect(live.locator(".lens-notice")).to_be_hidden()
-    live.locator("[name=lens]").select_option(label="resid_post")
+    live.locator("[name=view]").select_option(label="resid_post")
     expect(text).to_contain_text("Layer 11, norm in the text")
 
     lab.use_theme(page, "dark")
@@ -135,7 +135,7 @@ def test_the_lens_and_attention_follow_clicks_on_each_other_and_on_the_text(lab,
     attention.get_by_label("Previous layer").click()
     expect(lens).to_contain_text("Layer 5, after ␣the → ␣the 50%")
 
-    live.locator("[name=lens]").select_option(label="lens")
+    live.locator("[name=view]").select_option(label="lens")
     expect(live).to_contain_text("Logit lens by layer")
     click_cell(live.locator("[data-panel=heatmap]"), row=2, column=4, columns=5)
     expect(live.locator(".lens-tip")).to_have_text("Layer 11, entropy mean 0.5")

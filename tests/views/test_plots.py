@@ -147,15 +147,15 @@ def test_activation_figures_show_the_known_norms_and_angles(trace):
     (largest,) = trace.plot.norms().select_traces({"name": "largest"})
     assert (list(largest.x), list(largest.y)) == ([2, 5, 11], [24, 48, 96])
     np.testing.assert_allclose(10 ** trace.plot.token_norms(1).data[0].z[0], [3, 6, 9, 12], 1e-6)
-    code, prose = trace.plot.projection([0, 1, 0, 0], "domain", cosine=True).data
+    code, prose = trace.plot.projection([0, 1, 0, 0], by="domain", cosine=True).data
     assert (list(code.y), list(prose.y)) == ([1, 1, 1], [0, 0, 0])
-    assert (trace.plot.token_projection([0, -2, 0, 0], 1).data[0].z == -1).all()
+    assert (trace.plot.token_projection([0, -2, 0, 0], 1, cosine=True).data[0].z == -1).all()
     np.testing.assert_allclose(trace.plot.layer_similarity().data[0].z, 1)
     assert list(trace.plot.outlier_channels(2).data[0].x) == [0, 1]
 
 
 def test_pca_gives_each_group_its_own_tokens(trace):
-    code, prose = trace.plot.pca(5, "domain", normalize=True).data
+    code, prose = trace.plot.pca(5, by="domain", normalize=True).data
     assert list(code.text) == ["␣x", "␣=", "␣1", "␣2"]
     assert prose.customdata[-1].tolist() == [0, 7]
     assert abs(code.x[0] - prose.x[0]) == pytest.approx(2**0.5)
@@ -230,7 +230,7 @@ def test_infinite_and_missing_activations_leave_the_rest_visible(tmp_path):
         (lambda plot: plot.coactivation(3), "layers 2, 5, 11"),
         (lambda plot: plot.coactivation("5"), "whole number"),
         (lambda plot: plot.routing_map(7), "requests 0, 1"),
-        (lambda plot: plot.routing_map(positions=3), "must be a slice"),
+        (lambda plot: plot.routing_map(positions="3"), "must be a slice"),
         (lambda plot: plot.routing_map(positions=slice(20, 30)), "positions 0 to 7"),
         (lambda plot: plot.routing_map(color="entropy"), "needs router_logits"),
         (lambda plot: plot.token_path(1, 4), "request 1 has positions 0 to 3"),

@@ -11,6 +11,7 @@ from lensvllm.engine.probes.layer import LayerProbe
 from lensvllm.engine.probes.module import ModuleProbe
 from lensvllm.engine.probes.stream import StreamProbe
 from lensvllm.engine.worker.anatomy import Anatomy
+from lensvllm.engine.worker.eager import unfuse_activations
 from lensvllm.engine.worker.routers import LogitsSource, RouterProbe
 from lensvllm.engine.worker.runners import Batch
 from lensvllm.engine.worker.steps import StepWatcher
@@ -34,6 +35,7 @@ class Probe(StepWatcher):
 
     def attach(self, undo: ExitStack) -> None:
         if self._stream is not None:
+            unfuse_activations(undo)
             probes: list[Any] = [self._stream, self._layers, self._modules, *self._routers.values()]
             for probe in probes:
                 probe.attach(undo)

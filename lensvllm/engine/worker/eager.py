@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from lensvllm.engine.patching import patch
+from lensvllm.engine.worker.anatomy import Anatomy
 from lensvllm.engine.worker.runners import Runner
 
 
@@ -34,3 +36,16 @@ class EagerSwitch:
             patch(undo, module, "_compiled_call_impl", None)
         if self._hold_compiler:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
+
+
+def unfuse_activations(undo: ExitStack) -> None:
+    """Fused with FP8 or FP4 quantization, an activation reaches its projection already rounded."""
+    if fusing := sys.modules.get("vllm.model_executor.layers.fusion.fused_act_quant"):
+        patch(undo, fusing, "_FUSED_ACT_QUANT", {})
+
+
+def keep_to_one_stream(undo: ExitStack, anatomy: Anatomy) -> None:
+    """On a CUDA stream of their own, shared experts' taps would race with the router's."""
+    for found in anatomy.experts.values():
+        if getattr(shared := found[0].runner.shared_experts, "_stream", None) is not None:
+            patch(undo, shared, "_stream", None)

@@ -16,6 +16,7 @@ from lensvllm.engine.probes.probe import Probe
 from lensvllm.engine.stage import StagePlan, Tap
 from lensvllm.engine.worker.access import Access, Ranks
 from lensvllm.engine.worker.anatomy import as_items, given_items
+from lensvllm.engine.worker.eager import keep_to_one_stream, unfuse_activations
 from lensvllm.engine.worker.editor import Editor
 from lensvllm.engine.worker.expert_math import ExpertMath
 from lensvllm.engine.worker.recorder import Recorder
@@ -24,6 +25,7 @@ from lensvllm.engine.worker.runners import Batch
 from lensvllm.engine.worker.steps import StepWatcher
 from lensvllm.errors import UsageError
 from lensvllm.plan.recording import FINAL
+from lensvllm.plan.sites import SITES
 
 
 class Observer(Protocol):
@@ -64,10 +66,17 @@ class Tapper(StepWatcher):
             for tap in plan.taps
             if is_recording or self.editor.changes(tap) or _is_shared_work(tap)
         ]
+        self._looks_inside_mlps = any(
+            tap.site in ("mlp_hidden", "shared_expert_out") or tap.site not in SITES
+            for tap in plan.taps
+        )
         self._fired: list[int] = []
         self._rows = 0
 
     def attach(self, undo: ExitStack) -> None:
+        if self._looks_inside_mlps or self.observer:
+            unfuse_activations(undo)
+            keep_to_one_stream(undo, self.probe.anatomy)
         routed: dict[int, dict[str, int]] = defaultdict(dict)
         places: dict[tuple[str, bool], dict[int, Point]] = defaultdict(dict)
         for number, tap in enumerate(self._taps_planned):

@@ -24,6 +24,7 @@ from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.recording.replaying.players import Played, Values
 from lensvllm.recording.replaying.script import Script
 from lensvllm.reference import load_model, reference_sites
+from lensvllm.reference.loading import load_tokenizer
 from lensvllm.store.header import Header
 
 _PROBE_TOKENS = 16
@@ -210,11 +211,5 @@ def _evaluating(model: Any) -> Iterator[None]:
 
 def _vocabulary(checkpoint: str | os.PathLike[str]) -> Vocabulary | None:
     """``None`` for a checkpoint that was saved without its tokenizer."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(os.fspath(checkpoint), trust_remote_code=False)
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    # For some families, Transformers makes an empty tokenizer where it finds none.
-    return read_vocabulary(tokenizer, 0) if tokenizer.vocab_size > 16 else None
+    tokenizer = load_tokenizer(checkpoint)
+    return None if tokenizer is None else read_vocabulary(tokenizer, 0)

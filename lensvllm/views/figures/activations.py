@@ -28,7 +28,7 @@ MOST_CHANNELS = 64
 
 
 def norms(
-    snapshot: Snapshot, by: By = None, *, site: str = "resid_post", theme: str | None = None
+    snapshot: Snapshot, *, by: By = None, site: str = "resid_post", theme: str | None = None
 ) -> go.Figure:
     """By layer: the median length of the vectors, their spread, and the largest.
 
@@ -54,8 +54,8 @@ def norms(
 def projection(
     snapshot: Snapshot,
     direction: Any,
-    by: By = None,
     *,
+    by: By = None,
     cosine: bool = False,
     site: str = "resid_post",
     theme: str | None = None,
@@ -151,8 +151,8 @@ def outlier_channels(
 def pca(
     snapshot: Snapshot,
     layer: int | None = None,
-    by: By = None,
     *,
+    by: By = None,
     normalize: bool = False,
     site: str = "resid_post",
     theme: str | None = None,

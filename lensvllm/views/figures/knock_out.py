@@ -60,7 +60,9 @@ def knock_out(
     for kind, (chosen, colour) in kinds.items():
         lines = table[chosen]
         # Lines, since the still picture has no error bars.
-        for middle, error, level in zip(lines.increase, lines.error, y[chosen], strict=True):
+        for middle, error, level in zip(
+            lines.increase, lines.standard_error, y[chosen], strict=True
+        ):
             if np.isfinite(error):
                 figure.add_scatter(
                     x=[middle - error, middle + error],

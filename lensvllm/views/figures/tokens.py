@@ -173,11 +173,11 @@ def token_projection(
     request: int | None = None,
     *,
     positions: slice | None = None,
-    cosine: bool = True,
+    cosine: bool = False,
     site: str = "resid_post",
     theme: str | None = None,
 ) -> go.Figure:
-    """Layer by token: each vector's cosine with a direction, or else its length along it.
+    """Layer by token: each vector's length along a direction, or else its ``cosine`` with it.
 
     >>> trace.plot.token_projection(code_less_prose, request=3)  # doctest: +SKIP
     """

@@ -19,8 +19,8 @@ _TITLES = {"generated": "tokens"}
 def controls(scene: Scene) -> str:
     focus, menus = scene.focus, []
     if len(scene.lenses) > 1:
-        lenses = [(name, {"lens": name}, name == focus.lens) for name in scene.lenses]
-        menus.append(_menu("show", "lens", lenses))
+        lenses = [(name, {"view": name}, name == focus.view) for name in scene.lenses]
+        menus.append(_menu("show", "view", lenses))
     if scene.comparable and scene.lens is scene.experts:
         colourings = [
             ("chance" if by is None else by, {"by": by}, by == focus.by)

@@ -160,7 +160,7 @@ class Grid:
         """What takes the clicks. It goes last, above the picture."""
         lens = self.lens
         grid = {
-            "lens": lens.name,
+            "view": lens.name,
             "noun": lens.noun,
             "layers": lens.layers,
             "columns": lens.columns,

@@ -62,7 +62,7 @@ def activations(scene: Scene) -> str:
     norms, units = scaled(lens.token_vectors(row))
     cosines = np.append(np.nan, (units[1:] * units[:-1]).mean(-1))
     layers = np.array(lens.layers)
-    actions = [sets(lens=lens.name, layer=layer, column=NORM) for layer in lens.layers]
+    actions = [sets(view=lens.name, layer=layer, column=NORM) for layer in lens.layers]
     body = _line(38, f"Norm of {lens.name}", layers, norms, actions, scene.cell[0])
     if len(layers) > 1:
         title = "Cosine with the " + (
@@ -113,7 +113,7 @@ def _choices(scene: Scene, lens: ExpertLens, ids: np.ndarray, weights: np.ndarra
             style=f"background-color:{css(WARM, 0.4)}"
             if (layer, expert) == scene.cell and scene.lens is lens
             else None,
-            data_set=sets(lens=lens.name, layer=layer, column=expert),
+            data_set=sets(view=lens.name, layer=layer, column=expert),
             data_tip=f"Expert {expert}" + (f", weight {weight:.4f}" if lens.has_weights else ""),
         )
         for expert, weight in zip(ids[index].tolist(), weights[index], strict=True)

@@ -26,7 +26,7 @@ function cellAt(area, event) {
 
 function cellName(grid, layer, column) {
   const name = grid.titles?.[column] ?? (column < 0 ? "norm" : `${grid.noun} ${column}`);
-  return `${grid.flat ? grid.lens : `Layer ${layer}`}, ${name}`;
+  return `${grid.flat ? grid.view : `Layer ${layer}`}, ${name}`;
 }
 
 function describe({ grid, row, place }) {
@@ -63,7 +63,7 @@ function listen(root, send) {
     if (target.dataset.set) return send(JSON.parse(target.dataset.set));
     if (target.dataset.position) return send(tokenAt(target));
     const { grid, row, place } = cellAt(target, event);
-    send({ lens: grid.lens, layer: grid.layers[row], column: grid.columns[place] });
+    send({ view: grid.view, layer: grid.layers[row], column: grid.columns[place] });
   });
 
   root.addEventListener("change", ({ target }) => {
