@@ -105,7 +105,8 @@ def test_the_file_count_follows_bytes_not_requests_times_layers(tmp_path, monkey
         requests = [request("short", prompt_index=i) for i in range(prompts)]
         write_trace(tmp_path / str(prompts), requests, random_sites(5 * prompts, 12, 64))
         counts.append(sum(path.is_file() for path in (tmp_path / str(prompts)).rglob("*")))
-    assert counts[0] == counts[1] < 90
+    nodes = sum(1 for _ in (tmp_path / "1000").rglob("zarr.json"))
+    assert counts[0] == counts[1] < 2 * nodes
 
 
 def test_writing_four_times_the_tokens_takes_the_same_memory(tmp_path, monkeypatch):
