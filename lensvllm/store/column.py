@@ -78,7 +78,7 @@ class Column:
         grid, chunks = self._grid, self._chunks
         if filled := self.rows % grid.band_rows:
             self._band[:, filled:] = grid.fill
-            chunks = chunks + self._encode(self._band, compress=True)
+            chunks = chunks + self._compressed()
         key = grid.key(self.path, self._file_start // grid.file_rows)
         pieces = [piece for chunk in chunks for piece in chunk]
         if grid.sharded:
@@ -89,15 +89,18 @@ class Column:
 
     def _encode_full_band(self) -> list[list[Bytes]]:
         if self._grid.dtype != np.float32:
-            return self._encode(self._band, compress=True)
+            return self._compressed()
         # True float32 shrinks by 7%, for half of the writer's time; 16-bit values shrink by half.
         # One chunk in 16 or so is tried, to tell which these are.
         if self._bands_encoded % max(16 // len(self._band), 1) == 0:
             sample = self._band[len(self._band) // 2]
             self._compress = len(self._grid.encode(sample)[0]) < _WORTH_COMPRESSING * sample.nbytes
         self._bands_encoded += 1
-        return self._encode(self._band, self._compress)
+        if self._compress:
+            return self._compressed()
+        # A band that ends its file is written before it is filled again.
+        ends_file = len(self._chunks) + len(self._band) == self._grid.file_chunks
+        return [self._grid.frame(chunk if ends_file else chunk.copy()) for chunk in self._band]
 
-    def _encode(self, band: np.ndarray, compress: bool) -> list[list[Bytes]]:
-        threaded = compress and band.nbytes >= _THREADED_BYTES
-        return in_threads(lambda chunk: self._grid.encode(chunk, compress), list(band), threaded)
+    def _compressed(self) -> list[list[Bytes]]:
+        return in_threads(self._grid.encode, list(self._band), self._band.nbytes >= _THREADED_BYTES)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import struct
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import google_crc32c
@@ -82,13 +83,19 @@ class Grid:
         """The name of the array's ``number``-th file."""
         return f"{path}/c.{number}" + ".0" * len(self.row_shape)
 
-    def encode(self, values: np.ndarray, compress: bool = True) -> list[Bytes]:
+    def encode(self, values: np.ndarray) -> list[Bytes]:
         """A whole, contiguous chunk, as pieces to be written in turn."""
         is_text = self.dtype.kind == "O"
         data = np.frombuffer(VLenUTF8().encode(values), np.uint8) if is_text else values
         shuffle = blosc.NOSHUFFLE if is_text else blosc.SHUFFLE
-        frame = blosc.compress(data, b"lz4", 5 if compress else 0, shuffle, 0)
+        frame = blosc.compress(data, b"lz4", 5, shuffle, 0)
         return [frame, _checksum(frame)]
+
+    def frame(self, values: np.ndarray) -> list[Bytes]:
+        """Like ``encode``, without compression. One of the pieces is a view of ``values``."""
+        header, data = _plain_header(values.nbytes, values.itemsize), values.data.cast("B")
+        checksum = google_crc32c.extend(google_crc32c.value(header), np.frombuffer(data, np.uint8))
+        return [header, data, checksum.to_bytes(_CHECKSUM, "little")]
 
     def decode(self, stored: Bytes) -> np.ndarray:
         frame = _checked(stored, "fails its checksum")
@@ -132,6 +139,13 @@ class Grid:
         if held < rows:
             raise BadFileError(f"is an older version, with {held:,} of its {rows:,} rows")
         return index, is_stamped
+
+
+@cache
+def _plain_header(size: int, itemsize: int) -> bytes:
+    """An uncompressed frame is this, which depends on the sizes alone, and then the data."""
+    zeros = np.zeros(size // itemsize, f"u{itemsize}")
+    return bytes(blosc.compress(zeros, b"lz4", 0, blosc.SHUFFLE, 0)[:_BLOSC_HEADER])
 
 
 def _identity(trace_id: str, key: str) -> tuple[bytes, bytes, int]:
