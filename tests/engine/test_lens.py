@@ -206,3 +206,21 @@ def test_the_manuals_page_runs_and_reads_paris_and_japan(llm, tmp_path):
 def test_the_manual_lists_every_site():
     page = (ROOT / "docs" / "sites.md").read_text()
     assert [site for site in (*SITES, *GROUPS) if not re.search(f'`"?{site}"?`', page)] == []
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_the_engine_waits_while_finished_requests_are_read_out(llm, engine, monkeypatch):
+    from lensvllm.recording import session
+
+    read_out, paused = session.read_out, []
+
+    def noting(*arguments):
+        paused.append(llm.llm_engine.engine_core.call_utility("is_scheduler_paused"))
+        return read_out(*arguments)
+
+    monkeypatch.setattr(session, "read_out", noting)
+    monkeypatch.setattr("lensvllm.recording.run.SYNC_SECONDS", 0)
+    with capture(llm, sites="next_logprob", tokens="sampling") as trace:
+        llm.generate(PROMPTS[:2], [greedy(1), greedy(40)], use_tqdm=False)
+    assert paused == [True, False]
+    assert_values(trace, engine.path)

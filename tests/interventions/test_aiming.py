@@ -261,3 +261,21 @@ def test_an_intervention_that_meets_no_row_says_so(llm):
     assert "Intervention 2, Steer(layer=1, vector=<array (128,)>, requests=5), changed" in notes[2]
     assert notes[3:] == ["1 more interventions missed requests too."]
     assert {warning.filename for warning in caught} == {__file__}
+
+
+@pytest.mark.engine(EAGER)
+def test_a_request_that_moves_up_after_an_abort_is_reported(llm):
+    from tests.support.truth import greedy
+
+    def cell():
+        with capture(llm, interventions=Steer(0, np.ones(128), requests=1)) as trace:
+            for name in ("dropped", "treated", "control"):
+                llm.llm_engine.add_request(name, "Hi", greedy(2))
+            llm.llm_engine.abort_request(["dropped"])
+            while llm.llm_engine.has_unfinished_requests():
+                llm.llm_engine.step()
+        return trace
+
+    with pytest.warns(LensWarning, match="2 requests moved to a smaller number"):
+        trace = cell()
+    assert trace.requests.interventions.tolist() == ["0", ""]
