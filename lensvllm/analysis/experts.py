@@ -30,14 +30,14 @@ class Experts:
         names = [name for name in vars(Experts) if not name.startswith("_")]
         return f"<Measures of routing: {', '.join(names)}>"
 
-    def counts(self, by: By = None, *, weighted: bool = False) -> xr.DataArray:
+    def counts(self, by: By = None, weighted: bool = False) -> xr.DataArray:
         """(moe_layer, expert): how many tokens visit each expert, or the sum of their weights.
 
         >>> trace.experts.counts(by="role")  # doctest: +SKIP
         """
         return load.counts(self._snapshot, by, weighted)
 
-    def utilization(self, by: By = None, *, weighted: bool = False) -> xr.DataArray:
+    def utilization(self, by: By = None, weighted: bool = False) -> xr.DataArray:
         """(moe_layer, expert): the share of tokens that visit each expert; chance is k/E.
 
         ``weighted`` gives the expert's share of the layer's mixing weight; chance is 1/E.

@@ -139,7 +139,7 @@ def test_pool_refuses_a_result_past_its_limit(uniform, monkeypatch):
         (lambda t: t.activations.norms("embed"), "was not recorded"),
         (lambda t: t.activations.norms("expert_ids"), r"see trace\.experts"),
         (lambda t: t.activations.pca(), "takes one layer"),
-        (lambda t: t.activations.pca(9), "has layers 0-2"),
+        (lambda t: t.activations.pca(9), "has layers 0 to 2"),
         (lambda t: t.activations.pca(0, 17), "16 at most"),
         (lambda t: t.activations.project(np.ones(5)), r"needs \(16,\) or \(3, 16\)"),
         (lambda t: t.activations.project(np.zeros(16)), "is zero"),

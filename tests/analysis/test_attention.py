@@ -53,7 +53,7 @@ def test_heads_and_positions_pick_from_the_whole(trace):
     whole = trace.attention(1, -1)
     assert trace.attention(1, 7, head=2).identical(whole.sel(head=2))
     part = trace.attention(1, 7, head=[3, 1], positions=slice(1, -1))
-    assert trace.attention(1, 7, positions=-1).query.values.tolist() == [3]
+    assert trace.attention(1, 7, positions=-1)["query"].values.tolist() == [3]
     assert part.identical(whole.sel(head=[1, 3], query=[1, 2], key=[0, 1, 2]))
 
 

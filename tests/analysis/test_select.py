@@ -106,7 +106,7 @@ def test_every_special_row_goes_and_roles_select(tmp_path):
         ({"position": lambda p: ~(p > 3)}, "'not' in place of '~'"),
         ({"position": lambda p: p == p.max()}, "one value at a time"),
         ({"expert": 3}, "where="),
-        ({"layer": 3}, "has layers 0-2"),
+        ({"layer": 3}, "has layers 0 to 2"),
         ({"layer": []}, "selects no layer"),
         ({"where": np.ones(40, bool)}, "each of the 20,000 rows"),
         ({"where": np.arange(20_000)}, "takes truth values"),

@@ -71,7 +71,7 @@ def test_a_dead_expert_has_empty_tables(small):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda e: e.top_tokens(7, 0), "MoE layers 0-2"),
+        (lambda e: e.top_tokens(7, 0), "MoE layers 0 to 2"),
         (lambda e: e.top_tokens(0, 16), "experts are 0 to 15"),
         (lambda e: e.examples(0, -1), "experts are 0 to 15"),
         (lambda e: e.examples("0", 1), "must be a layer's number"),

@@ -203,7 +203,7 @@ def test_what_cannot_be_compared_is_refused_with_the_reason(write):
         "needs a Trace, and got a Dataset": (a.dataset, {}),
         "'hidden': 8} in a.*'hidden': 16} in b": (write(values(hidden=16)), {}),
         "Cannot compare router_logits": (write(random_sites(24, rule=wide), rule=wide), {}),
-        "nothing in common.*of layers 7-9": (write(stream, layers=[7, 8, 9]), {}),
+        "nothing in common.*of layers 7 to 9": (write(stream, layers=[7, 8, 9]), {}),
         "different tokenizers": (write(stream, vocabulary=reversed_bytes), {}),
         "from its first token": (write(random_sites(2), [request("no")]), {}),
         "one mean a request": (write(stream, layout={"pooled": True}), {}),
