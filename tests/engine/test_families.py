@@ -235,8 +235,7 @@ def test_each_layers_convention_is_learned_on_its_own(llm, engine, monkeypatch):
         learn_again(llm)
 
 
-@pytest.mark.engine(MIXTRAL)
-def test_ids_of_a_kernel_that_routes_internally_are_marked_recomputed(llm, engine, monkeypatch):
+def route_inside_the_kernel(llm, monkeypatch):
     from vllm.model_executor.layers.fused_moe.router.cpu_router import select_experts
 
     # No such kernel runs on an x86 CPU, so vLLM's modular one is put behind their interface.
@@ -251,6 +250,11 @@ def test_ids_of_a_kernel_that_routes_internally_are_marked_recomputed(llm, engin
 
         monkeypatch.setattr(experts, "forward_monolithic", fused)
         monkeypatch.setattr(type(experts.quant_method), "is_monolithic", True)
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_ids_of_a_kernel_that_routes_internally_are_marked_recomputed(llm, engine, monkeypatch):
+    route_inside_the_kernel(llm, monkeypatch)
     try:
         trace, outputs = record_all(llm)
     finally:

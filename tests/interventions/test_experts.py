@@ -15,7 +15,13 @@ from lensvllm import (
     capture,
     intervene,
 )
-from tests.engine.test_families import BACK_END, DEEPSEEK, MIXTRAL, learn_again, model_of
+from tests.engine.test_families import (
+    BACK_END,
+    DEEPSEEK,
+    MIXTRAL,
+    learn_again,
+    route_inside_the_kernel,
+)
 from tests.recording.test_parallel import EP, ONE, PP, TP
 from tests.support.by_hand import Change, by_hand, weigh
 from tests.support.engines import Engine
@@ -178,20 +184,7 @@ def test_under_an_unknown_rule_only_what_needs_no_rule_is_allowed(llm):
 
 @pytest.mark.engine(MIXTRAL)
 def test_a_kernel_that_routes_internally_takes_changed_logits_only(llm, engine, monkeypatch):
-    from vllm.model_executor.layers.fused_moe.router.cpu_router import select_experts
-
-    # No such kernel runs on an x86 CPU, so vLLM's modular one is put behind their interface.
-    for layer in model_of(llm).model.layers:
-        experts = layer.block_sparse_moe.experts.routed_experts
-
-        def fused(x, router_logits, experts=experts, **_):
-            weights, ids = select_experts(x, router_logits, 2, False, True)
-            with monkeypatch.context() as inner:
-                inner.setattr(type(experts.quant_method), "is_monolithic", False)
-                return experts.forward_modular(x=x, topk_weights=weights, topk_ids=ids)
-
-        monkeypatch.setattr(experts, "forward_monolithic", fused)
-        monkeypatch.setattr(type(experts.quant_method), "is_monolithic", True)
+    route_inside_the_kernel(llm, monkeypatch)
     try:
         source, donor = donate(llm, engine.path)
         assert source.rules[1].recomputed
