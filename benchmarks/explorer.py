@@ -62,7 +62,9 @@ def measure(lab: Any, browser: Any, tokens: int, clicks: int) -> dict[str, tuple
     path, results, received = large_trace(tokens).path, {}, []
     with offline_page(browser, height=1200) as page:
         page.on("websocket", lambda s: s.on("framereceived", lambda f: received.append(len(f))))
-        lab.run(page, [f"import lensvllm.views.explorer\ntrace = lensvllm.open_trace({path!r})"])
+        lab.run(
+            page, [f"import lensvllm.views.explorer.widget\ntrace = lensvllm.open_trace({path!r})"]
+        )
         lab.command(page, "notebook:insert-cell-below")
         lab.command(page, "notebook:replace-selection", text="trace.explore()")
         received.clear()

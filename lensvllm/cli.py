@@ -17,7 +17,7 @@ _SMALL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from lensvllm.engine.doctor import examine
+    from lensvllm.engine.client.doctor import examine
 
     findings = examine()
     print("\n".join(map(str, findings)))
@@ -25,7 +25,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from lensvllm.engine.feeding import build_engine
+    from lensvllm.engine.client.offline_llm.feeder import build_engine
     from lensvllm.experiments.check_machine import check_machine
 
     llm = build_engine(arguments.model, {"max_model_len": 256} | dict(arguments.engine))
@@ -53,7 +53,7 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _collect(arguments: argparse.Namespace) -> int:
-    from lensvllm.experiments.collect_file import collect_file
+    from lensvllm.corpus.collect_file import collect_file
 
     def given(*names: str) -> dict[str, Any]:
         return {n: getattr(arguments, n) for n in names if getattr(arguments, n) is not None}

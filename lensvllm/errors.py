@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
+import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
+
+_NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 
 
 class LensError(Exception):
@@ -73,6 +79,14 @@ class LensWarning(UserWarning):
 
     >>> warnings.simplefilter("error", LensWarning)  # doctest: +SKIP
     """
+
+
+def warn(message: str) -> None:
+    """Warn at the user's own line, however deep in the package the call is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, LensWarning, stacklevel=level)
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

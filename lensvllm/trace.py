@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.activations import Activations
-from lensvllm.analysis.attention import attention
-from lensvllm.analysis.batches import MEMORY, Batches
-from lensvllm.analysis.experts import Experts
-from lensvllm.analysis.labelling import request_edits, token_edits
-from lensvllm.analysis.pooling import pool
-from lensvllm.analysis.predictions import logit_lens
-from lensvllm.analysis.select import select
-from lensvllm.analysis.spans import Spans, span_edits
+from lensvllm.analysis.activations.accessor import Activations
+from lensvllm.analysis.activations.attention import attention
+from lensvllm.analysis.activations.logit_lens import logit_lens
+from lensvllm.analysis.activations.pooling import pool
+from lensvllm.analysis.routing.accessor import Experts
+from lensvllm.analysis.rows.batches import MEMORY, Batches
+from lensvllm.analysis.rows.labelling import request_edits, token_edits
+from lensvllm.analysis.rows.select import select
+from lensvllm.analysis.rows.spans import Spans, span_edits
 from lensvllm.errors import NoSuchRequestError, WrongTypeError
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
@@ -28,7 +28,7 @@ from lensvllm.store.joined import JoinedSource
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
-from lensvllm.views.front import Views
+from lensvllm.views.trace_views import Views
 
 
 class Trace(Views):

@@ -53,7 +53,7 @@ def measured_peaks(device: str, hardware: str | None, dtype: str) -> tuple[float
 
 def _probe(*arguments: str) -> dict[str, Any]:
     # In this process, CUDA would keep memory for good, and no engine could be forked afterwards.
-    command = [sys.executable, "-P", "-m", "lensvllm.cost.probe", *arguments]
+    command = [sys.executable, "-P", "-m", "lensvllm.cost.measure_peaks", *arguments]
     env = {name: v for name, v in os.environ.items() if not name.startswith(_THREAD_SETTINGS)}
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE, env=env)

@@ -6,12 +6,12 @@ import copy
 import secrets
 from typing import Any
 
-from lensvllm.plan.edits import Run
+from lensvllm.plan.edits import EditRun
 
 _KEY, _AIM = "lensvllm", "lensvllm_aim"
 
 
-def mark_request(request: Any, mark: str, aim: tuple[int, list[Run]] | None = None) -> None:
+def mark_request(request: Any, mark: str, aim: tuple[int, list[EditRun]] | None = None) -> None:
     """Mark an ``EngineCoreRequest``, and keep it apart from the prefix cache.
 
     ``aim`` is the request's number, and the rows that interventions change.
@@ -33,7 +33,7 @@ def mark_of(params: Any) -> Any:
     return (getattr(params, _extras_name(params), None) or {}).get(_KEY)
 
 
-def aim_of(params: Any) -> tuple[int, list[Run]]:
+def aim_of(params: Any) -> tuple[int, list[EditRun]]:
     return getattr(params, _extras_name(params))[_AIM] or (-1, [])
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import secrets
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
@@ -13,21 +12,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lensvllm.analysis.checks import at_least
-from lensvllm.analysis.pairing import shared_start
-from lensvllm.engine.batching import Answer, Batcher, engine_traits, logprob_gap
-from lensvllm.engine.client import Client
-from lensvllm.engine.facts import ModelFacts
-from lensvllm.engine.survey import survey
-from lensvllm.errors import LensWarning, UsageError, WrongTypeError
+from lensvllm.analysis.arguments import at_least
+from lensvllm.analysis.comparing.matching import shared_start
+from lensvllm.corpus.prompts import plain_prompt
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.batcher import Answer, Batcher, engine_traits, logprob_gap
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.experiments.compare import Comparison, compare
-from lensvllm.experiments.corpus import plain_prompt
 from lensvllm.experiments.sensitivity_report import BatchSensitivity, shortfalls
 from lensvllm.plan.arrays import integers
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
 from lensvllm.recording.capture import capture
-from lensvllm.recording.planning import Wishes, plan_recording
+from lensvllm.recording.options import CaptureOptions
+from lensvllm.recording.planning import plan_recording
 from lensvllm.trace import Trace
 
 _MAX_TOKENS = 32
@@ -85,9 +85,9 @@ def batch_sensitivity(
     traits = engine_traits(client)
     sizes = _sizes(batch_sizes, traits["largest_batch"])
     given = _prompts(prompt, others, sizes[-1])
-    facts = survey(client)
-    wishes = Wishes(_usual_sites(facts) if sites is None else sites, layers)
-    layout = plan_recording(facts, wishes).layout
+    facts = discover(client)
+    options = CaptureOptions(_usual_sites(facts) if sites is None else sites, layers)
+    layout = plan_recording(facts, options).layout
     is_unseeded = batcher.params.temperature > 0 and batcher.params.seed is None
     seed = 0 if is_unseeded else batcher.params.seed
 
@@ -121,7 +121,7 @@ def batch_sensitivity(
     table = pd.DataFrame(_line(one, len(ids)) for one in runs + captured)
     table = table.astype({"position": "Int64", "flips": "Int64"})
     for shortfall in shortfalls(table):
-        warnings.warn(shortfall, LensWarning, stacklevel=2)
+        warn(shortfall)
     return BatchSensitivity(table, trace, comparisons, traits)
 
 

@@ -11,18 +11,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.differences import RANKED
-from lensvllm.engine.client import Client
-from lensvllm.engine.facts import ModelFacts
-from lensvllm.engine.prompts import next_token_logprobs, run_greedy
-from lensvllm.engine.survey import survey
+from lensvllm.analysis.comparing.differences import RANKED
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.lookup import match_modules
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.experiments.compare import compare
-from lensvllm.experiments.replay import replay
+from lensvllm.experiments.replay.replay import replay
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 from lensvllm.plan.sites import ROUTER, SITES, resolve_sites
 from lensvllm.recording.capture import capture
-from lensvllm.recording.planning import match_modules
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.trace import Trace
 
@@ -62,7 +62,7 @@ class CheckResult:
         return f"{self.summary}\n\n{self.layers.to_string(float_format='{:.3g}'.format, na_rep='')}"
 
     def _repr_html_(self) -> str:
-        from lensvllm.views.comparison import page
+        from lensvllm.views.summaries.comparison import page
 
         return page(self.summary.split("\n"), self.layers.reset_index(), len(self.layers))
 
@@ -100,7 +100,7 @@ def check(
     prompts = [prompts] if isinstance(prompts, str | dict) else list(prompts)
     if not prompts or max_tokens < 1:
         raise UsageError("check needs at least one prompt, and max_tokens of at least 1.")
-    facts, config = survey(client), client.config.model_config
+    facts, config = discover(client), client.config.model_config
     usual = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
     more = [site for site in _named(facts, sites) if site not in usual]
     skipped = {site: problem for site in usual + more if (problem := facts.problem(site))}

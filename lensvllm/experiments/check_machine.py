@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.client import Client
-from lensvllm.engine.prompts import next_token_logprobs, run_greedy
-from lensvllm.engine.survey import survey
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
 from lensvllm.experiments.check import PROMPTS, check
-from lensvllm.plan.interventions import Steer
+from lensvllm.interventions.definitions import Steer
 from lensvllm.recording.capture import capture
 
 _SITES = ("attn_out", "mlp_out", "z", "next_logprob")
@@ -34,7 +34,7 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
     with capture(llm, **options) as plain:
         logprobs()
     rows = plain.dataset["embed"].to_numpy()
-    vector = np.full(survey(client).hidden, rows.std())
+    vector = np.full(discover(client).hidden, rows.std())
     with capture(
         llm, pool="mean", interventions=Steer(0, vector, site="embed"), **options
     ) as moved:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.divergence import ChangedToken, Difference, Divergence
+from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Divergence
 from lensvllm.errors import WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace
@@ -148,7 +148,7 @@ class Comparison:
 
         >>> print(comparison.summary)  # doctest: +SKIP
         """
-        from lensvllm.views.comparison import sentences
+        from lensvllm.views.summaries.comparison import sentences
 
         return "\n".join(sentences(self._found))
 
@@ -174,7 +174,7 @@ class Comparison:
         return self.summary
 
     def _repr_html_(self) -> str:
-        from lensvllm.views.comparison import page
+        from lensvllm.views.summaries.comparison import page
 
         is_telling = len(self._found.pairing.table) > 1 and not self.identical
         return page(self.summary.split("\n"), self.pairs if is_telling else None)

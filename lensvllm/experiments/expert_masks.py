@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.analysis.checks import at_least
-from lensvllm.engine.facts import ModelFacts
+from lensvllm.analysis.arguments import at_least
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.lookup import list_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.interventions import MaskExperts
-from lensvllm.recording.interventions.surgery import resolve_mask
-from lensvllm.recording.planning import moe_truth
+from lensvllm.interventions.definitions import MaskExperts
+from lensvllm.interventions.experts import resolve_mask
 from lensvllm.trace import Trace
 
 Mask = dict[int, list[int]]
@@ -33,7 +33,8 @@ def found_masks(
     if any(n not in facts.rules or facts.rules[n].experts != count for n in layers):
         raise UsageError(
             f"The trace is of {trace.dataset.attrs['model']}, with {count} experts in layers "
-            f"{layers}, which this model does not have: {moe_truth(facts)} Capture this model."
+            f"{layers}, which this model does not have: {list_moe_layers(facts)} "
+            "Capture this model."
         )
     known = list(map(str, contrast[contrast.dims[0]].values.tolist()))
     if len(known) < 2:

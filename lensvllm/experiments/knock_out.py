@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,19 +12,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.checks import at_least
-from lensvllm.engine.client import Client
-from lensvllm.engine.prompts import read_prompts
-from lensvllm.engine.reading import prompt_ids
-from lensvllm.engine.survey import survey
-from lensvllm.engine.tokenizer import engine_vocabulary
-from lensvllm.errors import LensWarning, UsageError, WrongTypeError
+from lensvllm.analysis.arguments import at_least
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.generation import read_prompts
+from lensvllm.engine.client.token_ids import prompt_ids
+from lensvllm.engine.client.vocabulary import engine_vocabulary
+from lensvllm.engine.discovery.lookup import require_site
+from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.experiments.expert_masks import Mask, found_masks, given_masks, random_masks
-from lensvllm.plan.interventions import MaskExperts
+from lensvllm.interventions.definitions import MaskExperts
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
-from lensvllm.recording.planning import require_site
 from lensvllm.trace import Trace
 
 MOST_PASSES = 1000
@@ -158,7 +157,7 @@ def knock_out(
     client = Client(llm)
     controls, seed = at_least("controls", controls, 1), at_least("seed", seed, 0)
     domains, prompts = _held_out(client, held_out)
-    facts = survey(client)
+    facts = discover(client)
     for site in ("expert_ids", "next_logprob"):
         require_site(facts, site, (), "read")
     seen = np.zeros(len(prompts), bool)
@@ -179,7 +178,7 @@ def knock_out(
     if isinstance(experts, Trace) and (other := experts.dataset.attrs["model"]) != client.model:
         notes.append(f"The experts were found in a trace of {other}, and this is {client.model}.")
     for note in notes:
-        warnings.warn(note, LensWarning, stacklevel=2)
+        warn(note)
 
     with count_bar("Masking", passes, "pass", progress) as bar:
 

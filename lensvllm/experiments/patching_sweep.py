@@ -5,7 +5,6 @@ from __future__ import annotations
 import html
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import product
@@ -14,22 +13,22 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from lensvllm.engine.client import Client
-from lensvllm.engine.facts import ModelFacts
-from lensvllm.engine.prompts import read_prompts
-from lensvllm.engine.reading import prompt_ids, single_token
-from lensvllm.engine.readout import read_out
-from lensvllm.engine.survey import survey
-from lensvllm.engine.tokenizer import engine_vocabulary
-from lensvllm.errors import LensWarning, UsageError, WrongTypeError
-from lensvllm.plan.interventions import Patch
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.generation import read_prompts
+from lensvllm.engine.client.token_ids import prompt_ids, single_token
+from lensvllm.engine.client.unembed import read_out
+from lensvllm.engine.client.vocabulary import engine_vocabulary
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.lookup import require_site, resolve_moe_layers
+from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.interventions.activations import Place, site_places
+from lensvllm.interventions.definitions import Patch
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.positions import Positions, check_positions, position_runs
 from lensvllm.plan.sites import SITES
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
-from lensvllm.recording.interventions.resolving import Place, site_places
-from lensvllm.recording.planning import require_site, resolve_moe_layers
 
 MOST_CELLS = 100_000
 CELLS_PER_CALL = 512
@@ -136,7 +135,7 @@ def patching_sweep(
     vocabulary = engine_vocabulary(client.engine)
     texts = vocabulary.texts(good), vocabulary.texts(bad)
     first = _first_difference(good, bad, *texts)
-    columns, facts = _positions(positions, len(good)), survey(client)
+    columns, facts = _positions(positions, len(good)), discover(client)
     require_site(facts, "logits", (None,), "read")
     gauge, places = _Gauge(client, facts, answers, metric), _places(facts, site, layers)
     if len(places) * len(columns) > MOST_CELLS:
@@ -227,11 +226,9 @@ class _Gauge:
         if dtype in _FRACTION_BITS and not self._is_own:
             step = 2 ** (np.floor(np.log2(np.abs(found["logits"]).max())) - _FRACTION_BITS[dtype])
             if (share := step / abs(clean - corrupted)) > 0.05:
-                warnings.warn(
+                warn(
                     f"In {dtype}, these logits move in steps of {step:g}, which is {share:.0%} of "
-                    "the gap between the prompts. For a finer map, use dtype='float32'.",
-                    LensWarning,
-                    stacklevel=3,
+                    "the gap between the prompts. For a finer map, use dtype='float32'."
                 )
         return int(found["token_ids"][0, 0])
 

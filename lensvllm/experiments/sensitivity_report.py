@@ -12,7 +12,7 @@ import pandas as pd
 from lensvllm.errors import UsageError
 from lensvllm.experiments.compare import Comparison
 from lensvllm.trace import Trace
-from lensvllm.views.comparison import page, place, quoted
+from lensvllm.views.summaries.comparison import page, place, quoted
 
 SAMPLING, RUN, BATCH, CACHE = "sampling", "run to run", "batch size", "prefix cache"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-Run = list[int]
+EditRun = list[int]
 """Rows to change: [intervention, first position, stop, step, first row of values, row step]."""
 
 

@@ -16,9 +16,9 @@ from lensvllm.errors import EngineError
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import heaviest_first
 from lensvllm.plan.tokens import candidate_positions, kept_positions
-from lensvllm.recording.index import SpoolIndex
-from lensvllm.staging.block import SPAN
-from lensvllm.staging.spool import Entry
+from lensvllm.spool.fields import SPAN
+from lensvllm.spool.files import Entry
+from lensvllm.spool.index import SpoolIndex
 from lensvllm.store.request import Request
 
 _PIECE_BYTES = 8 << 20

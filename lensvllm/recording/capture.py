@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from lensvllm.engine.client import Client
-from lensvllm.engine.survey import survey
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.interventions.plan import InterventionPlan, Interventions, as_list
 from lensvllm.plan.layers import Layers
-from lensvllm.recording.interventions.treatment import Interventions, Treatment, as_list
-from lensvllm.recording.planning import Wishes, plan_recording
-from lensvllm.recording.session import Session
+from lensvllm.recording.options import CaptureOptions
+from lensvllm.recording.planning import plan_recording
+from lensvllm.recording.trace_sink import Session
 from lensvllm.store.claim import check_mode
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.trace import Trace
@@ -64,8 +65,10 @@ def capture(
     >>> trace[0].resid_post.sel(layer=0)                         # doctest: +SKIP
     """
     client = Client(llm)
-    wishes = Wishes(sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens)
-    with open_session(client, store, wishes, interventions, mode, progress) as session:
+    options = CaptureOptions(
+        sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
+    )
+    with open_session(client, store, options, interventions, mode, progress) as session:
         yield Trace(session.source)
 
 
@@ -73,7 +76,7 @@ def capture(
 def open_session(
     client: Client,
     store: StoreLike | None,
-    wishes: Wishes,
+    options: CaptureOptions,
     interventions: Interventions,
     mode: str,
     progress: bool,
@@ -81,8 +84,8 @@ def open_session(
     given = as_list(interventions)
     check_mode(mode)
     location = None if store is None else Location.parse(store)
-    facts = survey(client)
-    plans = plan_recording(facts, wishes), Treatment(client, facts, given)
+    facts = discover(client)
+    plans = plan_recording(facts, options), InterventionPlan(client, facts, given)
     with client.exclusive():
         session = Session(client, facts, *plans, location or Location.temporary(), mode, progress)
         try:

@@ -12,15 +12,16 @@ from typing import Any
 import pandas as pd
 
 from lensvllm.disk import format_bytes
-from lensvllm.engine.client import Client
-from lensvllm.engine.code import HOW_TO_ALLOW, can_take_hooks
-from lensvllm.engine.facts import ModelFacts
-from lensvllm.engine.provenance import model_provenance, run_provenance
-from lensvllm.engine.survey import survey
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.hook_code import HOW_TO_ALLOW, can_take_hooks
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.provenance import model_provenance, run_provenance
+from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import GROUPS, SITES
-from lensvllm.recording.planning import Wishes, plan_recording
+from lensvllm.recording.options import CaptureOptions
+from lensvllm.recording.planning import plan_recording
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -91,7 +92,7 @@ def describe(llm: Any) -> Description:
     98304
     """
     client = Client(llm)
-    facts = survey(client)
+    facts = discover(client)
     sites = pd.DataFrame([_site(facts, site) for site in SITES]).set_index("site")
     workers = pd.DataFrame(
         {
@@ -109,7 +110,9 @@ def describe(llm: Any) -> Description:
 
 def _size(facts: ModelFacts, site: str | None) -> int:
     logit_tokens = 0 if site in ("logits", "lens_logits") else None
-    return plan_recording(facts, Wishes(site, logit_tokens=logit_tokens)).layout.bytes_per_token
+    return plan_recording(
+        facts, CaptureOptions(site, logit_tokens=logit_tokens)
+    ).layout.bytes_per_token
 
 
 def _site(facts: ModelFacts, site: str) -> dict[str, Any]:

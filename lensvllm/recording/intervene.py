@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import xarray as xr
 
-from lensvllm.engine.client import Client
-from lensvllm.engine.facts import ModelFacts
-from lensvllm.engine.interrupts import deferred_interrupt
-from lensvllm.engine.survey import survey
-from lensvllm.errors import LensError, LensWarning
-from lensvllm.plan.interventions import Intervention
-from lensvllm.recording.interventions.saved import Saved
-from lensvllm.recording.interventions.treatment import Interventions, Treatment, as_list
-from lensvllm.recording.run import Run
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.interrupts import deferred_interrupt
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.errors import LensError, warn
+from lensvllm.interventions.definitions import Intervention
+from lensvllm.interventions.plan import InterventionPlan, Interventions, as_list
+from lensvllm.recording.block import Run
+from lensvllm.recording.saved_sink import Saved
 
 
 class Intervened:
@@ -45,7 +44,7 @@ def intervene(llm: Any, *interventions: Interventions) -> Iterator[Intervened]:
     ...     llm.generate(["I think that dogs are"])
     """
     client, given = Client(llm), [one for some in interventions for one in as_list(some)]
-    with open_run(client, survey(client), given) as run:
+    with open_run(client, discover(client), given) as run:
         yield Intervened(run.treatment.saved)
 
 
@@ -54,7 +53,7 @@ def open_run(
     client: Client, facts: ModelFacts, interventions: list[Intervention], **options: Any
 ) -> Iterator[Run]:
     """A block with no store. Its first failure is raised in the call that meets it."""
-    treatment = Treatment(client, facts, interventions)
+    treatment = InterventionPlan(client, facts, interventions)
 
     def raise_failure() -> None:
         if run.failure:
@@ -79,4 +78,4 @@ def open_run(
                     run.settle()
     raise_failure()
     for note in run.warnings(unfinished):
-        warnings.warn(note, LensWarning, stacklevel=5)
+        warn(note)

@@ -2,108 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from lensvllm.engine.facts import ModelFacts
-from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.lookup import (
+    list_moe_layers,
+    match_modules,
+    require_site,
+    resolve_moe_layers,
+)
+from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arrays import integers, numbers_below
-from lensvllm.plan.layers import Layers, format_layers, resolve_layers
+from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.recording import Recording
-from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Site, resolve_sites
-from lensvllm.plan.tokens import check_tokens
-from lensvllm.recording.reducing import check_pool, reduced
+from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Site
+from lensvllm.recording.options import CANDIDATES, CaptureOptions
+from lensvllm.recording.reductions import reduced
 
-CANDIDATES, MOST_CANDIDATES = 5, 1024
+MOST_CANDIDATES = 1024
 MOST_MODULES = 512
 
 
-@dataclass(frozen=True)
-class Wishes:
-    """What ``capture`` was asked to record. Making one checks what needs no model."""
-
-    sites: str | Iterable[str] | None = None
-    layers: Layers = None
-    moe_layers: Layers | str = None
-    tokens: str = "all"
-    pool: str | None = None
-    project: Any = None
-    candidates: int = CANDIDATES
-    logit_tokens: int | Iterable[int] | None = None
-
-    def __post_init__(self) -> None:
-        if self.sites is not None:
-            object.__setattr__(self, "sites", resolve_sites(self.sites))
-        check_tokens(self.tokens)
-        check_pool(self.pool)
-
-
-def plan_recording(facts: ModelFacts, wishes: Wishes) -> Recording:
-    numbers = resolve_layers(wishes.layers, facts.layer_count, facts.model, "layers")
-    routed = _moe_layers(facts, wishes.moe_layers, numbers)
-    sites = _sites(facts, wishes, routed)
+def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
+    numbers = resolve_layers(options.layers, facts.layer_count, facts.model, "layers")
+    routed = _moe_layers(facts, options.moe_layers, numbers)
+    sites = _sites(facts, options, routed)
     by_dim: dict[str | None, Sequence[int | None]] = {"layer": numbers, "moe_layer": routed}
     dims = {site: SITES[site].layer_dim if site in SITES else None for site in sites}
     for site, dim in dims.items():
         require_site(facts, site, by_dim.get(dim, (None,)))
-    if "moe_layer" not in dims.values() and wishes.moe_layers is not None:
+    if "moe_layer" not in dims.values() and options.moe_layers is not None:
         raise UsageError(
-            f"moe_layers={wishes.moe_layers!r} is given, but no routing site is. Add 'router' to "
+            f"moe_layers={options.moe_layers!r} is given, but no routing site is. Add 'router' to "
             "sites, or leave moe_layers out."
         )
-    layout = Layout(sites, facts.hidden, numbers, tokens=wishes.tokens)
+    layout = Layout(sites, facts.hidden, numbers, tokens=options.tokens)
     if "layer" not in dims.values():
         layout = replace(layout, layers=())
     if "moe_layer" in dims.values():
-        layout = _with_routing(facts, layout, routed, wishes.layers)
-    layout = _with_tokens(facts, _with_widths(facts, layout), wishes)
+        layout = _with_routing(facts, layout, routed, options.layers)
+    layout = _with_tokens(facts, _with_widths(facts, layout), options)
     attention = {n: facts.attention(n) for n in numbers if {"q", "k"} & set(sites)}
     plain = Recording(layout, {site: site for site in sites}, attention=attention)
-    return reduced(plain, wishes.pool, wishes.project)
+    return reduced(plain, options.pool, options.project)
 
 
-def require_site(
-    facts: ModelFacts, site: str, layers: Sequence[int | None], verb: str = "record"
-) -> None:
-    if problem := facts.problem(site, layers):
-        possible = [name for name in ("embed", "resid_post", *ROUTER) if not facts.problem(name)]
-        advice = f"Choose other sites, as from {', '.join(possible)}. " if possible else ""
-        if site in SITES and SITES[site].layer_dim and (others := facts.layers_with(site)):
-            advice = f"Choose from the layers that have it: {format_layers(others)}. "
-        raise UnsupportedError(
-            f"Cannot {verb} {site} of {facts.model}: {problem}. "
-            f"{advice}lensvllm.describe(llm) lists what this model has."
-        )
-
-
-def match_modules(facts: ModelFacts, pattern: str) -> list[str]:
-    """By layer. A glob matches whole names, and its ``*`` matches dots too."""
-    if pattern in facts.modules:
-        return [pattern]
-    if not (names := [name for name in facts.modules if fnmatchcase(name, pattern)]):
-        raise UsageError(
-            f"No module of {facts.model} that returns a row for each token matches {pattern!r}."
-            f"{did_you_mean(pattern, facts.modules)} lensvllm.describe(llm).modules lists them."
-        )
-    return names
-
-
-def moe_truth(facts: ModelFacts) -> str:
-    return f"the MoE layers of {facts.model} are {format_layers(sorted(facts.rules))}."
-
-
-def _sites(facts: ModelFacts, wishes: Wishes, routed: tuple[int, ...]) -> tuple[str, ...]:
-    if wishes.sites is not None:
-        asked = list(wishes.sites)
+def _sites(facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...]) -> tuple[str, ...]:
+    if options.sites is not None:
+        asked = list(options.sites)
     else:
-        is_reduced = wishes.pool is not None or wishes.project is not None
+        is_reduced = options.pool is not None or options.project is not None
         # Layers chosen from a model's dense ones leave no router to record by default.
         with_router = facts.is_moe and bool(routed or not facts.rules) and not is_reduced
         asked = ["resid_post", *(ROUTER if with_router else ())]
-    if wishes.logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
+    if options.logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
         asked += ["logits", *(["lens_logits"] if "lens_probs" in asked else [])]
     modules = [n for name in asked if name not in SITES for n in match_modules(facts, name)]
     if len(modules) > MOST_MODULES:
@@ -118,7 +73,7 @@ def _with_routing(
 ) -> Layout:
     if not routed:
         raise UsageError(
-            f"layers={asked!r} has no MoE layer to record routing from: {moe_truth(facts)} "
+            f"layers={asked!r} has no MoE layer to record routing from: {list_moe_layers(facts)} "
             "Choose some of those, or pass moe_layers='all'."
         )
     shapes = {(facts.rules[layer].experts, facts.rules[layer].top_k) for layer in routed}
@@ -150,9 +105,9 @@ def _with_widths(facts: ModelFacts, layout: Layout) -> Layout:
     return replace(layout, widths=widths, custom=tuple(custom))
 
 
-def _with_tokens(facts: ModelFacts, layout: Layout, wishes: Wishes) -> Layout:
+def _with_tokens(facts: ModelFacts, layout: Layout, options: CaptureOptions) -> Layout:
     dims = {dim for site in layout.sites if site in READ_OUT for dim in SITES[site].dims}
-    count = check_candidates(facts, wishes.candidates)
+    count = check_candidates(facts, options.candidates)
     if "candidate" in dims:
         layout = replace(layout, widths=layout.widths | {"candidate": count})
     elif count != CANDIDATES:
@@ -162,10 +117,10 @@ def _with_tokens(facts: ModelFacts, layout: Layout, wishes: Wishes) -> Layout:
         )
     if "logit_token" not in dims:
         return layout
-    if wishes.logit_tokens is None:
+    if options.logit_tokens is None:
         raise UsageError("Logits are recorded for named tokens. Give their ids as logit_tokens=.")
     owner = f"the token ids of {facts.model} are"
-    asked = integers(wishes.logit_tokens, "logit_tokens")
+    asked = integers(options.logit_tokens, "logit_tokens")
     ids = numbers_below(asked, facts.vocabulary_size, "logit_tokens", owner)
     return replace(layout, coordinates={"logit_token": list(dict.fromkeys(ids))})
 
@@ -181,14 +136,3 @@ def _moe_layers(facts: ModelFacts, asked: Layers | str, layers: tuple[int, ...])
     if asked is None:
         return tuple(layer for layer in layers if layer in facts.rules)
     return resolve_moe_layers(facts, asked, "moe_layers")
-
-
-def resolve_moe_layers(facts: ModelFacts, asked: Layers | str, argument: str) -> tuple[int, ...]:
-    """``None``, ``"all"`` and slices pass over dense layers; numbers must not name one."""
-    if not facts.rules:
-        require_site(facts, "expert_ids", ())
-    numbers = resolve_layers(asked, facts.layer_count, facts.model, argument)
-    routed = tuple(layer for layer in numbers if layer in facts.rules)
-    if not routed or (routed != numbers and not isinstance(asked, str | slice | None)):
-        raise UsageError(f"{argument}={asked!r} names a dense layer: {moe_truth(facts)}")
-    return routed

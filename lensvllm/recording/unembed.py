@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from lensvllm.engine.client import Client
-from lensvllm.engine.readout import read_out
-from lensvllm.engine.survey import survey
-from lensvllm.engine.tokenizer import engine_vocabulary
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.unembed import read_out
+from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arrays import as_array
 from lensvllm.plan.recording import FINAL, Recording
@@ -41,7 +41,7 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 5, norm: bool = True) -
     client = Client(llm)
     if "hidden" in getattr(vectors, "dims", ()):
         vectors = vectors.transpose(..., "hidden")
-    facts = survey(client)
+    facts = discover(client)
     if problem := facts.problem("next_logprob"):
         raise UnsupportedError(f"unembed() cannot read vectors with {facts.model}: {problem}.")
     count = check_candidates(facts, candidates)

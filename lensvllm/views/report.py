@@ -15,23 +15,24 @@ import plotly.graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from lensvllm import __version__
-from lensvllm.analysis import attention, predictions
-from lensvllm.analysis.checks import is_activation
-from lensvllm.analysis.groups import By
+from lensvllm.analysis.activations import attention, logit_lens
+from lensvllm.analysis.arguments import is_activation
+from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import LensWarning, StorePermissionError, UsageError, WrongTypeError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views import page, summary
-from lensvllm.views.checks import require_rows
-from lensvllm.views.corpus import Corpus
-from lensvllm.views.drawing import element
+from lensvllm.views.arguments import require_rows
+from lensvllm.views.explorer import page
+from lensvllm.views.explorer.colorings import ExpertLens, strengths
+from lensvllm.views.explorer.panels import overview, parts, text
+from lensvllm.views.explorer.passages import Corpus
+from lensvllm.views.explorer.state import Scene
+from lensvllm.views.figures.accessor import Plots
 from lensvllm.views.figures.activations import MOST_COLOURS
 from lensvllm.views.figures.groups import require_few
-from lensvllm.views.lenses import ExpertLens, strengths
+from lensvllm.views.figures.static_svg import to_svg
 from lensvllm.views.markup import count, for_html
-from lensvllm.views.panels import overview, parts, text
-from lensvllm.views.plots import Plots
-from lensvllm.views.scene import Scene
-from lensvllm.views.still import to_svg
+from lensvllm.views.summaries import trace
+from lensvllm.views.svg import element
 from lensvllm.views.theme import resolve_theme
 
 _MOST_PASSAGES = 36
@@ -64,10 +65,10 @@ def write_report(
         fields = sorted(corpus.fields.values(), key=lambda field: field.codes.min() < 0)
         few = [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
         by = next((name for name in few if name in snapshot.labels), None)
-    heading = for_html(summary.model_name(snapshot) if title is None else title)
+    heading = for_html(trace.model_name(snapshot) if title is None else title)
     body = [
-        f"<h1>{heading}</h1><p>{summary.size(snapshot)} · made with lensvllm {__version__}</p>",
-        summary.html(snapshot, in_notebook=False),
+        f"<h1>{heading}</h1><p>{trace.size(snapshot)} · made with lensvllm {__version__}</p>",
+        trace.html(snapshot, in_notebook=False),
         "" if scene is None else _explorer(scene),
     ]
     for name, note, figures in _sections(corpus, scene, by, theme):
@@ -99,8 +100,8 @@ def _sections(
         figures += [plot.load(theme=theme), plot.routing_map(theme=theme)]
         if layout.top_k > 1:
             figures.append(plot.coactivation(scene.cell[0], theme=theme))
-        yield "Routing", for_html(summary.facts(snapshot)["routing"].capitalize()), figures
-    if set(predictions.NEEDED) <= set(layout.sites):
+        yield "Routing", for_html(trace.facts(snapshot)["routing"].capitalize()), figures
+    if set(logit_lens.NEEDED) <= set(layout.sites):
         note = "Each layer's stream, read through the model's own final norm and head."
         yield "Logit lens", note, [plot.logit_lens(theme=theme)]
     if set(attention.NEEDED) <= set(layout.sites):
@@ -118,7 +119,7 @@ def _activations(corpus: Corpus, site: str, by: By, theme: str) -> tuple[str, li
     layout = corpus.snapshot.layout
     budget = min(_ACTIVATION_BYTES // layout.site_bytes(site), _ACTIVATION_ROWS)
     rows = corpus.sample(corpus.mask({}), budget)
-    amount = count(len(rows), summary.row_noun(corpus.snapshot))
+    amount = count(len(rows), trace.row_noun(corpus.snapshot))
     note = f"From {'a sample of ' * (len(rows) < corpus.size)}{amount}."
     plot = _plots_of(corpus, rows)
     figures = [plot.outlier_channels(site=site, theme=theme)]

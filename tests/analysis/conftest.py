@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lensvllm.analysis import blocks
+from lensvllm.analysis.rows import blockwise
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.store import snapshot
 from tests.support.traces import random_sites, request, row_count, write_trace
@@ -23,7 +23,7 @@ FIRST_WEIGHTS = [0.75, 0.6, 0.9, 0.8, 0.7, 0.55]
 @pytest.fixture(params=["one block", "blocks of 2"])
 def any_blocks(request, monkeypatch):
     if request.param != "one block":
-        monkeypatch.setattr(blocks, "LONGEST_BLOCK", 2)
+        monkeypatch.setattr(blockwise, "LONGEST_BLOCK", 2)
         monkeypatch.setattr(snapshot, "_LONGEST_BLOCK", 2)
 
 

@@ -58,7 +58,9 @@ def test_workers_record_no_request_that_lacks_the_captures_mark(llm, monkeypatch
 
     def cell():
         with capture(llm):
-            monkeypatch.setattr("lensvllm.engine.watch.mark_request", lambda *_: None)
+            monkeypatch.setattr(
+                "lensvllm.engine.client.offline_llm.ledger_adapter.mark_request", lambda *_: None
+            )
             try:
                 generate(llm)
             finally:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lensvllm import LensError, LensWarning, batch_sensitivity
-from lensvllm.engine.batching import engine_traits
+from lensvllm.engine.client.offline_llm.batcher import engine_traits
 from tests.support.fleet import MIXTRAL, MIXTRAL_035, MIXTRAL_HERE
 from tests.support.truth import generate, greedy, token_prompt
 

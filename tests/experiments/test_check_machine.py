@@ -20,5 +20,5 @@ def run_command(llm, monkeypatch):
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_the_command_fails_only_the_part_that_is_broken(llm, monkeypatch):
     assert run_command(llm, monkeypatch) == (0, ["Passed"] * 4)
-    monkeypatch.setattr("lensvllm.engine.worker.access.Access.write", lambda *_: None)
+    monkeypatch.setattr("lensvllm.engine.worker.site_access.SiteAccess.write", lambda *_: None)
     assert run_command(llm, monkeypatch) == (1, ["Passed", "FAILED", "Passed", "Passed"])

@@ -16,7 +16,7 @@ from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.location import Location
 from lensvllm.store.writer import Writer
-from lensvllm.views.still import to_svg
+from lensvllm.views.figures.static_svg import to_svg
 from tests.support.traces import append_requests, header, random_sites, request, row_count
 
 RULE = RoutingRule(8, 2)
@@ -245,7 +245,7 @@ def test_tokens_stay_text_in_the_page_and_the_figure(write):
 
 
 def test_stores_are_read_in_blocks_and_a_long_request_keeps_its_spike(write, monkeypatch):
-    monkeypatch.setattr("lensvllm.analysis.blocks.SHARD_BYTES", 1 << 20)
+    monkeypatch.setattr("lensvllm.analysis.rows.blockwise.SHARD_BYTES", 1 << 20)
     stream, long = np.ones((8000, 2, 512), np.float32), [request("x" * 8000)]
     a = write({"resid_post": stream}, long)
     stream[7001, 1] = 3

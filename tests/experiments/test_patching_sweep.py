@@ -11,7 +11,7 @@ import xarray as xr
 from lensvllm import LensWarning, patching_sweep
 from lensvllm.errors import UsageError
 from lensvllm.experiments.patching_sweep import PatchingResult
-from lensvllm.views.still import to_svg
+from lensvllm.views.figures.static_svg import to_svg
 from tests.support.cache import ROOT
 from tests.support.engines import Engine
 from tests.support.fleet import LLAMA, MIXTRAL, MIXTRAL_V2

@@ -76,7 +76,7 @@ def test_every_choice_of_rows_and_every_reduction_is_replayed_as_recorded(llm, e
 def test_a_selection_of_a_join_keeps_its_numbers_and_can_get_other_sites(
     llm, engine, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("lensvllm.recording.replaying.players.ROUND_BYTES", 1)
+    monkeypatch.setattr("lensvllm.experiments.replay.on_vllm.ROUND_BYTES", 1)
     joined = open_trace([record(llm, tmp_path / name).path for name in "ab"])
     joined.label_tokens(part={(6, 4): "verb", (6, 0): "unselected"})
     some = joined.select(request=[1, 6], position=[2, 4], layer=[0, 2], moe_layer=3)

@@ -15,7 +15,7 @@ from lensvllm import (
     capture,
     intervene,
 )
-from tests.engine.test_families import (
+from tests.engine.discovery.test_families import (
     BACK_END,
     DEEPSEEK,
     MIXTRAL,

@@ -10,8 +10,8 @@ import torch
 
 from lensvllm import Hook, LensError, Steer, capture, describe, intervene
 from lensvllm.errors import HookError
-from tests.engine.test_families import LLAMA
-from tests.interventions.test_aiming import assert_saved_once, note_norms
+from tests.engine.discovery.test_families import LLAMA
+from tests.interventions.test_targets import assert_saved_once, note_norms
 from tests.recording.test_parallel import PP, TP
 from tests.support.by_hand import Change
 from tests.support.engines import Engine
@@ -185,7 +185,7 @@ def test_a_capture_keeps_no_request_whose_hook_failed(llm, engine):
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_saving_has_a_limit(llm, monkeypatch):
-    monkeypatch.setattr("lensvllm.engine.worker.hooks.MOST_SAVED_BYTES", 1000)
+    monkeypatch.setattr("lensvllm.engine.worker.edits.user_hooks.MOST_SAVED_BYTES", 1000)
     everything = Hook(lambda rows: rows.save(values=rows.values))
     with pytest.raises(HookError, match="record the site"), intervene(llm, everything):
         generate(llm, PROMPT, 1)
@@ -212,7 +212,7 @@ def test_without_vllms_switch_no_worker_unpickles_a_hook(llm, engine, tmp_path, 
     monkeypatch.setenv(*switch.split("="))
     with pytest.raises(LensError, match=f"To allow it: .*{switch}"), intervene(llm, hook):
         pytest.fail("the block was entered")
-    monkeypatch.setattr("lensvllm.engine.code.can_take_hooks", lambda *_: True)
+    monkeypatch.setattr("lensvllm.engine.client.hook_code.can_take_hooks", lambda *_: True)
     with pytest.raises(LensError, match="This worker unpickles no code"), intervene(llm, hook):
         pytest.fail("the block was entered")
     monkeypatch.undo()

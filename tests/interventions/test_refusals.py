@@ -18,7 +18,7 @@ from lensvllm import (
     capture,
     intervene,
 )
-from tests.engine.test_families import DEEPSEEK, LLAMA, MIXTRAL
+from tests.engine.discovery.test_families import DEEPSEEK, LLAMA, MIXTRAL
 from tests.support.treated import PROMPT, REPORTED, assert_logprobs
 from tests.support.truth import generate
 
@@ -111,7 +111,7 @@ def test_bad_sources(llm, tmp_path, monkeypatch):
         (ForceRouting(source), "needs expert_ids"),
     ]
     assert_refused(llm, refused, tmp_path / "store")
-    monkeypatch.setattr("lensvllm.recording.interventions.aiming.MOST_PATCH_BYTES", 1000)
+    monkeypatch.setattr("lensvllm.interventions.targets.MOST_PATCH_BYTES", 1000)
     assert_refused(llm, [(Patch(source, 1), "Take fewer requests")], tmp_path / "store")
 
 

@@ -9,11 +9,11 @@ import torch
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.tokens import TOKENS
 from lensvllm.recording.assembly import Assembler, BadRowsError
-from lensvllm.recording.index import SpoolIndex
-from lensvllm.staging.block import INDEX, Field
-from lensvllm.staging.spool import SpoolReader, SpoolWriter
-from lensvllm.staging.stager import Stager
-from lensvllm.staging.transfer import DirectTransfer
+from lensvllm.spool.fields import INDEX, Field
+from lensvllm.spool.files import SpoolReader, SpoolWriter
+from lensvllm.spool.index import SpoolIndex
+from lensvllm.spool.step_buffer import StepBuffer
+from lensvllm.spool.transfer import DirectTransfer
 from tests.support.traces import request
 
 FIELDS = (INDEX, Field("resid_post", 2, 3, "float32"))
@@ -27,7 +27,7 @@ class Pipeline:
         for stage in self.folders:
             stage.mkdir()
             spool = SpoolWriter(stage)
-            self.stagers.append(Stager(FIELDS, torch.device("cpu"), DirectTransfer(), spool))
+            self.stagers.append(StepBuffer(FIELDS, torch.device("cpu"), DirectTransfer(), spool))
         layout = Layout(("resid_post",), hidden=3, layers=(0, 1, 2, 3), tokens=tokens)
         indexes = [SpoolIndex(SpoolReader(stage), FIELDS) for stage in self.folders]
         self.assembler = Assembler(layout, indexes)
@@ -79,7 +79,7 @@ def expected_positions(tokens, prompt, output):
 @pytest.mark.parametrize("seed", range(120))
 def test_each_position_gets_its_last_write_whatever_the_schedule(seed, tmp_path, monkeypatch):
     rng, tokens = random.Random(seed), TOKENS[seed % len(TOKENS)]
-    monkeypatch.setattr("lensvllm.staging.spool.SEGMENT_BYTES", rng.choice([1, 2000, 1 << 20]))
+    monkeypatch.setattr("lensvllm.spool.files.SEGMENT_BYTES", rng.choice([1, 2000, 1 << 20]))
     monkeypatch.setattr("lensvllm.recording.assembly._PIECE_BYTES", rng.choice([1, 150, 1 << 20]))
     pipeline, last_write = Pipeline(tmp_path, tokens), {}
     requests = {

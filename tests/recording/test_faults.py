@@ -9,6 +9,7 @@ import time
 import pytest
 
 from lensvllm import LensError, capture, open_trace
+from lensvllm.engine.client.offline_llm import ledger_adapter
 from lensvllm.errors import DiskFullError, EngineError
 from tests.support.fleet import MIXTRAL, MIXTRAL_HERE, MIXTRAL_V2
 from tests.support.inspector import on_workers
@@ -61,7 +62,7 @@ def test_an_interrupt_on_the_way_in_leaves_the_engine_as_it_was(llm, engine, mon
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patches:
         patches.setattr(
-            "lensvllm.recording.session.Assembler", lambda *_: interrupt_as_jupyter_does()
+            "lensvllm.recording.trace_sink.Assembler", lambda *_: interrupt_as_jupyter_does()
         )
         with pytest.raises(KeyboardInterrupt), capture(llm):
             pytest.fail("the block was entered")
@@ -73,9 +74,9 @@ def test_an_interrupt_on_the_way_in_leaves_the_engine_as_it_was(llm, engine, mon
 @pytest.mark.engine(MIXTRAL)
 @pytest.mark.parametrize("presses", [1, 2])
 def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, monkeypatch, presses):
-    from lensvllm.recording.scribe import Scribe
+    from lensvllm.recording.writer_thread import WriterThread
 
-    store, stored = Scribe._store_request, []
+    store, stored = WriterThread._store_request, []
 
     def store_under_interrupts(scribe, *args):
         store(scribe, *args)
@@ -91,7 +92,7 @@ def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, mo
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patches:
-        patches.setattr(Scribe, "_store_request", store_under_interrupts)
+        patches.setattr(WriterThread, "_store_request", store_under_interrupts)
         with pytest.raises(KeyboardInterrupt) as interrupt, capture(llm, tmp_path / "run"):
             generate(llm)
     signal.signal(signal.SIGINT, previous)
@@ -127,7 +128,9 @@ def test_compiled_code_that_stays_on_is_caught_by_the_count_of_taps(llm, engine,
     with capture(llm):
         pass
     with monkeypatch.context() as patches:
-        patches.setattr("lensvllm.engine.worker.eager.EagerSwitch.engage", lambda *_: None)
+        patches.setattr(
+            "lensvllm.engine.worker.tap_backends.eager_hooks.EagerSwitch.engage", lambda *_: None
+        )
         with pytest.raises(EngineError, match="fired 0 times"), capture(llm) as trace:
             generate(llm)
     assert len(trace) == 0
@@ -136,7 +139,7 @@ def test_compiled_code_that_stays_on_is_caught_by_the_count_of_taps(llm, engine,
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_rows_served_from_a_cache_are_an_error_not_a_gap(llm, monkeypatch):
-    from lensvllm.engine import marks, watch
+    from lensvllm.engine import marks
 
     def mark_but_read_the_cache(request, *mark):
         marks.mark_request(request, *mark)
@@ -144,7 +147,7 @@ def test_rows_served_from_a_cache_are_an_error_not_a_gap(llm, monkeypatch):
 
     prompt = {"prompt_token_ids": [77] * 200}
     generate(llm, prompt)
-    monkeypatch.setattr(watch, "mark_request", mark_but_read_the_cache)
+    monkeypatch.setattr(ledger_adapter, "mark_request", mark_but_read_the_cache)
     with pytest.raises(EngineError, match="rows were never recorded"), capture(llm) as trace:
         generate(llm, prompt)
     assert len(trace) == 0

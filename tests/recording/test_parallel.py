@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lensvllm import LensError, capture, describe, open_trace
-from lensvllm.engine import client
+from lensvllm.engine.client.offline_llm import client
 from tests.support.engines import Engine, Host
 from tests.support.inspector import INSPECTED, on_workers
 from tests.support.truth import assert_matches, generate, relative_error, token_prompt
@@ -63,10 +63,10 @@ def test_layers_of_any_pipeline_stage_keep_their_numbers(llm, engine, layers):
 
 @pytest.mark.engine(TP, PP)
 def test_a_spool_that_the_client_cannot_see_arrives_in_pieces(llm, engine, tmp_path, monkeypatch):
-    monkeypatch.setattr("lensvllm.recording.run.SYNC_SECONDS", 0)
+    monkeypatch.setattr("lensvllm.recording.block.SYNC_SECONDS", 0)
     on_workers(llm, "hide_spool", str(tmp_path))
     on_workers(llm, "patch", "lensvllm.engine.worker.operations.PIECE_BYTES", 10_000)
-    on_workers(llm, "patch", "lensvllm.staging.spool.SEGMENT_BYTES", 30_000)
+    on_workers(llm, "patch", "lensvllm.spool.files.SEGMENT_BYTES", 30_000)
     pieces, ask = [], client.Client.ask
 
     def counting(self, operation, **arguments):

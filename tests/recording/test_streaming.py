@@ -5,7 +5,7 @@ import time
 import pytest
 
 from lensvllm import capture, open_trace
-from lensvllm.recording import run, scribe, session
+from lensvllm.recording import block, trace_sink, writer_thread
 from tests.support.fleet import MIXTRAL, MIXTRAL_HERE
 from tests.support.inspector import on_workers
 from tests.support.truth import assert_rows, generate, token_prompt
@@ -16,7 +16,7 @@ PROMPTS = [token_prompt(60, seed) for seed in range(40)]
 @pytest.mark.engine(MIXTRAL, MIXTRAL_HERE)
 def test_the_spool_is_trimmed_as_requests_are_stored(llm, tmp_path):
     on_workers(llm, "patch", "LENSVLLM_SPOOL_DIR", str(tmp_path))
-    on_workers(llm, "patch", "lensvllm.staging.spool.SEGMENT_BYTES", 100_000)
+    on_workers(llm, "patch", "lensvllm.spool.files.SEGMENT_BYTES", 100_000)
     try:
         with capture(llm) as trace:
             generate(llm, PROMPTS, 2)
@@ -29,7 +29,7 @@ def test_the_spool_is_trimmed_as_requests_are_stored(llm, tmp_path):
 
 @pytest.mark.engine(MIXTRAL, MIXTRAL_HERE)
 def test_the_engine_waits_for_a_writer_that_is_behind(llm, monkeypatch):
-    store, progress = scribe.Scribe._store, []
+    store, progress = writer_thread.WriterThread._store, []
 
     def slow_store(self, finished, *rest):
         if finished and not progress:
@@ -40,9 +40,9 @@ def test_the_engine_waits_for_a_writer_that_is_behind(llm, monkeypatch):
                 progress[-1] = len(progress[-1].read_bytes().splitlines())
         store(self, finished, *rest)
 
-    monkeypatch.setattr(scribe.Scribe, "_store", slow_store)
-    monkeypatch.setattr(session, "BACKLOG_BYTES", 1000)
-    monkeypatch.setattr(run, "SYNC_SECONDS", 0)
+    monkeypatch.setattr(writer_thread.WriterThread, "_store", slow_store)
+    monkeypatch.setattr(trace_sink, "BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(block, "SYNC_SECONDS", 0)
     with capture(llm) as trace:
         outputs = generate(llm, PROMPTS, 2)
     assert progress[0] == progress[1] < len(trace.steps)
@@ -51,8 +51,8 @@ def test_the_engine_waits_for_a_writer_that_is_behind(llm, monkeypatch):
 
 @pytest.mark.engine(MIXTRAL)
 def test_finished_work_is_committed_while_the_block_sits_idle(llm, tmp_path, monkeypatch):
-    assert scribe.COMMIT_SECONDS + run.SYNC_SECONDS < 10
-    monkeypatch.setattr(scribe, "COMMIT_SECONDS", 0.1)
+    assert writer_thread.COMMIT_SECONDS + block.SYNC_SECONDS < 10
+    monkeypatch.setattr(writer_thread, "COMMIT_SECONDS", 0.1)
     with capture(llm, tmp_path / "run"):
         generate(llm, PROMPTS[:2], 2)
         deadline = time.monotonic() + 60

@@ -20,9 +20,9 @@ class Inspector:
 
 
 def _layers(worker):
-    from lensvllm.engine.worker.anatomy import Anatomy
+    from lensvllm.engine.discovery.structure import ModelStructure
 
-    return Anatomy.of(worker).layers
+    return ModelStructure.of(worker).layers
 
 
 def add_plain_hook(worker):
@@ -99,7 +99,7 @@ def hide_spool(worker, folder):
 
 def fail_from_step(worker, first_step, how, rank=0):
     """From that step of a capture on, a tap raises, is bypassed, or finds the disk full."""
-    from lensvllm.engine.worker.tapper import Tapper
+    from lensvllm.engine.worker.site_block import Tapper
 
     record = Tapper._record_plain
 
@@ -113,12 +113,12 @@ def fail_from_step(worker, first_step, how, rank=0):
         elif number != 1:
             record(tapper, number, *rest)
 
-    patch(worker, "lensvllm.engine.worker.tapper.Tapper._record_plain", failing)
+    patch(worker, "lensvllm.engine.worker.site_block.Tapper._record_plain", failing)
 
 
 def fail_to_start(worker, rank):
     if worker.rank == rank:
-        patch(worker, "lensvllm.engine.worker.steps.StepWatcher.install", lambda *_: 1 / 0)
+        patch(worker, "lensvllm.engine.worker.block.StepWatcher.install", lambda *_: 1 / 0)
 
 
 def drop_plugin(worker, rank):

@@ -6,11 +6,11 @@ import pytest
 import lensvllm
 from lensvllm import LensError, capture
 from lensvllm.plan.routing import MASKED
-from lensvllm.views.still import to_svg
+from lensvllm.views.figures.static_svg import to_svg
 from tests.support.fleet import LLAMA, MIXTRAL_HERE
 from tests.support.truth import generate
 from tests.views.cases import Markup
-from tests.views.test_plots import FIGURES, draw
+from tests.views.figures.test_plots import FIGURES, draw
 
 DIRECTIONS = dict(zip(["<b>", "sad"], np.random.default_rng(0).normal(size=(2, 128)), strict=True))
 MODULE = "model.layers.1.self_attn.qkv_proj"

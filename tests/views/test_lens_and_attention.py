@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from lensvllm import LensError
-from lensvllm.views.still import to_svg
+from lensvllm.views.figures.static_svg import to_svg
 from tests.support.traces import request, write_trace
 from tests.views import cases
 from tests.views.cases import Markup

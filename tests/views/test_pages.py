@@ -6,12 +6,12 @@ from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
 from lensvllm import LensError
-from lensvllm.views.panels import PANELS
+from lensvllm.views.explorer.panels import PANELS
 from tests.support.notebooks import run_notebook
 from tests.support.traces import random_sites, random_trace, write_trace
 from tests.views import cases
+from tests.views.figures.test_plots import FIGURES
 from tests.views.pointing import click_cell, coloured
-from tests.views.test_plots import FIGURES
 
 
 def test_a_report_is_one_file_that_answers_clicks_offline(tmp_path, page, trace):

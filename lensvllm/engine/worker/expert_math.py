@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lensvllm.engine.patching import require
-from lensvllm.engine.worker.anatomy import Experts
+from lensvllm.engine.discovery.structure import MoELayer
+from lensvllm.engine.monkeypatch import require
 from lensvllm.errors import UnsupportedError
 
 
@@ -53,7 +53,7 @@ _proven: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()
 class ExpertMath:
     """Raises ``UnsupportedError``, with a reason that reads after "in layer 3, "."""
 
-    def __init__(self, experts: Experts) -> None:
+    def __init__(self, experts: MoELayer) -> None:
         require(experts.runner, "routed_experts.expert_map_manager.expert_map")
         self._layer = layer = experts.runner.routed_experts
         if problem := _problem(layer):

@@ -17,17 +17,17 @@ from typing import Any
 
 import lensvllm
 from lensvllm.cost.hardware import hardware_name
+from lensvllm.engine.discovery.model import Probe
 from lensvllm.engine.plugin import METHOD
-from lensvllm.engine.probes.probe import Probe
-from lensvllm.engine.stage import StagePlan
+from lensvllm.engine.protocol import StagePlan
+from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.worker.edits.user_hooks import takes_code
 from lensvllm.engine.worker.expert_math import ExpertMath
-from lensvllm.engine.worker.head import read_out
-from lensvllm.engine.worker.hooks import takes_code
-from lensvllm.engine.worker.meter import Meter
-from lensvllm.engine.worker.range_observer import RangeObserver
+from lensvllm.engine.worker.ranges.observer import RangeObserver
 from lensvllm.engine.worker.recorder import Recorder
-from lensvllm.engine.worker.steps import StepWatcher
-from lensvllm.engine.worker.tapper import Tapper
+from lensvllm.engine.worker.site_block import Tapper
+from lensvllm.engine.worker.step_meter import StepMeter
+from lensvllm.engine.worker.unembed import read_out
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.edits import pack, unpack
 
@@ -44,7 +44,7 @@ class _State:
     """What must last until the client has written the store: the spool, and the shield."""
     probe: Probe | None = None
     watcher: StepWatcher | None = None
-    meter: Meter | None = None
+    meter: StepMeter | None = None
 
     @property
     def tapper(self) -> Tapper | None:
@@ -104,7 +104,7 @@ def _findings(state: _State) -> dict[str, Any] | None:
     from vllm.distributed import get_pp_group
 
     probe = state.probe
-    if probe is None or not probe.done or probe.anatomy.model is not state.owner.get_model():
+    if probe is None or not probe.done or probe.structure.model is not state.owner.get_model():
         return None
     place = {"rank": state.owner.rank, "stage": get_pp_group().rank_in_group}
     process = {"pid": os.getpid(), "takes_code": takes_code(), "device": str(probe.device)}
@@ -121,7 +121,7 @@ def _expert_problems(state: _State) -> list[list[Any]]:
     """The layers whose experts cannot be computed again, each with the reason."""
     assert state.probe is not None
     problems = []
-    for layer, found in state.probe.anatomy.experts.items():
+    for layer, found in state.probe.structure.experts.items():
         try:
             ExpertMath(found[0])
         except UnsupportedError as error:
@@ -154,7 +154,7 @@ def _start(
     if ranges is not None:
         state.watcher.observer = RangeObserver(state.watcher, worker.vllm_config, **ranges)
     if any(stage["fields"] for stage in stages):
-        state.meter = Meter(state.watcher, worker.vllm_config)
+        state.meter = StepMeter(state.watcher, worker.vllm_config)
         state.meter.install(state.changes)
     state.watcher.install(state.changes)
     return state.recorder and state.recorder.address()

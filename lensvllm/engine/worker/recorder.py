@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from lensvllm.disk import Scratch, machine_id
-from lensvllm.engine.stage import StagePlan
-from lensvllm.engine.worker.runners import Batch
+from lensvllm.engine.protocol import StagePlan
+from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.schedule import Schedule
-from lensvllm.staging.block import INDEX, SPAN
-from lensvllm.staging.reduction import Reduction
-from lensvllm.staging.spool import SpoolWriter
-from lensvllm.staging.stager import Stager
-from lensvllm.staging.transfer import transfer_for
+from lensvllm.spool.fields import INDEX, SPAN
+from lensvllm.spool.files import SpoolWriter
+from lensvllm.spool.reduction import Reduction
+from lensvllm.spool.step_buffer import StepBuffer
+from lensvllm.spool.transfer import transfer_for
 
 
 class Recorder:
@@ -29,7 +29,7 @@ class Recorder:
         undo.callback(self.spool.close)
         self.transfer = transfer_for(device)
         undo.callback(self.transfer.close)
-        self._stager = Stager(plan.fields, device, self.transfer, self.spool)
+        self._stager = StepBuffer(plan.fields, device, self.transfer, self.spool)
         self._reduction = Reduction(plan.directions, device)
         reduced = [field.name for field in plan.fields] if plan.pooled else plan.directions
         self._reduced = frozenset(reduced)

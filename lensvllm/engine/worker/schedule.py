@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.marks import aim_of, mark_of
-from lensvllm.engine.worker.runners import Batch
-from lensvllm.plan.edits import Run
+from lensvllm.engine.worker.model_runners import Batch
+from lensvllm.plan.edits import EditRun
 from lensvllm.plan.tokens import candidate_positions
 
 
@@ -22,7 +22,7 @@ class Marked:
     candidates: range
     """The positions that may be recorded."""
     number: int
-    runs: list[Run]
+    runs: list[EditRun]
 
 
 class Schedule:

@@ -9,17 +9,17 @@ import pandas as pd
 import plotly.graph_objects as go
 import xarray as xr
 
-from lensvllm.analysis import checks
-from lensvllm.analysis.activations import Activations
-from lensvllm.analysis.groups import By, Groups
+from lensvllm.analysis import arguments
+from lensvllm.analysis.activations.accessor import Activations
+from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views import drawing
-from lensvllm.views.checks import by_layer, one_of, vector_layers
+from lensvllm.views import svg
+from lensvllm.views.arguments import by_layer, one_of, vector_layers
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
 from lensvllm.views.markup import count, for_plotly, percent, token_name
-from lensvllm.views.summary import row_noun
+from lensvllm.views.summaries.trace import row_noun
 from lensvllm.views.theme import Theme, resolve_theme
 
 MOST_COLOURS = 7
@@ -44,10 +44,8 @@ def norms(
     shown = np.concatenate([trace.y for trace in figure.data])
     shown = np.log10(shown[np.isfinite(shown) & (shown > 0)])
     if len(shown) and np.ptp(shown) > 1:
-        ticks = drawing.log_ticks(shown.min() - 0.1, shown.max() + 0.1)
-        figure.update_yaxes(
-            type="log", tickvals=ticks.tolist(), ticktext=[*map(drawing.number, ticks)]
-        )
+        ticks = svg.log_ticks(shown.min() - 0.1, shown.max() + 0.1)
+        figure.update_yaxes(type="log", tickvals=ticks.tolist(), ticktext=[*map(svg.number, ticks)])
     return figure
 
 
@@ -114,7 +112,7 @@ def outlier_channels(
     >>> trace.select(position=slice(1, None)).plot.outlier_channels(n=12)  # doctest: +SKIP
     """
     layers, colours = vector_layers(snapshot, site, "outlier_channels"), resolve_theme(theme)
-    if checks.at_least("n", n, 1) > MOST_CHANNELS:
+    if arguments.at_least("n", n, 1) > MOST_CHANNELS:
         raise UsageError(
             f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
             "trace.activations.outlier_channels() has them all."

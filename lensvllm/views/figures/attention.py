@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from lensvllm.analysis import attention as patterns
-from lensvllm.analysis.text import display_texts
+from lensvllm.analysis.activations import attention as patterns
+from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views import drawing
-from lensvllm.views.checks import require_site
+from lensvllm.views import svg
+from lensvllm.views.arguments import require_site
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
-from lensvllm.views.figures.stretch import Stretch
+from lensvllm.views.figures.token_window import Stretch
 from lensvllm.views.markup import cell_word, columns, for_plotly, token_name
 from lensvllm.views.theme import resolve_theme
 
@@ -103,7 +103,7 @@ def _axis(
         places, names = np.arange(count), [cell_word(texts[at]) for at in positions]
         room = max(round(max(map(columns, names)) * _LETTER) - 16, 1)
     else:
-        places = np.arange(0, count, drawing.stride(count, 12 if by_name else 4))
+        places = np.arange(0, count, svg.stride(count, 12 if by_name else 4))
         names, title = [str(at) for at in positions[places]], f"{title} position"
     return {
         "title": {"text": title},

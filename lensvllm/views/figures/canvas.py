@@ -10,7 +10,8 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views import drawing
+from lensvllm.views import svg
+from lensvllm.views.figures.static_svg import with_still
 from lensvllm.views.markup import (
     cell_word,
     columns,
@@ -18,11 +19,12 @@ from lensvllm.views.markup import (
     for_plotly,
     percent,
 )
-from lensvllm.views.still import with_still
-from lensvllm.views.summary import row_count, row_noun, short_name
+from lensvllm.views.summaries.trace import row_count, row_noun, short_name
 from lensvllm.views.theme import FONT, Theme, chance_ceiling
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 140, 84, 56
+
+Figure = go.Figure
 
 
 def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> go.Figure:
@@ -93,7 +95,7 @@ def layer_axis(layers: Sequence[int], pixels: float, title: str = "Layer") -> di
         "title": {"text": title},
         "type": "category",
         "range": [len(layers) - 0.5, -0.5],
-        "dtick": drawing.stride(len(layers), pixels / 22),
+        "dtick": svg.stride(len(layers), pixels / 22),
         "tick0": 0,
         "showgrid": False,
     }
@@ -101,15 +103,15 @@ def layer_axis(layers: Sequence[int], pixels: float, title: str = "Layer") -> di
 
 def whole_axis(numbers: Sequence[int] | np.ndarray, title: str, most: int = 16) -> dict[str, Any]:
     """An axis of experts or layers, which has no tick between two of them."""
-    ticks = [int(n) for n in numbers[:: drawing.stride(len(numbers), most)]]
+    ticks = [int(n) for n in numbers[:: svg.stride(len(numbers), most)]]
     return {"title": {"text": title}, "tickvals": ticks, "tickangle": 0}
 
 
 def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarray) -> None:
     """Name columns 0, 1, … by their tokens. A category axis would merge a repeated token."""
-    every = drawing.stride(len(texts), 64)
+    every = svg.stride(len(texts), 64)
     if every > 2:
-        places = list(range(0, len(texts), drawing.stride(len(texts), 12)))
+        places = list(range(0, len(texts), svg.stride(len(texts), 12)))
         names = [str(position) for position in positions[places]]
         figure.update_xaxes(title_text="Position", tickvals=places, ticktext=names, tickangle=0)
         return
@@ -155,9 +157,7 @@ def around_chance(
     top = chance_ceiling(shares, chance) or 1
     centre = min(max(chance / top, 1e-6), 1 - 1e-6)
     stops = [*np.linspace(0, centre, 4).tolist(), *np.linspace(centre, 1, 4)[1:].tolist()]
-    ticks = [
-        t for t in drawing.round_ticks(0, top * 0.9, 5).tolist() if abs(t - chance) > top * 0.07
-    ]
+    ticks = [t for t in svg.round_ticks(0, top * 0.9, 5).tolist() if abs(t - chance) > top * 0.07]
     names = [percent(tick) for tick in ticks]
     if top > chance:
         ticks.append(top)
@@ -236,8 +236,8 @@ def on_log_scale(values: np.ndarray, theme: Theme, title: str, pixels: float) ->
     known = logs[np.isfinite(logs)]
     low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
     high = max(high, low + 0.01)
-    ticks = np.log10(drawing.log_ticks(low, high))
-    names = [drawing.number(10**tick) for tick in ticks]
+    ticks = np.log10(svg.log_ticks(low, high))
+    names = [svg.number(10**tick) for tick in ticks]
     return {
         "zmin": low,
         "zmax": high,

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from lensvllm.analysis.divergence import Divergence
-from lensvllm.analysis.text import display_texts
+from lensvllm.analysis.comparing.divergence import Divergence
+from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError, did_you_mean
-from lensvllm.views.checks import whole_number
-from lensvllm.views.comparison import quoted, side_names
+from lensvllm.views.arguments import whole_number
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, token_name
+from lensvllm.views.summaries.comparison import quoted, side_names
 from lensvllm.views.theme import Theme, resolve_theme
 
 MOST_COLUMNS = 256

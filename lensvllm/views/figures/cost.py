@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from lensvllm.analysis.step_costs import PHASES, StepCosts
+from lensvllm.analysis.steps.costs import PHASES, StepCosts
 from lensvllm.cost.units import format_amount
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views import drawing
+from lensvllm.views import svg
 from lensvllm.views.figures.canvas import faded, new_figure, short_model
 from lensvllm.views.markup import count
 from lensvllm.views.theme import Theme, resolve_theme
@@ -112,7 +112,7 @@ def _panels(costs: StepCosts, bars: pd.DataFrame) -> list[tuple[str, pd.Series, 
         ("Bytes", "bandwidth_efficiency", "bytes_per_second", costs.peak_bandwidth, "B/s"),
     ):
         values = bars[rate if math.isnan(peak) else share]
-        marks = drawing.round_ticks(0, values.max() * 1.1, 4)
+        marks = svg.round_ticks(0, values.max() * 1.1, 4)
         if math.isnan(peak):
             title, texts = f"{name} a second", [format_amount(mark, unit) for mark in marks]
         else:

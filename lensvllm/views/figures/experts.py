@@ -9,11 +9,11 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from lensvllm.analysis.experts import Experts
-from lensvllm.analysis.groups import By
+from lensvllm.analysis.routing.accessor import Experts
+from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.checks import one_of, require_site
+from lensvllm.views.arguments import one_of, require_site
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
 from lensvllm.views.figures.groups import by_words, require_few, split

@@ -8,7 +8,7 @@ from itertools import product
 
 import xarray as xr
 
-from lensvllm.analysis.groups import By, Column
+from lensvllm.analysis.rows.groups import By, Column
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.markup import for_plotly, value_word

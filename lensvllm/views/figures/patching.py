@@ -6,7 +6,7 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from lensvllm.views import drawing
+from lensvllm.views import svg
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, tail, token_name
 from lensvllm.views.theme import resolve_theme
@@ -26,8 +26,8 @@ def patching(
     height = canvas.rows_height(len(rows), 20)
     subtitle = (
         f"{for_plotly(about['model'].rstrip('/').rpartition('/')[2], 40)} · "
-        f"{for_plotly(about['metric'])}: {drawing.number(clean)} clean, "
-        f"{drawing.number(corrupted)} corrupted"
+        f"{for_plotly(about['metric'])}: {svg.number(clean)} clean, "
+        f"{svg.number(corrupted)} corrupted"
     )
     title = f"What patching {for_plotly(about['site'], 40)} from the clean prompt recovers"
     figure = canvas.new_figure(colours, title, subtitle, height)

@@ -8,14 +8,14 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from lensvllm.analysis import checks
-from lensvllm.analysis.activations import Activations
-from lensvllm.analysis.experts import Experts
-from lensvllm.analysis.text import in_context
+from lensvllm.analysis import arguments
+from lensvllm.analysis.activations.accessor import Activations
+from lensvllm.analysis.routing.accessor import Experts
+from lensvllm.analysis.rows.text import in_context
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.checks import by_layer, one_of, require_site, vector_layers
+from lensvllm.views.arguments import by_layer, one_of, require_site, vector_layers
 from lensvllm.views.figures import canvas
-from lensvllm.views.figures.stretch import DEFAULT_TOKENS, Stretch, request_or_first
+from lensvllm.views.figures.token_window import DEFAULT_TOKENS, Stretch, request_or_first
 from lensvllm.views.markup import for_plotly, tail, token_name
 from lensvllm.views.theme import Theme, resolve_theme
 
@@ -44,7 +44,7 @@ def routing_map(
     """
     require_site(snapshot, "expert_ids", "routing_map")
     colours, layout = resolve_theme(theme), snapshot.layout
-    if checks.one_of("color", color, list(_COLOURINGS)) == "weight":
+    if arguments.one_of("color", color, list(_COLOURINGS)) == "weight":
         require_site(snapshot, "expert_weights", "color='weight'")
     stretch = Stretch.of(snapshot, request, positions)
     ids, weights = _routing(stretch.snapshot.rows)

@@ -1,0 +1,1 @@
+"""Measures of the residual stream and the other activation sites."""

@@ -1,0 +1,123 @@
+"""One request's attention patterns, from its recorded queries and keys."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis import arguments
+from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.plan.arrays import integers, numbers_below
+from lensvllm.plan.attention import AttentionRule
+from lensvllm.store.snapshot import Snapshot
+
+NEEDED = ("q", "k")
+_BLOCK_CELLS = 1 << 20
+_PICTURE_TOKEN = re.compile(r"(image|img|video|vision)\w*_token_(id|index)")
+
+
+def attention(
+    snapshot: Snapshot, request: int, layer: int, head: Any = None, positions: slice | None = None
+) -> xr.DataArray:
+    """See ``Trace.attention``."""
+    arguments.require(snapshot, "attention()", *NEEDED)
+    request = arguments.request_number(snapshot, request)
+    layer = arguments.layer_number(snapshot, "layer", arguments.plain(layer))
+    rule, heads = _rule(snapshot, layer), head_numbers(snapshot, head)
+    ids = snapshot.token_ids(request)
+    _refuse_pictures(snapshot, request, ids)
+    rows = arguments.rows_of(snapshot, request, positions)
+    queries = rows["position"].values
+    keys = np.arange(queries[-1] + 1)
+    key_rows = _key_rows(snapshot, request, len(keys))
+    sizes = snapshot.layout.sizes
+    shared, own = np.unique(heads // (sizes["head"] // sizes["kv_head"]), return_inverse=True)
+    asked, advice = f"attention({request}, {layer})", "Ask for less with head= or positions=."
+    arguments.require_room(asked, [len(heads), len(queries), len(keys)], advice)
+    arguments.require_room(asked, [len(keys), len(shared), sizes["head_dim"]], advice)
+    q, stored = rows["q"].sel(layer=layer, head=heads).values, snapshot.stored
+    k = stored.read("k", (key_rows, stored.manifest.layout.layers.index(layer), shared))
+    weights = np.empty((len(heads), len(queries), len(keys)), np.float32)
+    step = max(_BLOCK_CELLS // len(keys), 1)
+    for place, number in enumerate(heads):
+        alone = replace(rule, sinks=rule.sinks and [rule.sinks[number]])
+        its_keys = k[:, [own[place]]].astype(np.float64)
+        for at in range(0, len(queries), step):
+            block = slice(at, at + step)
+            # Activations that are not finite give NaN, which says enough.
+            with np.errstate(invalid="ignore"):
+                weights[place, block] = alone.pattern(q[block, [place]], its_keys, queries[block])
+    texts = np.array(snapshot.vocabulary.texts(ids[keys].tolist()), object)
+    meaning = "The weight that each query gives each key"
+    found = xr.DataArray(
+        weights,
+        {"head": heads, "query": queries, "key": keys, "request": request, "layer": layer}
+        | {"query_text": ("query", texts[queries]), "key_text": ("key", texts)},
+        ("head", "query", "key"),
+        "attention",
+        {"description": meaning + "; a learned sink takes the rest" * bool(rule.sinks)}
+        | {"chance": np.nan},
+    )
+    return found.isel(head=0) if arguments.is_integer(arguments.plain(head)) else found
+
+
+def head_numbers(snapshot: Snapshot, head: Any) -> np.ndarray:
+    """From ``None`` (all), a number or a sequence."""
+    count = snapshot.layout.sizes["head"]
+    if head is None:
+        return np.arange(count)
+    asked = integers(arguments.plain(head), "head")
+    return np.unique(numbers_below(asked, count, "head", "the heads of this model are"))
+
+
+def _rule(snapshot: Snapshot, layer: int) -> AttentionRule:
+    model = snapshot.attributes.get("model")
+    plain = snapshot.attributes.get("attention", {}).get(str(layer))
+    known = {field.name for field in fields(AttentionRule)}
+    if plain is None:
+        problem = "this store does not say how the layer scores its keys"
+    elif newer := [name for name, value in plain.items() if name not in known and value]:
+        problem = f"its rule has {newer[0]!r}, which takes a later release of lensvllm"
+    else:
+        rule = AttentionRule(**{name: plain[name] for name in known & plain.keys()})
+        if not (problem := rule.problem or ""):
+            return rule
+    raise UnsupportedError(
+        f"Cannot compute the attention of layer {layer} of {model} from q and k: {problem}. "
+        "trace.dataset still has both; for the pattern, use Transformers' eager attention."
+    )
+
+
+def _refuse_pictures(snapshot: Snapshot, request: int, ids: np.ndarray) -> None:
+    prompt = ids[: snapshot.requests.at[request, "prompt_tokens"]]
+    for name, token in snapshot.attributes.get("config", {}).items():
+        if _PICTURE_TOKEN.fullmatch(name) and arguments.is_integer(token) and token in prompt:
+            raise UnsupportedError(
+                f"Cannot compute the attention of request {request}: it holds image tokens "
+                f"({name}={token}), which some models let see the tokens after them. Choose a "
+                "request with only text."
+            )
+
+
+def _key_rows(snapshot: Snapshot, request: int, count: int) -> slice:
+    """Where a request's first keys lie in the store. A query saw them whatever is selected now."""
+    lengths = snapshot.all_requests["rows"]
+    stop = int(lengths.loc[:request].sum())
+    start = stop - int(lengths.loc[request])
+    held = snapshot.stored.read("position", (slice(start, stop),))
+    if len(missing := np.setdiff1d(np.arange(count), held)):
+        tokens = snapshot.layout.tokens
+        cause = (
+            "it was saved from a selection. Use the trace that the selection was made from"
+            if tokens in ("all", "prompt")
+            else f"it was captured with tokens={tokens!r}. Capture again with tokens='all'"
+        )
+        raise UsageError(
+            f"Attention needs the key of every earlier position, and this store lacks "
+            f"{len(missing):,} of request {request}, from position {missing[0]}: {cause}."
+        )
+    return slice(start, start + count)

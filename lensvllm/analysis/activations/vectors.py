@@ -1,0 +1,214 @@
+"""Measures of activation vectors: their lengths, angles, channels and projections."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis import arguments
+from lensvllm.analysis.rows.blockwise import each_block
+from lensvllm.analysis.rows.groups import By, Groups, ratio
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.sites import ROUTER
+from lensvllm.store.snapshot import Snapshot
+
+
+def vectors(
+    snapshot: Snapshot, asker: str, site: str, layer: Any = None, by_head: bool = False
+) -> xr.DataArray:
+    """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
+    arguments.require(snapshot, asker, site)
+    kind = snapshot.layout.site(site)
+    if not arguments.is_activation(kind):
+        is_routing = site in ROUTER
+        raise UsageError(
+            f"{asker} takes an activation site, such as site='resid_post', and {site} "
+            + ("is routing: see trace.experts." if is_routing else "holds no vectors of channels.")
+            + f" Read it as trace.dataset[{site!r}]." * (not is_routing)
+        )
+    if len(kind.vector_dims) > 1 and not by_head:
+        raise UsageError(
+            f"{asker} takes one vector a token and layer, and {site} has one for each head. Use "
+            f"trace.activations.norms() or outlier_channels(), or trace.dataset[{site!r}]."
+        )
+    rows = snapshot.rows[site]
+    if layer is None:
+        return rows
+    if (dim := kind.layer_dim) is None:
+        raise UsageError(f"{site} has no layers. Leave out layer={layer!r}.")
+    layer = arguments.plain(layer)
+    layers = arguments.layer_numbers(snapshot, dim, layer)
+    return rows.sel({dim: layers[0] if arguments.is_integer(layer) else layers})
+
+
+def layer_dims(rows: xr.DataArray) -> dict[str, np.ndarray]:
+    """The labels of all dimensions between the token and the channel: layers, and any heads."""
+    return {str(dim): rows[dim].values for dim in rows.dims[1:-1]}
+
+
+def norms(snapshot: Snapshot, site: str, layer: Any, by: By) -> xr.DataArray:
+    rows = vectors(snapshot, "norms()", site, layer, by_head=True)
+    meaning = f"The Euclidean length of {site}"
+    if by is None:
+        return by_token(snapshot, rows, _lengths, "norm", meaning, math.nan)
+    groups = Groups.of(snapshot, by, rows.shape[1:-1])
+    means = groups.mean(_lengths, rows.variable)
+    return groups.array(means, layer_dims(rows), "norm", f"{meaning} (mean)", math.nan)
+
+
+def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.DataArray:
+    rows = vectors(snapshot, "layer_similarity()", site)
+    if rows.ndim == 2:
+        raise UsageError(f"{site} has no layers to compare. Give site='resid_post'.")
+    ((dim, layers),) = layer_dims(rows).items()
+    groups = Groups.of(snapshot, by, [len(layers), len(layers)])
+    origin = Groups.of(snapshot, None).mean(np.asarray, rows.variable)[0] if center else None
+    return groups.array(
+        groups.mean(partial(_cosines, origin), rows.variable),
+        {dim: layers, "other_layer": layers},
+        "layer_similarity",
+        f"The mean cosine between a token's {'centred ' * center}{site} in two layers",
+        0.0,
+    )
+
+
+def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
+    rows = vectors(snapshot, "outlier_channels()", site, by_head=True)
+    above = arguments.factor("above", above)
+    found = reduce(_Channels.merge, each_block(_Channels.of, rows.variable, np.arange(len(rows))))
+    rms = np.sqrt(found.squares / len(rows))
+    multiple = ratio(rms, np.median(rms, -1, keepdims=True))
+    request, position = (snapshot.rows[n].values[found.peak_row] for n in ("request", "position"))
+    variables = {
+        "rms": (rms, "The channel's root mean square over tokens"),
+        "ratio": (multiple, "The rms as a multiple of the layer's median channel's"),
+        "outlier": (multiple >= above, f"The ratio is at least {above:g}"),
+        "peak": (found.peak, "The channel's largest magnitude"),
+        "peak_request": (request, "The request in which the peak lies"),
+        "peak_position": (position, "The position at which the peak lies"),
+    }
+    return xr.Dataset(
+        {name: (rows.dims[1:], v, {"description": text}) for name, (v, text) in variables.items()},
+        {**layer_dims(rows), rows.dims[-1]: np.arange(rows.shape[-1])},
+        {"description": f"The size of each channel of {site}", "chance": 1.0, "tokens": len(rows)},
+    )
+
+
+def project(
+    snapshot: Snapshot, direction: Any, layer: Any, site: str, cosine: bool, by: By
+) -> xr.DataArray:
+    arguments.require(snapshot, "project()", site)
+    dim = snapshot.layout.site(site).layer_dim
+    if layer is None and isinstance(direction, xr.DataArray) and dim in direction.coords:
+        layer = direction[dim].values
+    rows = vectors(snapshot, "project()", site, layer)
+    unit = _unit_direction(direction, rows, dim)
+    name = "cosine" if cosine else "projection"
+    meaning = f"The {name} of {site} {'with' if cosine else 'on'} the unit direction"
+    function = partial(_projections, cosine)
+    if by is None:
+        return by_token(snapshot, rows, function, name, meaning, 0.0, unit)
+    groups = Groups.of(snapshot, by, rows.shape[1:-1])
+    means = groups.mean(partial(function, unit=unit), rows.variable)
+    return groups.array(means, layer_dims(rows), name, f"{meaning} (mean)", 0.0)
+
+
+def by_token(
+    snapshot: Snapshot,
+    rows: xr.DataArray,
+    function: Callable[..., np.ndarray],
+    name: str,
+    meaning: str,
+    chance: float,
+    *others: np.ndarray,
+) -> xr.DataArray:
+    """Lazily, a function of each vector and of ``others``, which have one for each layer."""
+    lazy = snapshot.chunked(rows.to_dataset())[str(rows.name)]
+    values = xr.apply_ufunc(
+        function,
+        lazy.variable,
+        *(xr.Variable(rows.dims[1:], other) for other in others),
+        input_core_dims=[rows.dims[-1:]] * (1 + len(others)),
+        dask="parallelized",
+        output_dtypes=[np.float64],
+    )
+    result = (
+        lazy.isel({rows.dims[-1]: 0}, drop=True).copy(data=values.data, deep=False).rename(name)
+    )
+    result.attrs = {"description": meaning, "chance": chance}
+    return result
+
+
+def _unit_direction(direction: Any, rows: xr.DataArray, dim: str | None) -> np.ndarray:
+    """Of the shape of one row."""
+    if isinstance(direction, xr.DataArray) and dim in direction.dims:
+        try:
+            direction = direction.sel({dim: rows[dim].values}).transpose(..., rows.dims[-1])
+        except (KeyError, ValueError):
+            raise UsageError(
+                f"The direction must have a {rows.dims[-1]!r} dimension and layers "
+                f"{rows[dim].values}. Give layer=, or pick one layer's direction with .sel()."
+            ) from None
+    if hasattr(direction, "detach"):
+        direction = direction.detach().cpu().double()
+    try:
+        values = np.asarray(direction).astype(np.float64)
+    except (TypeError, ValueError):
+        raise WrongTypeError("The direction must be an array of numbers.") from None
+    if values.shape not in (rows.shape[-1:], rows.shape[1:]):
+        shapes = dict.fromkeys(map(str, (rows.shape[-1:], rows.shape[1:])))
+        raise UsageError(
+            f"The direction has shape {values.shape}, and {rows.name} needs {' or '.join(shapes)}: "
+            "one vector, or one for each layer."
+        )
+    lengths = _lengths(values)[..., None]
+    if not (np.isfinite(lengths) & (lengths > 0)).all():
+        raise UsageError("The direction is zero, or holds NaN or infinity. Give one with a length.")
+    return np.broadcast_to(values / lengths, rows.shape[1:])
+
+
+def _lengths(block: np.ndarray) -> np.ndarray:
+    # In float64, because the square of a large activation overflows float32.
+    return np.sqrt(np.einsum("...h,...h->...", block, block, dtype=np.float64))
+
+
+def unit_vectors(block: np.ndarray) -> np.ndarray:
+    """Each vector at length 1; a zero vector stays zero."""
+    lengths = _lengths(block)[..., None]
+    return block / np.where(lengths == 0, 1, lengths)
+
+
+def _cosines(origin: np.ndarray | None, block: np.ndarray) -> np.ndarray:
+    pieces = np.array_split(block, min(len(block), 8))
+    units = (unit_vectors(piece if origin is None else piece - origin) for piece in pieces)
+    return np.concatenate([unit @ unit.swapaxes(1, 2) for unit in units])
+
+
+def _projections(cosine: bool, block: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    products = np.einsum("...h,...h->...", block, unit, dtype=np.float64)
+    return ratio(products, _lengths(block)) if cosine else products
+
+
+class _Channels(NamedTuple):
+    squares: np.ndarray
+    peak: np.ndarray
+    peak_row: np.ndarray
+
+    @classmethod
+    def of(cls, block: np.ndarray, rows: np.ndarray) -> _Channels:
+        sizes = np.abs(block)
+        squares = np.einsum("t...,t...->...", block, block, dtype=np.float64)
+        return cls(squares, sizes.max(0), rows[sizes.argmax(0)])
+
+    def merge(self, other: _Channels) -> _Channels:
+        is_later = (other.peak > self.peak) | (np.isnan(other.peak) & ~np.isnan(self.peak))
+        return _Channels(
+            self.squares + other.squares,
+            np.maximum(self.peak, other.peak),
+            np.where(is_later, other.peak_row, self.peak_row),
+        )

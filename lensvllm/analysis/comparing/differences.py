@@ -1,0 +1,193 @@
+"""How far two traces' values lie apart: which sites can be compared, and each one's measure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis.arguments import recorded_layers, require_room
+from lensvllm.analysis.rows.blockwise import each_block
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.layers import format_layers
+from lensvllm.plan.sites import GROUPS
+from lensvllm.store.snapshot import Snapshot
+
+RANKED = ("top_token_ids", "lens_token_ids")
+OF_THE_NEXT_TOKEN = ("next_logprob", "lens_logprob", "lens_rank")
+_LABELLED = ("layer", "moe_layer", "candidate", "logit_token", "direction")
+"""Dimensions along which two traces may have recorded different parts."""
+_SMALLEST = float(np.finfo(np.float32).tiny)
+
+
+@dataclass(frozen=True)
+class Shared:
+    sites: list[str]
+    rows: tuple[xr.Dataset, xr.Dataset]
+    """Either trace's lazy rows, narrowed to the layers and labels that both have."""
+    left_out: list[str]
+    """The sites that only one trace has, or that the two have in no common layer."""
+
+
+def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> Shared:
+    common: dict[Any, Any] = {
+        dim: a.rows.indexes[dim].intersection(b.rows.indexes[dim]).tolist()
+        for dim in _LABELLED
+        if dim in a.rows.indexes and dim in b.rows.indexes
+    }
+    both = [
+        site
+        for site in a.layout.sites
+        if site in b.layout.sites and all(common.get(dim, True) for dim in a.rows[site].dims)
+    ]
+    holdings = f"a holds {_holding(a)}; b holds {_holding(b)}"
+    if not both:
+        raise UsageError(
+            f"These traces have nothing in common to compare: {holdings}. Capture both with the "
+            "same sites= and layers=, or make b with lensvllm.replay(model, a)."
+        )
+    sites = both if asked is None else _chosen(asked, both, holdings)
+    rows = a.rows.sel(common), b.rows.sel(common)
+    for site in sites:
+        _require_alike(a, b, site, *(one[site] for one in rows))
+    every = dict.fromkeys((*a.layout.sites, *b.layout.sites))
+    return Shared(sites, rows, [site for site in every if site not in both and asked is None])
+
+
+def site_errors(shared: Shared, site: str, rows: tuple[np.ndarray, np.ndarray]) -> xr.Variable:
+    """The error of each compared row, in each layer if the site has layers."""
+    whole = shared.rows[0][site]
+    dims = [dim for dim in whole.dims if dim in ("token", "layer", "moe_layer")]
+    shape = len(rows[0]), *whole.shape[1 : len(dims)]
+    require_room(f"Comparing {site}", shape, "Compare a part at a time, with trace.select().")
+    names, measure = [site], _measure(site, len(dims), whole.ndim)
+    if "slot" in whole.dims and site != "expert_ids":
+        has_ids = all("expert_ids" in one for one in shared.rows)
+        names, measure = ([site, "expert_ids"], _by_expert) if has_ids else (names, _by_size)
+    sides = zip(shared.rows, rows, strict=True)
+    inputs = [one[name].variable[at] for one, at in sides for name in names]
+    errors, start = np.empty(shape, np.float32), 0
+    for block in each_block(partial(_quietly, measure), *inputs):
+        errors[start : start + len(block)] = block
+        start += len(block)
+    if site in OF_THE_NEXT_TOKEN:
+        sides = zip(shared.rows, rows, strict=True)
+        own, other = (one["next_token_id"].to_numpy()[at] for one, at in sides)
+        errors[own != other] = np.nan
+    return xr.Variable(dims, errors)
+
+
+def lacking(ids: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Which of each token's ``ids`` are not among its ``others``."""
+    return (ids[..., :, None] != others[..., None, :]).all(-1)
+
+
+def _measure(site: str, kept: int, ndim: int) -> Callable[..., np.ndarray]:
+    if site == "expert_ids":
+        return _share_replaced
+    if site in RANKED:
+        return _first_rank
+    return _absolute if ndim == kept else partial(_relative, kept=kept)
+
+
+def _quietly(measure: Callable[..., np.ndarray], *blocks: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore", over="ignore"):
+        return measure(*blocks).astype(np.float32)
+
+
+def _absolute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Equal values are 0 apart, even if they are not finite. NaN is infinitely far from others."""
+    gap = np.abs(a - b)
+    if not np.isfinite(gap).all():
+        gap[np.isnan(gap)] = np.inf
+        gap[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+    return gap
+
+
+def _relative(a: np.ndarray, b: np.ndarray, kept: int = 2) -> np.ndarray:
+    a, b = (values.reshape(*values.shape[:kept], -1) for values in (a, b))
+    gap, size = _length(_absolute(a, b)), _length(a)
+    if not np.isfinite(size).all():
+        size = _length(np.where(np.isfinite(a), a, 0))
+    # However small a difference is, it must not round to none.
+    return np.where(gap > 0, np.maximum(gap / np.maximum(size, 1e-30), _SMALLEST), 0)
+
+
+def _length(vectors: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors, dtype=np.float64))
+
+
+def _share_replaced(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return lacking(a, b).mean(-1)
+
+
+def _first_rank(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    differs = a != b
+    return differs.any(-1) / (differs.argmax(-1) + 1)
+
+
+def _by_expert(a: np.ndarray, ids: np.ndarray, b: np.ndarray, ids_b: np.ndarray) -> np.ndarray:
+    """As vectors over all experts, with 0 for those not used."""
+    matches = ids[..., :, None] == ids_b[..., None, :]
+    same = np.where(matches.any(-1), np.take_along_axis(b, matches.argmax(-1), -1), 0)
+    others = np.where(matches.any(-2), 0, b)
+    return _relative(np.concatenate([a, np.zeros_like(b)], -1), np.concatenate([same, others], -1))
+
+
+def _by_size(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return _relative(np.sort(a, -1), np.sort(b, -1))
+
+
+def _chosen(asked: Any, both: list[str], holdings: str) -> list[str]:
+    names = [asked] if isinstance(asked, str) or not isinstance(asked, Iterable) else list(asked)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise WrongTypeError(f"sites={asked!r} must be a site's name or a list of names.")
+    for name in names:
+        if set(GROUPS.get(name, (name,))).isdisjoint(both):
+            raise UsageError(
+                f"sites names {name!r}, which these traces do not share: {holdings}."
+                f"{did_you_mean(name, both)} Choose from {', '.join(both)}."
+            )
+    return [site for site in both if any(site in GROUPS.get(name, (name,)) for name in names)]
+
+
+def _require_alike(a: Snapshot, b: Snapshot, site: str, own: Any, other: Any) -> None:
+    sizes = [{dim: one.sizes[dim] for dim in one.dims[1:]} for one in (own, other)]
+    if "slot" in own.dims:
+        for size, snapshot in zip(sizes, (a, b), strict=True):
+            size["expert"] = snapshot.layout.experts
+    if sizes[0] != sizes[1]:
+        raise UsageError(
+            f"Cannot compare {site}: a row of it is {sizes[0]} in a, and {sizes[1]} in b. Models "
+            "of different shapes share only their predictions: compare sites='logprobs'."
+        )
+    if "direction" not in own.dims:
+        return
+    first, second = _directions(a, own), _directions(b, own)
+    if first.shape[-1] != second.shape[-1] or not np.allclose(first, second, atol=1e-6):
+        raise UsageError(
+            f"Cannot compare {site}: the traces were projected on different directions. Capture "
+            "both with the same project=."
+        )
+
+
+def _directions(snapshot: Snapshot, site: xr.DataArray) -> np.ndarray:
+    """The directions of the layers and names that ``site`` has."""
+    directions = snapshot.directions
+    assert directions is not None
+    directions = directions[:, snapshot.rows.indexes["direction"].get_indexer(site["direction"])]
+    dim = str(site.dims[1])
+    if len(directions) == 1:
+        return directions
+    return directions[np.isin(recorded_layers(snapshot, dim), site[dim])]
+
+
+def _holding(snapshot: Snapshot) -> str:
+    layout = snapshot.layout
+    layers = {"layers": layout.layers, "MoE layers": layout.moe_layers}
+    where = " and ".join(f"{name} {format_layers(some)}" for name, some in layers.items() if some)
+    return ", ".join(layout.sites) + (f" of {where}" if where else "")

@@ -1,0 +1,164 @@
+"""Measures of the router's own scores, recomputed from its logits by each layer's rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import xarray as xr
+
+from lensvllm.analysis.arguments import require
+from lensvllm.analysis.routing.counting import check_ids, routing, tally
+from lensvllm.analysis.rows.blockwise import sum_rows
+from lensvllm.analysis.rows.groups import By, Groups
+from lensvllm.errors import UsageError
+from lensvllm.plan.layers import format_layers
+from lensvllm.plan.routing import SCORINGS, RoutingRule
+from lensvllm.store.snapshot import Snapshot
+
+# The engine ranks in float32, so it cannot tell scores apart that are closer than this.
+_TIE = 1e-6
+
+
+def scores(snapshot: Snapshot, raw: bool) -> xr.DataArray:
+    rules = _rules(snapshot, "scores()")
+    logits = snapshot.dataset["router_logits"]
+    function = partial(_each_layer, RoutingRule.scores if raw else _ranking, rules)
+    result = logits.copy(data=logits.data.map_blocks(function, meta=np.empty((0, 0, 0))))
+    result.attrs = {
+        "description": "The router's scores before any bias or groups"
+        if raw
+        else "What the router takes the top k of: scores plus bias, -inf where masked or left out",
+        # Only a softmax fixes the scores' scale.
+        "chance": 1 / rules[0].experts if {r.scoring for r in rules} == {"softmax"} else math.nan,
+    }
+    return result.rename("scores")
+
+
+def entropy(snapshot: Snapshot, by: By) -> xr.DataArray:
+    meaning = "The entropy of the router's normalized scores over all experts, in nats"
+    chance = math.log(max(snapshot.layout.experts, 1))
+    return _by_token(snapshot, by, _entropy, "entropy", meaning, chance)
+
+
+def margin(snapshot: Snapshot, by: By) -> xr.DataArray:
+    meaning = "The score of the last expert chosen minus that of the first one left out"
+    return _by_token(snapshot, by, _margin, "margin", meaning, 0.0)
+
+
+def agreement(snapshot: Snapshot, by: By) -> xr.DataArray:
+    require(snapshot, "agreement()", "expert_ids")
+    rules, layout = _rules(snapshot, "agreement()"), snapshot.layout
+    groups = Groups.of(snapshot, by, [len(rules)])
+    inputs = routing(snapshot, "router_logits"), routing(snapshot, "expert_ids")
+    return groups.array(
+        groups.mean(partial(_each_layer, _agrees, rules), *inputs),
+        {"moe_layer": layout.moe_layers},
+        "agreement",
+        "The share of tokens whose recorded experts are the top k of scores(), ties allowed",
+        1 / math.comb(layout.experts, layout.top_k),
+    )
+
+
+def balance_loss(snapshot: Snapshot, by: By) -> xr.DataArray:
+    require(snapshot, "balance_loss()", "expert_ids")
+    rules, layout = _rules(snapshot, "balance_loss()"), snapshot.layout
+    groups = Groups.of(snapshot, by, [2, len(rules), layout.experts])
+    inputs = routing(snapshot, "router_logits"), routing(snapshot, "expert_ids")
+    means = groups.per_token(groups.sum(partial(_loss_terms, rules), *inputs))
+    return groups.array(
+        layout.experts * means.prod(1).sum(-1),
+        {"moe_layer": layout.moe_layers},
+        "balance_loss",
+        "E times the sum over experts of (share of first choices) x (mean normalized score)",
+        1.0,
+    )
+
+
+def _rules(snapshot: Snapshot, asker: str) -> list[RoutingRule]:
+    require(snapshot, asker, "router_logits")
+    layers, rules = snapshot.layout.moe_layers, snapshot.rules
+    unknown = [n for n in layers if n not in rules or rules[n].scoring not in SCORINGS]
+    if unknown:
+        others = [n for n in layers if n not in unknown]
+        raise UsageError(
+            f"{asker} needs the formula that turns logits into scores, and it is unknown for MoE "
+            f"layers {format_layers(unknown)} of this model. "
+            + (f"Select the others with trace.select(moe_layer={others}). " if others else "")
+            + "trace.dataset.router_logits has the raw values, and the measures of expert_ids, "
+            "such as utilization(), need no formula."
+        )
+    return [rules[layer] for layer in layers]
+
+
+def _by_token(
+    snapshot: Snapshot,
+    by: By,
+    measure: Callable[..., np.ndarray],
+    name: str,
+    meaning: str,
+    chance: float,
+) -> xr.DataArray:
+    function = partial(_each_layer, measure, _rules(snapshot, f"{name}()"))
+    if by is not None:
+        layers = snapshot.layout.moe_layers
+        groups = Groups.of(snapshot, by, [len(layers)])
+        means = groups.mean(function, routing(snapshot, "router_logits"))
+        return groups.array(means, {"moe_layer": layers}, name, f"{meaning} (mean)", chance)
+    logits = snapshot.dataset["router_logits"]
+    values = logits.data.map_blocks(function, drop_axis=2, meta=np.empty((0, 0)))
+    result = logits.isel(expert=0, drop=True).copy(data=values, deep=False).rename(name)
+    result.attrs = {"description": meaning, "chance": chance}
+    return result
+
+
+def _each_layer(
+    measure: Callable[..., np.ndarray], rules: Sequence[RoutingRule], *blocks: np.ndarray
+) -> np.ndarray:
+    layers = [measure(rule, *(block[:, i] for block in blocks)) for i, rule in enumerate(rules)]
+    return np.stack(layers, 1)
+
+
+def _ranking(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
+    return np.where(rule.is_masked(logits), -np.inf, rule.ranking(logits))
+
+
+def _probabilities(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
+    raw = rule.scores(logits)
+    return raw / raw.sum(-1, keepdims=True)
+
+
+def _entropy(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
+    shares = _probabilities(rule, logits)
+    return -(shares * np.log(np.where(shares > 0, shares, 1))).sum(-1)
+
+
+def _margin(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
+    if rule.top_k == rule.experts:
+        return np.full(len(logits), np.inf)
+    ordered = np.sort(_ranking(rule, logits), -1)
+    return ordered[:, -rule.top_k] - ordered[:, -rule.top_k - 1]
+
+
+def _agrees(rule: RoutingRule, logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    check_ids(ids, rule.experts)
+    ranking = rule.ranking(logits)
+    needed = np.sort(ranking, -1)[:, -rule.top_k :]
+    chosen = np.sort(np.take_along_axis(ranking, ids, -1), -1)
+    return (chosen >= needed - _TIE * np.abs(needed)).all(-1)
+
+
+def _loss_terms(
+    rules: Sequence[RoutingRule],
+    codes: np.ndarray,
+    groups: int,
+    logits: np.ndarray,
+    ids: np.ndarray,
+) -> np.ndarray:
+    firsts = tally(rules[0].experts, codes, groups, ids[:, :, :1])
+    shares = _each_layer(
+        lambda rule, layer: sum_rows(codes, groups, _probabilities(rule, layer)), rules, logits
+    )
+    return np.stack([firsts, shares], 1)

@@ -1,0 +1,162 @@
+"""Which tokens an expert serves: by vocabulary entry, and single ones in their context."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from lensvllm.analysis import arguments
+from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing, visits
+from lensvllm.analysis.rows.blockwise import each_row
+from lensvllm.analysis.rows.groups import By, Column, Groups
+from lensvllm.analysis.rows.text import in_context
+from lensvllm.errors import UsageError
+from lensvllm.store.snapshot import Snapshot
+
+_COORDINATES = {"input": "token_id", "next": "next_token_id"}
+
+
+def vocabulary_specialization(
+    snapshot: Snapshot, layer: Any, of: str, n: int, min_count: int, token_ids: Any, by: By
+) -> xr.DataArray:
+    arguments.require(snapshot, "vocabulary_specialization()", "expert_ids")
+    layout = snapshot.layout
+    layers = arguments.layer_numbers(snapshot, "moe_layer", layer)
+    ids = _token_ids(snapshot, of)
+    chosen = _frequent(ids, n, min_count) if token_ids is None else _given(ids, token_ids)
+    groups = Groups.of(snapshot, by)
+    if "token_id" in groups.coords:
+        raise UsageError("by='token_id' is not needed: the result already has that dimension.")
+    column = Column(False, pd.Index(chosen).get_indexer(ids), chosen)
+    arguments.require_room(
+        "vocabulary_specialization()",
+        [len(chosen), len(layers), layout.experts],
+        "Give a smaller n=, or one layer=.",
+    )
+    groups = groups.split("token_id", column, [len(layers), layout.experts])
+    if not groups.tokens.any():
+        raise UsageError(f"None of these tokens has a value for by={by!r}. Select labelled rows.")
+    result = groups.array(
+        groups.per_token(visits(snapshot, groups, layers=layers)),
+        expert_dims(snapshot, layers),
+        "vocabulary_specialization",
+        f"The share of the rows with this {of} token that visit the expert",
+        layout.top_k / layout.experts,
+    )
+    texts = np.array(snapshot.vocabulary.texts(chosen.tolist()), object)
+    result.coords["token_string"] = ("token_id", texts)
+    return result.squeeze("moe_layer") if arguments.is_integer(arguments.plain(layer)) else result
+
+
+def top_tokens(
+    snapshot: Snapshot, layer: int, expert: int, n: int, of: str, order: str
+) -> pd.DataFrame:
+    arguments.require(snapshot, "top_tokens()", "expert_ids")
+    layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
+    expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
+    arguments.one_of("order", order, ("evidence", "visits", "share"))
+    ids, layout = _token_ids(snapshot, of), snapshot.layout
+    work = partial(_visits_expert, layout.experts, expert)
+    visited = each_row(work, routing(snapshot, "expert_ids", [layer]))
+    hits = np.bincount(ids[visited & (ids >= 0)])
+    seen = np.flatnonzero(hits)
+    table = pd.DataFrame(
+        {"token_id": seen, "visits": hits[seen], "tokens": np.bincount(ids[ids >= 0])[seen]}
+    )
+    table["share"] = table["visits"] / table["tokens"]
+    table["evidence"] = _wilson_low(table["share"].to_numpy(), table["tokens"].to_numpy())
+    table = table.sort_values([order, "visits", "token_id"], ascending=[False, False, True])
+    table = table.head(n).reset_index(drop=True)
+    table.insert(1, "text", snapshot.vocabulary.texts(table["token_id"].tolist()))
+    table.attrs = {
+        "description": f"The {of} tokens that expert {expert} of layer {layer} serves most",
+        "chance": layout.top_k / layout.experts,
+        "utilization": float(visited.mean()),
+        "tokens": len(visited),
+    }
+    return table
+
+
+def examples(
+    snapshot: Snapshot, layer: int, expert: int, n: int, context: int, distinct: str | None
+) -> pd.DataFrame:
+    arguments.require(snapshot, "examples()", "expert_ids", "expert_weights")
+    layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
+    expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
+    context, layout = arguments.at_least("context", context, 0), snapshot.layout
+    keys = None if distinct is None else Column.read(snapshot, distinct).along_rows(snapshot).codes
+    inputs = [routing(snapshot, site, [layer]) for site in ("expert_ids", "expert_weights")]
+    work = partial(_weights_of, layout.experts, expert)
+    weights, slots, means = each_row(work, *inputs).T
+    rows = np.flatnonzero(slots >= 0)
+    rows = rows[np.argsort(-weights[rows], kind="stable")]
+    if keys is not None:
+        rows = rows[np.sort(np.unique(keys[rows], return_index=True)[1])]
+    rows = rows[:n]
+    names = ("request", "position", "token_id")
+    table = pd.DataFrame({name: snapshot.rows[name].values[rows] for name in names})
+    table["weight"], table["slot"] = weights[rows], slots[rows].astype(np.int64)
+    whole = {request: snapshot.token_ids(request) for request in set(table["request"])}
+    texts = [
+        in_context(snapshot.vocabulary, whole[request], position, context)
+        for request, position in zip(table["request"], table["position"], strict=True)
+    ]
+    table = table.join(pd.DataFrame(texts, columns=["before", "text", "after"], dtype=str))
+    table.index = pd.Index(rows, name="token")
+    table.attrs = {
+        "description": f"The tokens that give expert {expert} of layer {layer} the most weight",
+        "chance": float(means.mean(dtype=np.float64)),
+        "tokens": len(weights),
+    }
+    return table
+
+
+def _token_ids(snapshot: Snapshot, of: str) -> np.ndarray:
+    return snapshot.rows[_COORDINATES[arguments.one_of("of", of, list(_COORDINATES))]].values
+
+
+def _frequent(ids: np.ndarray, n: int, min_count: int) -> np.ndarray:
+    n, min_count = arguments.at_least("n", n, 1), arguments.at_least("min_count", min_count, 1)
+    counts = np.bincount(ids[ids >= 0], minlength=1)
+    chosen = np.argsort(-counts, kind="stable")[:n]
+    if counts.max() < min_count:
+        raise UsageError(
+            f"No token occurs min_count={min_count} times: the most frequent one has "
+            f"{counts.max()} rows. Lower min_count, or record more text."
+        )
+    return chosen[counts[chosen] >= min_count]
+
+
+def _given(ids: np.ndarray, token_ids: Any) -> np.ndarray:
+    chosen = np.atleast_1d(token_ids)
+    if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or not len(chosen):
+        raise UsageError(f"token_ids={token_ids!r} must be a list of token ids.")
+    if len(absent := chosen[~np.isin(chosen, ids) | (chosen < 0)]):
+        raise UsageError(
+            f"token_ids names {absent[:8].tolist()}, which no selected row has. Leave those out."
+        )
+    return pd.unique(chosen)
+
+
+def _visits_expert(experts: int, expert: int, ids: np.ndarray) -> np.ndarray:
+    check_ids(ids, experts)
+    return (ids[:, 0] == expert).any(-1)
+
+
+def _weights_of(experts: int, expert: int, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each row: the expert's weight, its slot or -1, and the mean weight of those chosen."""
+    check_ids(ids, experts)
+    hit, weights = ids[:, 0] == expert, weights[:, 0]
+    slots = np.where(hit.any(-1), hit.argmax(-1), -1)
+    columns = [np.where(hit, weights, 0).sum(-1), slots, weights.mean(-1)]
+    return np.stack(columns, 1, dtype=np.float32)
+
+
+def _wilson_low(share: np.ndarray, count: np.ndarray, z: float = 1.96) -> np.ndarray:
+    """The lower end of the share's 95% interval, by which 90 of 100 ranks above 1 of 1."""
+    spread = z * np.sqrt(share * (1 - share) / count + (z / count) ** 2 / 4)
+    return (share + z**2 / count / 2 - spread) / (1 + z**2 / count)

@@ -1,0 +1,1 @@
+"""Selecting, grouping, labelling and reading a trace's rows."""

@@ -1,0 +1,204 @@
+"""Narrowing a snapshot to some of its requests, rows and layers."""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from lensvllm.analysis.arguments import in_slice, layer_numbers, listed, plain, recorded_layers
+from lensvllm.analysis.rows.groups import Column
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.sites import SITES
+from lensvllm.store.snapshot import Snapshot
+
+_HINTS = {
+    "position": " Positions count from 0; trace.pool(how='last') gives each request's last row.",
+    "role": " Rows have roles only in llm.chat requests whose template could be aligned.",
+    "token_text": " A token's text includes its leading space.",
+}
+
+
+def select(snapshot: Snapshot, /, *, where: Any = None, **conditions: Any) -> Snapshot:
+    """The part of a snapshot that meets every condition; see ``Trace.select``."""
+    narrowed = _with_layers(snapshot, conditions)
+    if where is None and not conditions:
+        return narrowed
+    lengths = snapshot.requests["rows"].to_numpy()
+    requests, rows = np.ones(len(lengths), bool), None
+    if where is not None:
+        rows = _mask(snapshot, where)
+    for name, condition in conditions.items():
+        if name in (
+            "expert",
+            "slot",
+            "hidden",
+            *snapshot.rows.dims,
+            *SITES,
+            *snapshot.layout.sites,
+        ):
+            raise UsageError(
+                f"select({name}=...) cannot narrow a trace by {name}. Use .sel({name}=...) on a "
+                "result, or pick rows with a mask, such as "
+                "where=(trace.dataset.expert_ids.sel(moe_layer=3) == 7).any('slot')."
+            )
+        column = Column.read(snapshot, name)
+        matches = _matches(snapshot, name, condition, column)[column.codes]
+        if not matches.any():
+            raise _nothing_matches(name, condition, column)
+        if column.per_request:
+            requests &= matches
+        else:
+            rows = matches if rows is None else rows & matches
+    kept = np.repeat(requests, lengths)
+    if rows is not None:
+        kept &= rows
+        before = np.append(0, kept.cumsum())[np.append(0, lengths.cumsum())]
+        requests = np.diff(before) > 0
+    if not requests.any():
+        asked = [f"{name}={reprlib.repr(value)}" for name, value in conditions.items()]
+        asked += ["where="] * (where is not None)
+        raise UsageError(
+            f"The selection is empty: no row meets {' and '.join(asked)}. "
+            "Drop or loosen a condition."
+        )
+    return narrowed.take(np.flatnonzero(kept), snapshot.requests.index.to_numpy()[requests])
+
+
+def along_rows(snapshot: Snapshot, values: xr.DataArray, asked: str) -> np.ndarray:
+    """The values of an array that must lie along exactly this snapshot's rows."""
+    if values.dims != ("token",):
+        others = [dim for dim in values.dims if dim != "token"]
+        raise UsageError(
+            f"{asked} needs one value for each row, along 'token' alone, and this has dimensions "
+            f"{values.dims}. Reduce {others} with .sel(...) or .any(...)."
+        )
+    for name in ("request", "position"):
+        if name in values.coords and not np.array_equal(values[name], snapshot.rows[name]):
+            raise UsageError(
+                f"{asked} was computed from other rows ({len(values):,}) than this trace's "
+                f"({snapshot.rows.sizes['token']:,}). Compute it from this same selection."
+            )
+    return values.values
+
+
+def _with_layers(snapshot: Snapshot, conditions: dict[str, Any]) -> Snapshot:
+    """Takes the conditions on layers out of ``conditions`` and applies them."""
+    changes: dict[str, Any] = {}
+    for dim, other in (("layer", "moe_layer"), ("moe_layer", "layer")):
+        if dim not in conditions:
+            continue
+        if not recorded_layers(snapshot, dim):
+            hint = f" Did you mean {other}=?" if recorded_layers(snapshot, other) else ""
+            raise UsageError(
+                f"select({dim}=...) has nothing to narrow: this trace holds "
+                f"{listed(snapshot.layout.sites)}, with no {dim} dimension.{hint}"
+            )
+        changes[f"{dim}s"] = tuple(layer_numbers(snapshot, dim, conditions.pop(dim), dim))
+    return replace(snapshot, **changes) if changes else snapshot
+
+
+def _mask(snapshot: Snapshot, where: Any) -> np.ndarray:
+    if callable(where):
+        where = where(snapshot.dataset.copy())
+    if isinstance(where, xr.DataArray):
+        where = along_rows(snapshot, where, "where=")
+    mask, count = np.asarray(where), snapshot.rows.sizes["token"]
+    if mask.dtype != bool:
+        raise WrongTypeError(
+            f"where= takes truth values, not {mask.dtype}. Write a comparison, such as "
+            "where=trace.dataset.position > 0."
+        )
+    if mask.shape != (count,):
+        raise UsageError(
+            f"where= needs one truth value for each of the {count:,} rows, and this mask has "
+            f"shape {mask.shape}. To pick requests, use request=[...]."
+        )
+    if not mask.any():
+        raise UsageError("The selection is empty: where= is false for every row. Loosen it.")
+    return mask
+
+
+def _matches(snapshot: Snapshot, name: str, condition: Any, column: Column) -> np.ndarray:
+    """For each of the column's values, and last for having none, whether it is asked for."""
+    values, condition = column.values, plain(condition)
+    if callable(condition):
+        return np.array([*(_holds(name, condition, value) for value in values.tolist()), False])
+    if isinstance(condition, range):
+        ascending = condition if condition.step > 0 else condition[::-1]
+        condition = slice(ascending.start, ascending.stop, ascending.step)
+    if isinstance(condition, slice):
+        return np.append(in_slice(values, condition, name), False)
+    several = isinstance(condition, Iterable) and not isinstance(condition, str | bytes | Mapping)
+    if isinstance(condition, xr.DataArray):
+        condition = condition.values
+    wanted = [plain(value) for value in condition] if several else [condition]
+    given = [value for value in wanted if not (pd.api.types.is_scalar(value) and pd.isna(value))]
+    for value in given if len(values) else ():
+        if _kind(value) != (kind := _kind(plain(values[0]))):
+            raise WrongTypeError(
+                f"{name}={reprlib.repr(value)} can match nothing, because {name} holds {kind}, "
+                f"such as {reprlib.repr(plain(values[0]))}. A mask goes in where=."
+            )
+    _refuse_typos(snapshot, name, given)
+    return np.append(pd.Index(values).isin(given), len(given) < len(wanted))
+
+
+def _holds(name: str, condition: Callable[[Any], Any], value: Any) -> bool:
+    try:
+        answer = condition(value)
+    except (AttributeError, TypeError) as error:
+        raise WrongTypeError(
+            f"The function given as {name}= is called with one value at a time, and failed on "
+            f"{reprlib.repr(value)}: {error}. For a function of the whole dataset use where=."
+        ) from error
+    # ~True is -2 and ~False is -1: both would count as true.
+    if isinstance(answer, numbers.Integral) and int(answer) < 0:
+        raise WrongTypeError(
+            f"The function given as {name}= returned {answer} for {reprlib.repr(value)}. It must "
+            "return a truth value; write 'not' in place of '~'."
+        )
+    return bool(answer)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, bool):
+        return "truth values"
+    if isinstance(value, numbers.Real):
+        return "numbers"
+    return "text" if isinstance(value, str) else type(value).__name__
+
+
+def _refuse_typos(snapshot: Snapshot, name: str, wanted: list[Any]) -> None:
+    """One misspelt entry in a list would otherwise shrink the selection unnoticed."""
+    if name == "request":
+        known = snapshot.all_requests.index.to_numpy()
+    elif name in snapshot.labels and snapshot.labels[name].values.dtype == object:
+        known = snapshot.labels[name].values
+    else:
+        return
+    for value in pd.Index(wanted).difference(pd.Index(known)).tolist():
+        raise _nothing_matches(name, value, Column(True, np.empty(0), np.sort(known)))
+
+
+def _nothing_matches(name: str, condition: Any, column: Column) -> UsageError:
+    values = column.values.tolist()
+    if not values:
+        truth = f"nothing here has a value for {name}."
+    elif len(values) > 8 and column.values.dtype.kind in "iuf":
+        truth = f"{name} runs from {values[0]} to {values[-1]}."
+    else:
+        more = f" and {len(values) - 8:,} more" * (len(values) > 8)
+        truth = f"the values of {name} are {', '.join(map(reprlib.repr, values[:8]))}{more}."
+    if isinstance(condition, str) and len(condition) < 100:
+        truth += did_you_mean(condition, [v for v in values if isinstance(v, str) and len(v) < 100])
+    return UsageError(
+        f"{name}={reprlib.repr(condition)} selects nothing: {truth}{_HINTS.get(name, '')} "
+        "Choose a value that the trace has."
+    )

@@ -1,0 +1,1 @@
+"""``collect`` and prompt files."""

@@ -1,0 +1,264 @@
+"""``collect``: record a whole corpus, and go on where an earlier run stopped."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any
+
+from lensvllm.corpus.prompts import Corpus, Item
+from lensvllm.disk import Scratch, format_bytes
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.feeder import Feeder
+from lensvllm.errors import UsageError, warn
+from lensvllm.interventions.plan import Interventions
+from lensvllm.plan.layers import Layers
+from lensvllm.plan.tokens import check_tokens
+from lensvllm.progress import count_bar
+from lensvllm.recording.capture import open_session
+from lensvllm.recording.options import CaptureOptions
+from lensvllm.recording.trace_sink import Session
+from lensvllm.store.corpus import Collected, Ledger
+from lensvllm.store.location import Location, StoreLike
+from lensvllm.store.request import Request
+from lensvllm.trace import Trace
+
+_FEED_SECONDS = 1.0
+_REPORTED_AT_ONCE = 5
+_REPORTED_AT_THE_END = 50
+_FAIR_SAMPLE = 8
+
+
+def collect(
+    llm: Any,
+    prompts: Iterable[Any],
+    store: StoreLike | None,
+    *,
+    params: Any = None,
+    labels: Any = None,
+    sites: str | Iterable[str] | None = None,
+    layers: Layers = None,
+    moe_layers: Layers | str = None,
+    tokens: str = "all",
+    mode: str = "a",
+    interventions: Interventions = (),
+    progress: bool = True,
+    pool: str | None = None,
+    project: Any = None,
+    candidates: int = 5,
+    logit_tokens: int | Iterable[int] | None = None,
+) -> Trace:
+    """Record a corpus of any size, and return its ``Trace``. Called again, it resumes.
+
+    A request's ``prompt_index`` is its prompt's place in ``prompts``. A prompt that is empty or
+    too long for the engine is left out, with a warning that gives that number.
+
+    Args:
+        llm: An ordinary ``vllm.LLM`` with no unfinished requests.
+        prompts: Any iterable, read as the engine has room: texts, lists of token ids, or
+            conversations (lists of messages). To resume, give the same ones from the start.
+        store: A path or fsspec URL.
+        params: One ``vllm.SamplingParams``, to generate as well. Without it the prompts are only
+            read: requests have no output, and their ``finish_reason`` is ``"prompt_only"``.
+        labels: A dict of lists, or a DataFrame, with one value a prompt.
+        mode: ``"a"`` starts or resumes, ``"w"`` starts again, ``"w-"`` refuses an existing store.
+        progress: Show a bar.
+
+    The other arguments are as for ``capture``.
+
+    >>> trace = collect(llm, texts, "corpus.zarr", layers=12, labels={"domain": domains})
+    ... # doctest: +SKIP
+    """
+    client = Client(llm)
+    feeder, corpus = Feeder(client, params), Corpus(prompts, labels)
+    options = CaptureOptions(
+        sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
+    )
+    check_rows_kept(tokens, generates=params is not None)
+    stored = Collected.read(None if store is None else Location.parse(store), mode)
+    settings = {"params": feeder.settings, "labels": sorted(corpus.labels)}
+    require_same_settings(stored, settings)
+    with ExitStack() as held:
+        scratch = Scratch()
+        held.callback(scratch.remove)
+        spill = held.enter_context(tempfile.TemporaryFile(dir=scratch.path))
+        items = corpus.remaining(stored, feeder.samples, spill)
+        session = held.enter_context(
+            open_session(client, store, options, interventions, mode, progress)
+        )
+        ledger = Ledger()
+        # Nothing has been submitted, so the writer's own thread is idle.
+        ledger.attach(session.writer, stored, settings, corpus.labels)
+        done = stored.whole_prompts(feeder.samples)
+        bar = count_bar("Collecting", corpus.total, "prompt", progress, done)
+        with closing(bar):
+            _Run(session, feeder, ledger, bar, corpus.total, len(stored)).feed(items)
+    return Trace(session.source)
+
+
+def check_rows_kept(tokens: str, generates: bool) -> None:
+    check_tokens(tokens)
+    if not generates and tokens in ("generated", "sampling"):
+        raise UsageError(
+            f"tokens={tokens!r} keeps no row, because without params nothing is generated. Pass "
+            "params (--max-tokens on the command line), or use tokens='last_prompt'."
+        )
+
+
+def require_same_settings(stored: Collected, new: dict[str, Any]) -> None:
+    old = stored.settings if len(stored) else new
+    if old["params"] != new["params"]:
+        was, now = (
+            "no params" if p is None else f"params {p}" for p in (old["params"], new["params"])
+        )
+        raise UsageError(
+            f"Cannot resume: the store was collected with {was}, and this call has {now}. "
+            "Pass the same, or mode='w' to start again."
+        )
+    if missing := sorted(set(old["labels"]) - set(new["labels"])):
+        raise UsageError(
+            f"Cannot resume: the store was collected with the labels {missing}, which the "
+            "remaining prompts would lack. Pass them again."
+        )
+
+
+class _Run:
+    def __init__(
+        self,
+        session: Session,
+        feeder: Feeder,
+        ledger: Ledger,
+        bar: Any,
+        total: int | None,
+        stored: int,
+    ) -> None:
+        self._session, self._feeder, self._ledger, self._bar = session, feeder, ledger, bar
+        manifest = session.writer.committed().manifest
+        self._layout = manifest.layout
+        # 16-bit values are stored as float32, and compress to half of that.
+        self._packing = 1.0 if manifest.attributes["dtype"] == "float32" else 0.5
+        self._to_come = None if total is None else total * feeder.samples - stored
+        self._awaited: deque[tuple[int, int, bool]] = deque()
+        """In the order submitted: prompt index, sample, and whether the store has it already."""
+        self._lost = self._finished = self._rows = 0
+        self._next_look = 0
+        self._skipped: list[int] = []
+        self._has_warned_of_space = False
+        session.watch.revise = self._revise
+
+    def feed(self, items: Iterator[Item]) -> None:
+        feeder, is_spent = self._feeder, False
+        try:
+            while not is_spent or feeder.is_busy:
+                # A slow source must not keep finished requests from being stored.
+                deadline = time.monotonic() + _FEED_SECONDS
+                while not is_spent and feeder.has_room and time.monotonic() < deadline:
+                    is_spent = self._submit_next(items)
+                if feeder.is_busy:
+                    self._watch_space()
+                    feeder.step()
+        finally:
+            if len(self._skipped) > _REPORTED_AT_ONCE:
+                self._report_skipped()
+
+    def _submit_next(self, items: Iterator[Item]) -> bool:
+        """Returns whether the prompts are spent."""
+        try:
+            if (item := next(items, None)) is None:
+                return True
+            self._submit(item)
+        except Exception:
+            # One bad prompt should cost none of those before it.
+            while self._feeder.is_busy:
+                self._feeder.step()
+            raise
+        return False
+
+    def _submit(self, item: Item) -> None:
+        self._session.watch.given_index = item.index
+        if self._feeder.submit(item.index, item.prompt):
+            self._ledger.expect(item.index, item.fingerprint)
+            samples = range(self._feeder.samples)
+            self._awaited.extend((item.index, s, s in item.stored_samples) for s in samples)
+            return
+        self._skipped.append(item.index)
+        self._bar.update()
+        if len(self._skipped) <= _REPORTED_AT_ONCE:
+            is_empty = item.prompt in ("", {"prompt_token_ids": []})
+            warn(f"Prompt {item.index} is left out: it {self._fault(is_empty)}")
+
+    def _revise(self, request: Request) -> Request | None:
+        """What is stored of a finished request."""
+        while self._awaited and self._awaited[0][:2] != (request.prompt_index, request.sample):
+            self._awaited.popleft()
+            self._lost += 1
+        # What finished behind an aborted request is dropped, so that the store stays in the
+        # order of the prompts and a resumed run lines up with an unbroken one.
+        if not self._awaited or self._lost > self._session.watch.errored:
+            return None
+        is_stored = self._awaited.popleft()[2]
+        self._bar.update(request.sample == self._feeder.samples - 1)
+        if is_stored:
+            return None
+        if self._feeder.settings is None:
+            # vLLM samples one token for every request. It was never asked for, nor fed back.
+            request = replace(
+                request,
+                output_ids=request.output_ids[:0],
+                output="",
+                finish_reason="prompt_only",
+                settings={},
+            )
+        lengths = len(request.prompt_ids), len(request.output_ids)
+        self._finished += 1
+        self._rows += len(self._layout.positions(*lengths))
+        return request
+
+    def _watch_space(self) -> None:
+        """Judge the whole before the first step, and whenever the requests so far have doubled."""
+        folder = self._session.writer.target.folder
+        if folder is None or self._has_warned_of_space or self._finished < self._next_look:
+            return
+        self._next_look = self._finished + min(max(self._finished, 1), 4096)
+        rows, count = self._rows, self._finished
+        if not count:
+            queued = self._feeder.queued_lengths()
+            rows = sum(len(self._layout.positions(*lengths)) for lengths in queued)
+            count = len(queued)
+        each = rows / count * self._layout.bytes_per_token * self._packing
+        free = shutil.disk_usage(folder).free
+        room = int(free / max(each, 1) / self._feeder.samples)
+        if self._to_come is None:
+            self._bar.set_postfix_str(f"the disk has room for {room:,} more", refresh=False)
+            return
+        needed = each * (self._to_come - self._finished - len(self._skipped) * self._feeder.samples)
+        if needed > free * (1 if count >= min(_FAIR_SAMPLE, self._to_come) else 4):
+            self._has_warned_of_space = True
+            warn(
+                f"The rest of this corpus will take about {format_bytes(needed)}, and the disk "
+                f"that holds {folder} has {format_bytes(free)} free: enough for about {room:,} "
+                "more prompts. The run stops cleanly before the disk is full, and resumes once "
+                "there is room. To need less, narrow layers=, sites= or tokens=."
+            )
+
+    def _report_skipped(self) -> None:
+        numbers = ", ".join(map(str, self._skipped[:_REPORTED_AT_THE_END]))
+        more = len(self._skipped) > _REPORTED_AT_THE_END
+        warn(
+            f"{len(self._skipped):,} prompts are left out: {numbers}"
+            f"{' and the other gaps in trace.requests.prompt_index' * more}. "
+            f"Each is empty or {self._fault(is_empty=False)}"
+        )
+
+    def _fault(self, is_empty: bool) -> str:
+        if is_empty:
+            return "is empty."
+        return (
+            f"is too long: this engine takes at most {self._feeder.longest:,} tokens. Build the "
+            "LLM with a larger max_model_len and collect again to add it."
+        )

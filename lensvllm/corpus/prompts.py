@@ -1,0 +1,163 @@
+"""A corpus as ``collect`` sees it: numbered prompts, their labels, and what is still to do."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import pickle
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+
+from lensvllm.analysis.rows.labelling import check_new_names
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.store.corpus import Collected
+from lensvllm.store.labels import Label
+
+_FORMS = "a text, a list of token ids, a list of chat messages, or a dict with one of those"
+_START_AGAIN = "Pass the same prompts in the same order, or mode='w' to start again."
+
+
+@dataclass(frozen=True)
+class Item:
+    index: int
+    prompt: Any
+    """A text, ``{"prompt_token_ids": ...}`` or a list of messages."""
+    stored_samples: frozenset[int] = frozenset()
+
+    @property
+    def fingerprint(self) -> int:
+        text = json.dumps(self.prompt, sort_keys=True, default=str)
+        digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+        return int.from_bytes(digest, "little", signed=True)
+
+
+class Corpus:
+    def __init__(self, prompts: Any, labels: Any) -> None:
+        if isinstance(prompts, str | bytes | os.PathLike | Mapping | Set | pd.DataFrame) or not (
+            isinstance(prompts, Iterable) or hasattr(prompts, "__getitem__")
+        ):
+            raise WrongTypeError(
+                f"prompts must be a list or another iterable in a fixed order, not a "
+                f"{type(prompts).__name__}. Put one prompt in a list, take a table's column, or "
+                "give a file to the command: lensvllm collect MODEL PROMPTS STORE."
+            )
+        self._prompts = prompts
+        self.total = len(prompts) if isinstance(prompts, Sized) else None
+        self.labels = _encode_labels(labels, self.total)
+        """With one code a prompt."""
+        lengths = [len(label.codes) for label in self.labels.values()]
+        self._labelled = lengths[0] if lengths else None
+        if self.total is None:
+            self.total = self._labelled
+
+    def remaining(self, stored: Collected, samples: int, spill: IO[bytes]) -> Iterator[Item]:
+        """Hold the stored part against the input now, and give the rest as it is asked for.
+
+        Prompts that were skipped earlier can be many and long, so they wait in ``spill``.
+        """
+        items, count, spilled = self._items(), 0, 0
+        for item in islice(items, stored.reach):
+            done, fingerprint = stored.of_prompt(item.index)
+            if fingerprint not in (None, item.fingerprint):
+                raise UsageError(
+                    f"Cannot resume: prompt {item.index} is now {reprlib.repr(item.prompt)}, "
+                    f"and the store holds another. {_START_AGAIN}"
+                )
+            if len(done) < samples:
+                pickle.dump(replace(item, stored_samples=done), spill)
+                spilled += 1
+            count += 1
+        if count < stored.reach:
+            raise UsageError(
+                f"Cannot resume: there are {count:,} prompts, and the store has reached prompt "
+                f"{stored.reach - 1:,}. {_START_AGAIN} A generator can be read only once."
+            )
+        first = list(islice(items, 1))
+        if not count and not first:
+            raise UsageError("There are no prompts. A generator can be read only once.")
+        spill.seek(0)
+        return chain((pickle.load(spill) for _ in range(spilled)), first, items)
+
+    def _items(self) -> Iterator[Item]:
+        count = 0
+        for index, prompt in enumerate(self._prompts):
+            if index == self._labelled:
+                raise _mismatch(next(iter(self.labels)), index, "more")
+            yield Item(index, plain_prompt(prompt, f"Prompt {index}"))
+            count += 1
+        if self._labelled is not None and count < self._labelled:
+            raise _mismatch(next(iter(self.labels)), self._labelled, f"{count:,}")
+
+
+def plain_prompt(prompt: Any, name: str) -> Any:
+    """One spelling for each kind of prompt.
+
+    >>> plain_prompt((5, 6), "Prompt 0"), plain_prompt({"prompt": "Hi"}, "Prompt 1")
+    ({'prompt_token_ids': [5, 6]}, 'Hi')
+    """
+    given = prompt
+    if isinstance(prompt, Mapping) and len(prompt) == 1:
+        keys = ("prompt", "prompt_token_ids", "messages")
+        prompt = next((prompt[key] for key in keys if key in prompt), prompt)
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
+    if isinstance(prompt, str):
+        return str(prompt)
+    if isinstance(prompt, list | tuple):
+        if all(isinstance(p, int | np.integer) and not isinstance(p, bool) for p in prompt):
+            return {"prompt_token_ids": [int(token) for token in prompt]}
+        if all(isinstance(message, Mapping) and "role" in message for message in prompt):
+            return [dict(message) for message in prompt]
+    raise WrongTypeError(
+        f"{name} is {reprlib.repr(given)}. A prompt is {_FORMS} as its only entry, under "
+        "'prompt', 'prompt_token_ids' or 'messages'."
+    )
+
+
+def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:
+    if labels is None:
+        return {}
+    if not isinstance(labels, Mapping | pd.DataFrame):
+        raise WrongTypeError(
+            f"labels must be a dict of lists or a DataFrame, such as {{'domain': [...]}}, "
+            f"not a {type(labels).__name__}."
+        )
+    check_new_names(labels, "labels={'domain': [...]}")
+    columns = {name: labels[name] for name in labels}
+    for name, given in columns.items():
+        if isinstance(given, Iterable) and not isinstance(given, str):
+            if isinstance(given, Mapping | Set) or not isinstance(given, Sized):
+                raise WrongTypeError(
+                    f"The label {name!r} needs a list with one value a prompt, not a "
+                    f"{type(given).__name__}."
+                )
+            total = len(given) if total is None else total
+            if len(given) != total:
+                raise _mismatch(name, len(given), f"{total:,}")
+    encoded = {}
+    for name, given in columns.items():
+        if isinstance(given, Iterable) and not isinstance(given, str):
+            values = given.tolist() if hasattr(given, "tolist") else list(given)
+        elif total is None:
+            raise UsageError(
+                f"The label {name!r} has one value for all prompts, whose number is not known. "
+                f"Give it when the run has ended: trace.label({name}={given!r})."
+            )
+        else:
+            values = [given] * total
+        encoded[name] = Label.encode(name, "request", np.fromiter(values, object))
+    return encoded
+
+
+def _mismatch(name: str, values: int, prompts: str) -> UsageError:
+    return UsageError(
+        f"The label {name!r} has {values:,} values, and there are {prompts} prompts. "
+        "Give one value a prompt, with None where there is none."
+    )

@@ -1,0 +1,67 @@
+"""Getting a model's facts, by one short request the first time."""
+
+from __future__ import annotations
+
+import secrets
+from contextlib import ExitStack
+from typing import Any
+
+from lensvllm.engine.client.interrupts import deferred_interrupt
+from lensvllm.engine.client.offline_llm.client import Client, worker_error
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.marks import mark_request
+from lensvllm.engine.monkeypatch import wrap
+from lensvllm.errors import EngineError
+
+# Odd, so that tokens padded or sharded across ranks show in a shape.
+_PROBE_TOKENS = 23
+
+
+def discover(client: Client) -> ModelFacts:
+    client.require_plugin()
+    workers = client.ask("findings")
+    if None in workers:
+        with client.exclusive(), deferred_interrupt():
+            _run_probe(client)
+        workers = client.ask("findings")
+    if None in workers:
+        raise EngineError(
+            f"Worker {workers.index(None)} never ran the request by which lensvllm learns the "
+            "model. EditRun lensvllm doctor, and check that llm.generate() works."
+        )
+    return ModelFacts(client.model, workers, client.config, client.ask)
+
+
+def _run_probe(client: Client) -> None:
+    engine, model, mark = client.engine, client.config.model_config, secrets.token_hex(8)
+    scheduler = client.config.scheduler_config
+    count = min(_PROBE_TOKENS, model.max_model_len - 1, scheduler.max_num_batched_tokens)
+    vocabulary = model.get_vocab_size()
+    # Special and placeholder tokens crowd the two ends of a vocabulary.
+    ids = [vocabulary // 8 + 37 * i % max(vocabulary // 4, 1) for i in range(count)]
+
+    def add(original: Any, request: Any, *args: Any, **kwargs: Any) -> None:
+        mark_request(request, mark)
+        original(request, *args, **kwargs)
+
+    with ExitStack() as undo:
+        client.start(undo, undo, "start_probe", mark=mark)
+        undo.callback(client.abort_all)
+        wrap(undo, engine.output_processor, "add_request", add)
+        prompt = {"type": "token", "prompt_token_ids": ids}
+        engine.add_request(f"lensvllm-{mark}", prompt, _params(client))
+        while engine.has_unfinished_requests():
+            engine.step()
+        for rank, status in enumerate(client.ask("sync", release=[])):
+            if status["fault"]:
+                raise worker_error(status["fault"], f"Examining the model in worker {rank}")
+
+
+def _params(client: Client) -> Any:
+    from vllm import PoolingParams, SamplingParams
+
+    tasks = client.engine.get_supported_tasks()
+    if "generate" in tasks:
+        # Greedy and seeded, so that it draws nothing from the engine's random numbers.
+        return SamplingParams(max_tokens=1, temperature=0, seed=0, detokenize=False)
+    return PoolingParams(task=next((t for t in ("embed", "classify") if t in tasks), tasks[0]))

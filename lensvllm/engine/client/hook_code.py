@@ -1,0 +1,58 @@
+"""Whether a ``Hook``'s function may go to the workers, and in which form."""
+
+from __future__ import annotations
+
+import io
+import marshal
+import os
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.errors import UnsupportedError, UsageError
+
+HOW_TO_ALLOW = (
+    "before the LLM is built, set vLLM's own VLLM_ALLOW_INSECURE_SERIALIZATION=1, or with one "
+    "worker VLLM_ENABLE_V1_MULTIPROCESSING=0"
+)
+
+
+def can_take_hooks(client: Client, facts: ModelFacts) -> bool:
+    return _is_here(client, facts) or all(worker["takes_code"] for worker in facts.workers)
+
+
+def hook_code(client: Client, facts: ModelFacts, function: Callable[..., Any]) -> Any:
+    if _is_here(client, facts):
+        return function
+    if not can_take_hooks(client, facts):
+        raise UnsupportedError(
+            "A Hook sends code to the workers, and these run in other processes and accept none. "
+            f"To allow it: {HOW_TO_ALLOW}. The other interventions need neither."
+        )
+    try:
+        return _pickled(function)
+    except Exception as error:
+        raise UsageError(
+            f"The hook cannot be sent to the workers ({type(error).__name__}: {error}). Let it "
+            "use only tensors, arrays and plain data from outside: not the LLM or a trace."
+        ) from error
+
+
+def _pickled(function: Callable[..., Any]) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            # cloudpickle drops the code's file name, by which a traceback finds its lines.
+            if isinstance(value, CodeType):
+                return marshal.loads, (marshal.dumps(value),)
+            return super().reducer_override(value)
+
+    Pickler(pickled := io.BytesIO()).dump(function)
+    return pickled.getvalue()
+
+
+def _is_here(client: Client, facts: ModelFacts) -> bool:
+    return client.in_process and [worker["pid"] for worker in facts.workers] == [os.getpid()]

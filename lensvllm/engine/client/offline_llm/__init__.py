@@ -1,0 +1,1 @@
+"""The client for ``vllm.LLM``, and the ways in which jobs run prompts on it."""

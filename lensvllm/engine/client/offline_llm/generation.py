@@ -1,0 +1,48 @@
+"""Running prompts on the user's engine, for jobs that choose their own settings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.errors import UnsupportedError
+
+
+def require_generation(client: Client) -> None:
+    if "generate" not in client.engine.get_supported_tasks():
+        raise UnsupportedError(
+            f"{client.model} was loaded for pooling, and this job must generate. "
+            "Build the LLM with runner='generate'."
+        )
+
+
+def read_prompts(client: Client, prompts: Sequence[Any]) -> None:
+    """EditRun these token ids through the model, and no more."""
+    from vllm import SamplingParams
+
+    if prompts:
+        params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
+        given = [{"prompt_token_ids": np.asarray(ids).tolist()} for ids in prompts]
+        client.llm.generate(given, params, use_tqdm=False)
+
+
+def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]:
+    """Exactly ``max_tokens`` greedy tokens for each prompt, with every token's log-probability."""
+    from vllm import SamplingParams
+
+    require_generation(client)
+    params = SamplingParams(
+        temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0
+    )
+    return list(client.llm.generate(prompts, params, use_tqdm=False))
+
+
+def next_token_logprobs(output: Any) -> np.ndarray:
+    """For each row of a request, the log-probability that vLLM gave the following token."""
+    sample = output.outputs[0]
+    tokens = [*output.prompt_token_ids[1:], *sample.token_ids]
+    tables = [*output.prompt_logprobs[1:], *sample.logprobs]
+    return np.array([table[token].logprob for token, table in zip(tokens, tables, strict=True)])

@@ -1,0 +1,67 @@
+"""What a store records of the engine, so that a run can be repeated."""
+
+from __future__ import annotations
+
+import json
+import platform
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.discovery.facts import ModelFacts
+
+_LIBRARIES = ("lensvllm", "vllm", "torch", "transformers", "zarr")
+_NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
+
+
+def model_provenance(client: Client) -> dict[str, Any]:
+    """What must stay the same for all rows of a store."""
+    model = client.config.model_config
+    return {
+        "model": client.model,
+        "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "quantization": model.quantization,
+        "config": plain_config(model.hf_config),
+    }
+
+
+def plain_config(config: Any) -> Any:
+    own = {name: value for name, value in config.to_dict().items() if name not in _NOT_OF_THE_MODEL}
+    # Infinities are not JSON, and a store must open anywhere.
+    return json.loads(json.dumps(own, default=str), parse_constant=str)
+
+
+def versions() -> dict[str, str]:
+    loaded = {n: str(sys.modules[n].__version__) for n in _LIBRARIES if n in sys.modules}
+    return {**loaded, "python": platform.python_version()}
+
+
+def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
+    """What may differ between the captures that went into a store."""
+    config, worker = client.config, facts.workers[0]
+    parallel, speculation = config.parallel_config, config.speculative_config
+    return {
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
+        "versions": versions(),
+        "parallel": {
+            "tensor": parallel.tensor_parallel_size,
+            "pipeline": parallel.pipeline_parallel_size,
+            "expert": bool(parallel.enable_expert_parallel),
+            "placement": str(parallel.expert_placement_strategy),
+            "rebalanced": bool(parallel.enable_eplb),
+        },
+        "engine": {
+            "runner": worker["runner"],
+            "model_class": worker["model_class"],
+            "device": worker["device"].split(":")[0],
+            "hardware": worker["hardware"],
+            "enforce_eager": bool(config.model_config.enforce_eager),
+            "seed": config.model_config.seed,
+            "max_model_len": config.model_config.max_model_len,
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "kv_cache_dtype": str(config.cache_config.cache_dtype),
+            "speculation": speculation and str(speculation.method),
+        },
+    }

@@ -1,0 +1,36 @@
+"""The client's side of reading vectors as tokens through the model's head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.plan.edits import pack, unpack
+
+_PIECE_BYTES = 8 << 20
+
+
+def read_out(
+    client: Client,
+    facts: ModelFacts,
+    vectors: np.ndarray,
+    targets: np.ndarray,
+    candidates: int,
+    logit_tokens: Sequence[int] = (),
+    norm: bool = True,
+) -> dict[str, np.ndarray]:
+    """For (..., hidden) vectors and a token id each (or -1): what ``head.py`` finds, alike."""
+    shape = vectors.shape[:-1]
+    vectors, targets = vectors.reshape(-1, facts.hidden), np.broadcast_to(targets, shape).ravel()
+    options = {"candidates": candidates, "logit_tokens": list(logit_tokens), "norm": norm}
+    count, parts = max(_PIECE_BYTES // (4 * facts.hidden), 1), []
+    for start in range(0, len(vectors), count):
+        piece = vectors[start : start + count] / np.float32(facts.stream_scale if norm else 1)
+        given = {"vectors": pack(piece), "targets": pack(targets[start : start + count])}
+        (reply,) = filter(None, client.ask("unembed", **given, **options))
+        parts.append({name: unpack(values) for name, values in reply.items()})
+    joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    return {name: values.reshape(shape + values.shape[1:]) for name, values in joined.items()}

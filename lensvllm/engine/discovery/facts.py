@@ -1,0 +1,234 @@
+"""What the workers found out about their model, joined into one account."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lensvllm.engine.discovery.points import ADDITIONS, INNER, Found, StageLocator
+from lensvllm.engine.point import Point
+from lensvllm.plan.attention import AttentionRule
+from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.sites import READ_OUT, ROUTER, SITES
+
+Findings = dict[str, Any]
+
+_AT_THE_ROUTER = (*ROUTER, "expert_output_norm")
+
+
+@dataclass
+class ModelFacts:
+    """Here a site may also be a module's name. Such a site, like ``embed``, has no layer."""
+
+    model: str
+    workers: list[Findings]
+    config: Any
+    """vLLM's."""
+    ask: Callable[[str], list[Any]]
+    """Puts a question to every worker. What few captures need is asked for on first use."""
+    rules: dict[int, RoutingRule] = field(default_factory=dict, init=False)
+    _items: dict[int, list[int]] = field(default_factory=dict, init=False)
+    _problems: dict[tuple[str, int | None], str] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        by_stage = defaultdict(list)
+        for worker in sorted(self.workers, key=lambda worker: worker["rank"]):
+            by_stage[worker["stage"]].append(worker)
+        self.stages = [by_stage[stage] for stage in sorted(by_stage)]
+        first = self.stages[0][0]
+        self.layer_count: int = first["layer_count"]
+        self.hidden: int = first["hidden"]
+        self.stream_scale: float = first["stream"]["scale"]
+        dtypes = {worker["stream"]["dtype"] for worker in self.workers}
+        self.stream_dtype: str = dtypes.pop() if len(dtypes) == 1 else "float32"
+        self._layers = {
+            layer["number"]: (stage, layer["module"])
+            for stage, ranks in enumerate(self.stages)
+            for layer in ranks[0]["stream"]["layers"]
+        }
+        # vLLM's layers return the stream in two halves. By its name a layer gives their sum.
+        self._layer_modules = {name: number for number, (_, name) in self._layers.items()}
+        if first["stream"]["embed_argument"] is None:
+            self._problems["embed", None] = "layer 0 does not take one tensor as its input"
+        self._judge_stream()
+        self._judge_routers()
+
+    @property
+    def is_moe(self) -> bool:
+        return bool(self.config.model_config.is_moe or self.rules)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.config.model_config.get_vocab_size())
+
+    @property
+    def final_norm(self) -> str | None:
+        """The name of that module."""
+        return self.stages[-1][0]["final_norm"]  # type: ignore[no-any-return]
+
+    @cached_property
+    def modules(self) -> dict[str, int]:
+        """The stage of each module that returns a row for every token, by name."""
+        locators = enumerate(self._locators)
+        return {name: stage for stage, locator in locators for name in locator.module_names}
+
+    def problem(self, site: str, layers: Sequence[int | None] | None = None) -> str | None:
+        """Why a site cannot be had in one of the given layers, or in any."""
+        if site in self._layer_modules:
+            return self.problem("resid_post", (self._layer_modules[site],))
+        if site not in SITES:
+            found = self._locators[self.modules[site]].module(site)
+            return found if isinstance(found, str) else None
+        if site in READ_OUT:
+            read = layers if site.startswith("lens_") else (self.layer_count - 1,)
+            return self._head_problem() or self.problem("resid_post", read)
+        if SITES[site].is_routing and site not in ROUTER:
+            if problem := self.problem("expert_ids", layers):
+                return problem
+        elif problem := self._problems.get(("resid_post" if site in ADDITIONS else site, None)):
+            return problem
+        every = self.rules if SITES[site].is_routing else self._layers
+        for layer in every if layers is None else layers:
+            if problem := self._problem_in(site, layer):
+                is_general = all(self._problem_in(site, other) == problem for other in every)
+                return f"in {'every layer' if is_general else f'layer {layer}'}, {problem}"
+        return None
+
+    def layers_with(self, site: str) -> list[int]:
+        """Where a site that has layers can be had."""
+        every = self.rules if SITES[site].is_routing else self._layers
+        return [layer for layer in sorted(every) if not self.problem(site, (layer,))]
+
+    def stage_of(self, site: str, layer: int | None) -> int:
+        return self._layers[layer or 0][0] if site in SITES else self.modules[site]
+
+    def point(self, site: str, layer: int | None) -> Point | None:
+        """Where a site that has no ``problem`` is tapped; ``None`` if at the router."""
+        if site in _AT_THE_ROUTER:
+            return None
+        if site in self._layer_modules:
+            return self.point("resid_post", self._layer_modules[site])
+        if site == "embed":
+            argument = self.stages[0][0]["stream"]["embed_argument"]
+            return Point(self._layers[0][1], [argument], self.hidden, is_input=True)
+        if site == "resid_post":
+            assert layer is not None
+            items: list[Any] = self._items[layer]
+            return Point(self._layers[layer][1], items, self.hidden, scale=self.stream_scale)
+        found = self._find(site, layer)
+        assert isinstance(found, Point), found
+        return found
+
+    def shape(self, site: str, layer: int | None) -> tuple[int, ...]:
+        """The shape of one token's values in one layer."""
+        stage = self.stage_of(site, layer)
+        if (point := self.point(site, layer)) is None:
+            rule = self.rules[layer or 0]
+            return (rule.experts if site == "router_logits" else rule.top_k,)
+        width = point.whole_width(len(self.stages[stage]))
+        if site in SITES and "head_dim" in SITES[site].dims:
+            size = self._locators[stage].head_dim(layer or 0)
+            return width // size, size
+        return (width,)
+
+    def width(self, site: str, layer: int | None) -> int:
+        return math.prod(self.shape(site, layer))
+
+    def attention(self, layer: int) -> AttentionRule:
+        return self._locators[self._layers[layer][0]].attention(layer)
+
+    @cached_property
+    def _locators(self) -> list[StageLocator]:
+        details = dict(zip((w["rank"] for w in self.workers), self.ask("details"), strict=True))
+        stages = ([details[worker["rank"]] for worker in ranks] for ranks in self.stages)
+        return [StageLocator(ranks, self.stream_scale) for ranks in stages]
+
+    @cached_property
+    def _expert_problems(self) -> dict[int, str]:
+        return {layer: why for worker in self.ask("expert_problems") for layer, why in worker}
+
+    def _find(self, site: str, layer: int | None) -> Found:
+        locator = self._locators[self.stage_of(site, layer)]
+        if layer is None:
+            return locator.module(site)
+        return locator.inner(site, layer, self._items.get(layer))
+
+    def _problem_in(self, site: str, layer: int | None) -> str | None:
+        if site == "expert_output_norm":
+            return self._expert_problems.get(layer or 0)
+        if site not in INNER:
+            return self._problems.get((site, layer))
+        if site in ADDITIONS and (problem := self._problems.get(("resid_post", layer))):
+            return problem
+        found = self._find(site, layer)
+        return found if isinstance(found, str) else None
+
+    def _head_problem(self) -> str | None:
+        if self.config.model_config.runner_type != "generate":
+            return "it was loaded for pooling, without its head"
+        if self.config.lora_config is not None:
+            return "with enable_lora, its head depends on the batch that last ran"
+        if not self.stages[-1][0]["has_final_norm"]:
+            return "no norm of its last layer's stream gives what its head reads"
+        return None
+
+    def _judge_stream(self) -> None:
+        layers = [layer for ranks in self.stages for layer in ranks[0]["stream"]["layers"]]
+        if layers[-1]["proven"] is None:
+            self._problems["resid_post", None] = (
+                "nothing that its last layer returns reproduces the model's own final hidden "
+                "state, so its residual stream is not understood"
+            )
+        proofs = defaultdict(set)
+        for layer in layers:
+            if layer["proven"] is not None:
+                proofs[layer["class"], tuple(layer["items"])].add(tuple(layer["proven"]))
+        for layer in layers:
+            number, of_its_kind = layer["number"], proofs[layer["class"], tuple(layer["items"])]
+            if layer["calls"] != 1:
+                self._problems["resid_post", number] = f"a step calls it {layer['calls']} times"
+            elif layer["proven"] is not None or len(layer["items"]) == 1:
+                self._items[number] = layer["proven"] or layer["items"]
+            elif len(of_its_kind) == 1:
+                self._items[number] = list(next(iter(of_its_kind)))
+            else:
+                self._problems["resid_post", number] = "its output does not show the stream"
+        for first, *peers in self.stages:
+            for peer in peers:
+                for own, other in zip(*(w["stream"]["layers"] for w in (first, peer)), strict=True):
+                    if not _agree(own["fingerprint"], other["fingerprint"]):
+                        self._problems["resid_post", own["number"]] = (
+                            "ranks hold partial sums or shards of the stream, not the whole; "
+                            "use pipeline_parallel_size in the place of tensor_parallel_size"
+                        )
+
+    def _judge_routers(self) -> None:
+        for router in (router for ranks in self.stages for router in ranks[0]["routers"]):
+            number, rule = router["number"], router["rule"]
+            self.rules[number] = RoutingRule(**{**rule, "bias": rule["bias"] and (*rule["bias"],)})
+            for name, problem in router["problems"].items():
+                for site in ROUTER if name == "router" else (name,):
+                    self._problems[site, number] = problem
+            if router["needs_scaled_stream"] and self.stream_scale == 1:
+                self._problems["expert_weights", number] = (
+                    "vLLM in float16 leaves the routed scaling factor out, and so computes another "
+                    "model; build the LLM with dtype='bfloat16'"
+                )
+        if not self.rules:
+            for site in ROUTER:
+                self._problems[site, None] = (
+                    "its experts do not run in vLLM's fused MoE layer, where routers are tapped"
+                    if self.config.model_config.is_moe
+                    else "it is a dense model, with no routers"
+                )
+
+
+def _agree(own: list[float], other: list[float]) -> bool:
+    # All-reduce may round differently on each rank; a partial sum differs far more.
+    return len(own) == len(other) and np.allclose(own, other, rtol=1e-2, equal_nan=True)

@@ -1,0 +1,52 @@
+"""Finding the sites and layers that a user names in a model, or refusing with the cause."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
+from lensvllm.plan.layers import Layers, format_layers, resolve_layers
+from lensvllm.plan.sites import ROUTER, SITES
+
+
+def require_site(
+    facts: ModelFacts, site: str, layers: Sequence[int | None], verb: str = "record"
+) -> None:
+    if problem := facts.problem(site, layers):
+        possible = [name for name in ("embed", "resid_post", *ROUTER) if not facts.problem(name)]
+        advice = f"Choose other sites, as from {', '.join(possible)}. " if possible else ""
+        if site in SITES and SITES[site].layer_dim and (others := facts.layers_with(site)):
+            advice = f"Choose from the layers that have it: {format_layers(others)}. "
+        raise UnsupportedError(
+            f"Cannot {verb} {site} of {facts.model}: {problem}. "
+            f"{advice}lensvllm.describe(llm) lists what this model has."
+        )
+
+
+def match_modules(facts: ModelFacts, pattern: str) -> list[str]:
+    """By layer. A glob matches whole names, and its ``*`` matches dots too."""
+    if pattern in facts.modules:
+        return [pattern]
+    if not (names := [name for name in facts.modules if fnmatchcase(name, pattern)]):
+        raise UsageError(
+            f"No module of {facts.model} that returns a row for each token matches {pattern!r}."
+            f"{did_you_mean(pattern, facts.modules)} lensvllm.describe(llm).modules lists them."
+        )
+    return names
+
+
+def list_moe_layers(facts: ModelFacts) -> str:
+    return f"the MoE layers of {facts.model} are {format_layers(sorted(facts.rules))}."
+
+
+def resolve_moe_layers(facts: ModelFacts, asked: Layers | str, argument: str) -> tuple[int, ...]:
+    """``None``, ``"all"`` and slices pass over dense layers; numbers must not name one."""
+    if not facts.rules:
+        require_site(facts, "expert_ids", ())
+    numbers = resolve_layers(asked, facts.layer_count, facts.model, argument)
+    routed = tuple(layer for layer in numbers if layer in facts.rules)
+    if not routed or (routed != numbers and not isinstance(asked, str | slice | None)):
+        raise UsageError(f"{argument}={asked!r} names a dense layer: {list_moe_layers(facts)}")
+    return routed

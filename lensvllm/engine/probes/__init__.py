@@ -1,1 +1,0 @@
-"""How a worker learns its model, from one real forward pass."""

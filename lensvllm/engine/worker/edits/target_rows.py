@@ -1,0 +1,64 @@
+"""Which rows of a step each intervention changes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lensvllm.engine.worker.model_runners import Batch
+from lensvllm.engine.worker.schedule import Schedule
+from lensvllm.spool.transfer import to_device
+
+
+@dataclass(frozen=True)
+class TargetRows:
+    """The rows of one intervention, ascending and each once."""
+
+    rows: torch.Tensor
+    value_rows: np.ndarray
+    request_ids: list[str]
+    """Those of the whole step."""
+    index: np.ndarray
+    """(row, 3): the place in ``request_ids``, the position and the token."""
+    requests: np.ndarray
+    """Each row's request number."""
+
+
+def find_target_rows(
+    schedule: Schedule, batch: Batch, device: torch.device
+) -> dict[int, TargetRows]:
+    """By the intervention's place in its list."""
+    if not (edited := set(schedule.edited)):
+        return {}
+    # Only the device knows the positions after a draft, so this one copy waits for it.
+    index = batch.index().cpu().numpy()
+    bounds = np.searchsorted(index[:, 0], np.arange(len(batch.request_ids) + 1)).tolist()
+    numbers = np.full(len(batch.request_ids), -1)
+    found: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    for place, request_id in enumerate(batch.request_ids):
+        first, count = bounds[place], bounds[place + 1] - bounds[place]
+        if request_id not in edited or not count:
+            continue
+        request, least = schedule.requests[request_id], int(index[first, 1])
+        numbers[place] = request.number
+        for intervention, start, stop, step, value_row, value_step in request.runs:
+            passed = len(range(start, min(stop, least), step))
+            if positions := range(start, min(stop, least + count), step)[passed:]:
+                rows, value_rows = found[intervention]
+                rows += (first + position - least for position in positions)
+                value_rows += (value_row + (passed + i) * value_step for i in range(len(positions)))
+    targets = {}
+    for intervention, (rows, value_rows) in found.items():
+        # A position may be named twice, as 4 and -1 can be. The last naming counts.
+        once, last = np.unique(rows[::-1], return_index=True)
+        targets[intervention] = TargetRows(
+            to_device(once, device),
+            np.array(value_rows[::-1])[last],
+            batch.request_ids,
+            index[once],
+            numbers[index[once, 0]],
+        )
+    return targets

@@ -1,0 +1,1 @@
+"""The ways to make taps fire inside the model. ``interface.py`` says what each must do."""

@@ -1,0 +1,55 @@
+"""Reading vectors as tokens in a worker, through the model's own final norm and head."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from lensvllm.engine.discovery.model import Probe
+from lensvllm.engine.discovery.structure import as_items
+
+_MOST_LOGITS = 1 << 24
+
+
+def read_out(
+    probe: Probe,
+    config: Any,
+    vectors: np.ndarray,
+    targets: np.ndarray,
+    candidates: int,
+    logit_tokens: list[int],
+    norm: bool,
+) -> dict[str, np.ndarray]:
+    """A summary of each vector's prediction, from the first rank. All of the stage take part."""
+    from vllm.distributed import get_tp_group
+
+    model, parts = probe.structure.model, defaultdict(list)
+    count = max(_MOST_LOGITS // config.get_vocab_size(), 1)
+    with torch.inference_mode(), torch.compiler.set_stance("force_eager"):
+        for start in range(0, len(vectors), count):
+            rows = torch.tensor(vectors[start : start + count]).to(probe.device, config.dtype)
+            logits = model.compute_logits(as_items(probe.final_norm(rows))[0] if norm else rows)
+            if get_tp_group().rank_in_group == 0:
+                wanted = torch.tensor(targets[start : start + count], device=probe.device)
+                for name, values in _summary(logits, wanted, candidates, logit_tokens).items():
+                    parts[name].append(values)
+    return {name: torch.cat(values).cpu().numpy() for name, values in parts.items()}
+
+
+def _summary(
+    logits: torch.Tensor, targets: torch.Tensor, candidates: int, logit_tokens: list[int]
+) -> dict[str, Any]:
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
+    top, is_known = logprobs.topk(candidates), targets >= 0
+    own = logprobs.gather(1, targets.clamp(min=0).long()[:, None])
+    return {
+        "token_ids": top.indices.int(),
+        "logprobs": top.values,
+        "entropy": torch.special.entr(logprobs.exp()).sum(-1),
+        "logprob": torch.where(is_known, own[:, 0], torch.nan),
+        "rank": torch.where(is_known, (logprobs > own).sum(-1), -1).int(),
+        "logits": logits[:, logit_tokens].float(),
+    }

@@ -1,0 +1,149 @@
+"""What a replay is to run and keep: a trace's requests, and the sites to record of them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from lensvllm.analysis.comparing.matching import tokenizer_mismatch
+from lensvllm.errors import UnsupportedError, UsageError, warn
+from lensvllm.plan.layout import Layout
+from lensvllm.plan.sites import SITES
+from lensvllm.plan.tokens import check_tokens, kept_positions
+from lensvllm.plan.vocabulary import Vocabulary
+from lensvllm.recording.options import CaptureOptions
+from lensvllm.store.request import Request
+from lensvllm.store.schema import REQUEST_COLUMNS
+from lensvllm.store.snapshot import Snapshot
+
+_PLACEHOLDERS = [f"{k}_token_{n}" for k in ("image", "video", "audio") for n in ("id", "index")]
+
+
+@dataclass(frozen=True)
+class Original:
+    """One request of the original."""
+
+    number: int
+    request: Request
+    positions: np.ndarray
+    """The rows to compute, ascending."""
+    stored: np.ndarray
+    """Where the original's store has each of them, or -1."""
+
+    @property
+    def fed(self) -> int:
+        """How many tokens must pass through the model."""
+        return int(self.positions.max(initial=0)) + 1
+
+
+class ReplayPlan:
+    def __init__(self, snapshot: Snapshot, asked: CaptureOptions, tokens: str | None) -> None:
+        """What ``asked`` leaves open is as in the original, as are the rows without ``tokens``."""
+        if tokens is not None:
+            check_tokens(tokens)
+        if not len(snapshot.requests):
+            raise UsageError("This trace has no request to replay. Generate inside its block.")
+        self.snapshot, self._tokens, layout = snapshot, tokens, snapshot.layout
+        self.is_as_recorded = asked.sites is None
+        self.sources = {site: _source(layout, site) for site in layout.sites}
+        self.is_reduced = self.is_as_recorded and list(self.sources.values()) != list(layout.sites)
+        if self.is_reduced and (asked.layers is not None or asked.moe_layers is not None):
+            raise UsageError(
+                f"This trace holds {', '.join(layout.sites)}, which are replayed in the layers "
+                "that it has. Narrow those with trace.select(layer=...), or name plain sites=."
+            )
+        self.options = self._completed(asked)
+
+    def originals(self) -> Iterator[Original]:
+        snapshot = self.snapshot
+        held = {name: snapshot.rows[name].to_numpy() for name in ("position", "role", "turn")}
+        for original in snapshot.requests[list(REQUEST_COLUMNS)[1:]].itertuples():
+            number = original.Index
+            ids, span = snapshot.token_ids(number), snapshot.row_span(number)
+            positions = held["position"][span]
+            roles, turns = np.full(len(ids), "unknown", object), np.full(len(ids), -1, np.int32)
+            roles[positions], turns[positions] = held["role"][span], held["turn"][span]
+            stored, selected = np.full(len(ids), -1), snapshot.row_numbers
+            stored[positions] = range(span.start, span.stop) if selected is None else selected[span]
+            copied = ("prompt_index", "sample", "prompt", "output", "finish_reason")
+            request = Request(
+                ids[: original.prompt_tokens],
+                ids[original.prompt_tokens :],
+                **{name: getattr(original, name) for name in copied},
+                settings=json.loads(original.settings),
+                roles=roles,
+                turns=turns,
+            )
+            if self._tokens is not None or snapshot.layout.pooled:
+                kept = kept_positions(self.tokens, original.prompt_tokens, original.output_tokens)
+                positions = np.arange(kept.start, kept.stop)
+            yield Original(int(number), request, positions, stored[positions])
+
+    @property
+    def tokens(self) -> str:
+        return self._tokens or self.snapshot.layout.tokens
+
+    def require_fit(
+        self, model: str, size: int, vocabulary: Vocabulary | None, longest: int | None = None
+    ) -> None:
+        """Raise unless the model can take every request, and reads its ids as the same text."""
+        config = self.snapshot.attributes.get("config") or {}
+        placeholders = [config[name] for name in _PLACEHOLDERS if config.get(name) is not None]
+        used: set[int] = set()
+        for original in self.originals():
+            used.update(original.request.token_ids.tolist())
+            if np.isin(original.request.prompt_ids, placeholders).any():
+                raise UnsupportedError(
+                    f"Request {original.number} has an image, video or sound in its prompt, and a "
+                    "trace keeps only token ids. Select the requests of plain text."
+                )
+            if longest is not None and original.fed > longest:
+                raise UsageError(
+                    f"Request {original.number} needs {original.fed:,} tokens, and {model} takes "
+                    f"at most {longest:,}. Build the LLM with max_model_len={original.fed + 1}, or "
+                    "select shorter requests."
+                )
+        problem = None
+        if max(used) >= size:
+            problem = f"it has {size:,} tokens, and the trace uses token {max(used)}"
+        elif vocabulary is not None:
+            problem = tokenizer_mismatch(self.snapshot.vocabulary, vocabulary, sorted(used))
+        if problem:
+            raise UsageError(
+                f"{model} does not share this trace's tokenizer: {problem}. Replay through a "
+                "model of the same family, or capture trace.requests.prompt afresh."
+            )
+
+    def warn_of_changes(self) -> None:
+        """A replay runs the plain model."""
+        requests = self.snapshot.requests
+        for column, cause in (("lora", "a LoRA adapter"), ("interventions", "interventions")):
+            if count := int((requests[column] != "").sum()):
+                warn(f"{count:,} of the requests first ran with {cause}, and are replayed without.")
+
+    def _completed(self, asked: CaptureOptions) -> CaptureOptions:
+        layout = self.snapshot.layout
+        sites = tuple(self.sources.values()) if asked.sites is None else tuple(asked.sites)
+        dims = {dim for site in sites if site in SITES for dim in SITES[site].dims}
+        layers, moe_layers, logit_tokens = asked.layers, asked.moe_layers, asked.logit_tokens
+        if layers is None and "layer" in dims:
+            layers = layout.layers or None
+        if asked.layers is None and moe_layers is None and "moe_layer" in dims:
+            moe_layers = layout.moe_layers or None
+        if logit_tokens is None and "logit_token" in dims:
+            logit_tokens = layout.coordinates.get("logit_token")
+        # An engine is given them once a round, which would use an iterator up.
+        layers = list(layers) if isinstance(layers, Iterator) else layers
+        moe_layers = list(moe_layers) if isinstance(moe_layers, Iterator) else moe_layers
+        return replace(
+            asked, sites=sites, layers=layers, moe_layers=moe_layers, logit_tokens=logit_tokens
+        )
+
+
+def _source(layout: Layout, site: str) -> str:
+    """The site or module that a stored variable was made from."""
+    plain = site.removesuffix("_mean") if layout.pooled else site
+    return plain.removesuffix("_projection") if "direction" in layout.site(site).dims else plain

@@ -1,0 +1,194 @@
+"""Checking an intervention against the model, and turning it into edits for the workers."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.lookup import match_modules, require_site, resolve_moe_layers
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.interventions.definitions import Ablate, Hook, Patch, Steer
+from lensvllm.interventions.targets import SourceReader, SourceRows, Target
+from lensvllm.plan.arrays import as_array, by_layer, directions_by_layer, numbers_below
+from lensvllm.plan.edits import Edit
+from lensvllm.plan.layers import layers_as_given
+from lensvllm.plan.sites import READ_OUT, SITES, resolve_sites
+from lensvllm.trace import Trace
+
+Place = tuple[str, int | None]
+
+
+@dataclass(frozen=True)
+class Resolved:
+    edits: list[Edit]
+    target: Target
+    account: dict[str, Any] = field(default_factory=dict)
+    """What the store says of it, besides its kind, places, requests and positions."""
+    vectors: np.ndarray | None = None
+    """(place, row, width): what the store keeps of it, where no trace holds that."""
+    hook: Callable[..., Any] | None = None
+
+
+def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
+    places = site_places(facts, given.site, given.layer)
+    vectors = _vectors(facts, places, given.vector, "Steer's vector")
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True) if given.match_norm else np.ones(1)
+    if not lengths.all():
+        raise UsageError("Steer's vector has length 0, so match_norm has no direction to go in.")
+    scale = finite(given.scale, "scale")
+    added = as_array(vectors.astype(float) / lengths * scale, "Steer's vector times its scale")
+    kind = "add_normed" if given.match_norm else "add"
+    edits = [Edit(number, kind, *place, row) for place, row in zip(places, added, strict=True)]
+    account = {"scale": scale, "match_norm": bool(given.match_norm)}
+    return Resolved(edits, Target.of(given), account, vectors)
+
+
+def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
+    places = site_places(facts, _default_site(given), given.layer)
+    columns, account = _columns(facts, places, given)
+    if given.direction is not None:
+        if given.mean is not None or columns is not None:
+            raise UsageError("Ablate takes direction= alone, without mean=, head= or neuron=.")
+        layers, shape = _layers(places), _shape(facts, places)
+        units = directions_by_layer(given.direction, layers, shape, "direction", places[0][0])[1]
+        kind, how, kept, values = "project_out", "direction", units, list(map(_basis, units))
+    elif given.mean is None:
+        zeros = np.zeros((1, math.prod(_shape(facts, places))), np.float32)
+        kind, how, kept, values = "set", "zero", None, [zeros] * len(places)
+    else:
+        kept = _means(facts, places, given.mean)
+        kind, how, values = "set", "mean", list(kept)
+    edits = [Edit(number, kind, *p, v, columns) for p, v in zip(places, values, strict=True)]
+    return Resolved([] if columns == [] else edits, Target.of(given), account | {"how": how}, kept)
+
+
+def resolve_patch(facts: ModelFacts, number: int, given: Patch, reader: SourceReader) -> Resolved:
+    places = site_places(facts, _default_site(given), given.layer)
+    columns, account = _columns(facts, places, given)
+    source, edits = SourceRows(given, reader), []
+    for site, layer in places:
+        values = source.values(site, layer)
+        if values.shape[1] != (width := facts.width(site, layer)):
+            raise UsageError(
+                f"Patch's source has {values.shape[1]} values a row of {site}, and {facts.model} "
+                f"has {width}. Patch from a trace of a model of the same shape."
+            )
+        edits.append(Edit(number, "set", site, layer, values, columns))
+    return Resolved([] if columns == [] else edits, source.target, account | source.account)
+
+
+def resolve_hook(facts: ModelFacts, number: int, given: Hook) -> Resolved:
+    if not callable(given.fn):
+        raise WrongTypeError(
+            f"Hook takes a function first, as in Hook(fn, site); got {given.fn!r}."
+        )
+    places = site_places(facts, given.site, given.layers)
+    _shape(facts, places)
+    account = {"fn": getattr(given.fn, "__qualname__", type(given.fn).__name__)}
+    edits = [Edit(number, "hook", *place) for place in places]
+    return Resolved(edits, Target.of(given), account, hook=given.fn)
+
+
+def finite(value: Any, argument: str) -> float:
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, numbers.Real)
+        or not math.isfinite(number)
+    ):
+        raise UsageError(f"{argument}={value!r} must be a finite number.")
+    return float(number)
+
+
+def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
+    """The sites and layers to change, in the order given."""
+    if not isinstance(site, str):
+        raise WrongTypeError(f"site={site!r} must be the name of a site, such as 'resid_post'.")
+    names = resolve_sites(site)
+    if site not in SITES and len(names) == 1 and names[0] == site:
+        places: list[Place] = [(name, None) for name in match_modules(facts, site)]
+    elif site not in SITES or site in READ_OUT or "slot" in SITES[site].dims:
+        raise UsageError(
+            f"{site} cannot be changed directly. Change an activation site or router_logits, or "
+            "use MaskExperts, ScaleExperts or ForceRouting."
+        )
+    elif SITES[site].layer_dim is None:
+        places = [(site, None)]
+    else:
+        order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
+        held = resolve_moe_layers(facts, layers, "layer") if SITES[site].is_routing else order
+        places = [(site, layer) for layer in order if layer in held]
+    enters_layer_0 = site == "embed" and isinstance(layers, numbers.Integral) and layers == 0
+    if places[0][1] is None and layers is not None and not enters_layer_0:
+        raise UsageError(f"{site} has no layers, so give None in the place of {layers!r}.")
+    for name, layer in places:
+        require_site(facts, name, (layer,), "change")
+    return places
+
+
+def _default_site(given: Ablate | Patch) -> Any:
+    if given.site is not None:
+        return given.site
+    if given.head is not None:
+        return "z"
+    return "resid_post" if given.neuron is None else "mlp_hidden"
+
+
+def _layers(places: list[Place]) -> list[int | None]:
+    return [layer for _, layer in places]
+
+
+def _shape(facts: ModelFacts, places: list[Place]) -> tuple[int, ...]:
+    if len(shapes := {facts.shape(*place) for place in places}) > 1:
+        raise UsageError(
+            f"{places[0][0]} and its kin differ in shape here: {sorted(shapes)}. Give one "
+            "intervention for each shape."
+        )
+    return shapes.pop()
+
+
+def _vectors(facts: ModelFacts, places: list[Place], given: Any, argument: str) -> np.ndarray:
+    return by_layer(given, _layers(places), _shape(facts, places), argument, places[0][0])[:, None]
+
+
+def _means(facts: ModelFacts, places: list[Place], given: Any) -> np.ndarray:
+    if not isinstance(given, Trace):
+        return _vectors(facts, places, given, "mean")
+    rows, means = given.dataset, []
+    for site, layer in places:
+        dim = SITES[site].layer_dim if site in SITES else None
+        if site not in rows or not rows.sizes["token"] or (dim and layer not in rows[dim]):
+            raise UsageError(
+                f"The trace given as mean= has no rows of {site}"
+                f"{f' in layer {layer}' if dim else ''}. Capture it with that site and layer."
+            )
+        means.append(rows[site].sel({dim: layer} if dim else {}).astype(float).mean("token").values)
+    return _vectors(facts, places, np.stack(means), "mean")
+
+
+def _basis(directions: np.ndarray) -> np.ndarray:
+    """Orthonormal rows that span the same space."""
+    _, sizes, rows = np.linalg.svd(directions.astype(np.float64), full_matrices=False)
+    return rows[sizes > 1e-5 * sizes[0]].astype(np.float32)
+
+
+def _columns(
+    facts: ModelFacts, places: list[Place], given: Ablate | Patch
+) -> tuple[list[int] | None, dict[str, Any]]:
+    site, shape = places[0][0], _shape(facts, places)
+    if given.head is None and given.neuron is None:
+        return None, {}
+    if given.head is not None and (given.neuron is not None or len(shape) != 2):
+        raise UsageError("head= goes with the sites q, k, v and z, and without neuron=.")
+    if given.neuron is not None and len(shape) != 1:
+        raise UsageError(f"{site} has heads, not neurons. Use head=.")
+    name = "neuron" if given.head is None else "head"
+    units = numbers_below(getattr(given, name), shape[0], name, f"{site} has {name}s")
+    size = math.prod(shape[1:])
+    return sorted({unit * size + i for unit in units for i in range(size)}), {name: units}

@@ -1,0 +1,149 @@
+"""A block's interventions: what the workers get, what each request gets, and what came of it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from lensvllm.engine.client.hook_code import hook_code
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.errors import WrongTypeError
+from lensvllm.interventions import activations, experts
+from lensvllm.interventions import definitions as kinds
+from lensvllm.interventions.activations import Resolved
+from lensvllm.interventions.definitions import Intervention
+from lensvllm.interventions.targets import (
+    MOST_PATCH_BYTES,
+    SourceReader,
+    as_plain,
+    too_large,
+)
+from lensvllm.plan.edits import EditRun
+from lensvllm.recording.saved_sink import Saved
+from lensvllm.store.request import Request
+
+Interventions = Intervention | Iterable[Intervention]
+
+_MOST_NOTES = 3
+_RESOLVERS: dict[type, Callable[..., Resolved]] = {
+    kinds.Steer: activations.resolve_steer,
+    kinds.Ablate: activations.resolve_ablate,
+    kinds.Patch: activations.resolve_patch,
+    kinds.Hook: activations.resolve_hook,
+    kinds.MaskExperts: experts.resolve_mask,
+    kinds.ScaleExperts: experts.resolve_scale,
+    kinds.BiasRouter: experts.resolve_bias,
+    kinds.ForceRouting: experts.resolve_force,
+}
+
+
+def as_list(interventions: Any) -> list[Intervention]:
+    several = isinstance(interventions, Iterable) and not isinstance(interventions, str)
+    given = list(interventions) if several else [interventions]
+    for one in given:
+        if type(one) not in _RESOLVERS:
+            raise WrongTypeError(
+                f"{one!r:.60} is no intervention. Give an instance of lensvllm's "
+                f"{', '.join(kind.__name__ for kind in _RESOLVERS)}."
+            )
+    return given
+
+
+class InterventionPlan:
+    def __init__(self, client: Client, facts: ModelFacts, given: list[Intervention]) -> None:
+        self.saved = Saved()
+        self._given = given
+        self._resolved: list[Resolved] = []
+        size, reader = 0, SourceReader()
+        for number, one in enumerate(given):
+            reading = (reader,) if hasattr(one, "source") else ()
+            self._resolved.append(resolved := _RESOLVERS[type(one)](facts, number, one, *reading))
+            size += sum(edit.values.nbytes for edit in resolved.edits if edit.values is not None)
+            if size > MOST_PATCH_BYTES:
+                raise too_large(size)
+        numbered = list(enumerate(self._resolved))
+        self.edits = [edit for resolved in self._resolved for edit in resolved.edits]
+        self.vectors = {n: one.vectors for n, one in numbered if one.vectors is not None}
+        self.hooks = [
+            [n, {"code": hook_code(client, facts, one.hook), "shape": _shape(facts, one)}]
+            for n, one in numbered
+            if one.hook
+        ]
+        self._for_request: dict[int | None, list[int]] = defaultdict(list)
+        for number, resolved in numbered:
+            requests: Iterable[int | None] = resolved.target.requests or (None,)
+            for request in set(requests) if resolved.edits else ():
+                self._for_request[request].append(number)
+        self._applied: Counter[int] = Counter()
+        self._missed: Counter[int] = Counter()
+        self._last: int | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._given)
+
+    @property
+    def tells_requests_apart(self) -> bool:
+        """Whether what a request gets may depend on its number."""
+        return any(
+            one.target.requests or one.hook or "source" in one.account for one in self._resolved
+        )
+
+    def accounts(self) -> list[dict[str, Any]]:
+        """What the store says was applied."""
+        return [_account(*pair) for pair in zip(self._given, self._resolved, strict=True)]
+
+    def target(self, request: int, prompt_length: int) -> list[EditRun]:
+        numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
+        runs = (self._resolved[n].target.runs(n, request, prompt_length) for n in numbers)
+        return [run for some in runs for run in some]
+
+    def note_finished(self, request_id: str, number: int, request: Request) -> None:
+        self._last = number
+        self._applied.update(request.interventions)
+        self._missed.update(request.missed)
+        if self.hooks:
+            self.saved.note_finished(request_id, number, request.rows)
+
+    def warnings(self) -> list[str]:
+        shortfalls = ((number, self._shortfall(number)) for number in range(len(self._given)))
+        found = [(number, why) for number, why in shortfalls if why]
+        notes = [f"Intervention {n}, {self._given[n]!r}, {why}" for n, why in found[:_MOST_NOTES]]
+        if more := len(found) - len(notes):
+            notes.append(f"{more} more interventions missed requests too.")
+        return notes
+
+    def _shortfall(self, number: int) -> str | None:
+        resolved = self._resolved[number]
+        if self._last is None or not resolved.edits:
+            return None
+        if missed := self._missed[number]:
+            return f"left {missed} of its requests as they were: they have none of its positions."
+        if not self._applied[number]:
+            return "changed nothing: none of its requests ran."
+        if absent := [
+            request for request in resolved.target.requests or () if request > self._last
+        ]:
+            return f"names request {min(absent)}, and the last that ran was {self._last}."
+        return None
+
+
+def _shape(facts: ModelFacts, resolved: Resolved) -> list[int]:
+    return list(facts.shape(resolved.edits[0].site, resolved.edits[0].layer))
+
+
+def _account(given: Intervention, resolved: Resolved) -> dict[str, Any]:
+    target, edits, digest = resolved.target, resolved.edits, hashlib.sha256()
+    for edit in edits:
+        digest.update(b"" if edit.values is None else edit.values.tobytes())
+    return {
+        "kind": type(given).__name__,
+        "sites": list(dict.fromkeys(edit.site for edit in edits)),
+        "layers": [edit.layer for edit in edits if edit.layer is not None],
+        "requests": target.requests,
+        "positions": as_plain(target.positions),
+        **resolved.account,
+        "digest": digest.hexdigest()[:16],
+    }

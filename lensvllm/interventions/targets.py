@@ -1,0 +1,237 @@
+"""Which rows of each request an intervention changes, and which of its values they get."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.interventions.definitions import ForceRouting, Intervention, Patch
+from lensvllm.plan.arrays import integers
+from lensvllm.plan.edits import EditRun
+from lensvllm.plan.positions import Checked, check_positions, is_open, position_runs
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.trace import Trace
+
+MOST_PATCH_BYTES = 1 << 30
+_KEPT_AT_ONCE, _KEPT_IN_ALL = 1 << 24, 1 << 28
+
+
+@dataclass(frozen=True)
+class Share:
+    """The rows of an edit's values that one request gets."""
+
+    first: int
+    count: int | None
+    """``None`` is one row, for any number of positions."""
+    positions: np.ndarray | None = None
+    """Where they go, unless the intervention's ``positions`` says."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    requests: list[int] | None
+    positions: Checked
+    share_of: Callable[[int], Share] = lambda request: Share(0, None)
+
+    @classmethod
+    def of(cls, intervention: Intervention) -> Target:
+        requests = request_numbers(intervention.requests, "requests")
+        return cls(
+            type(intervention).__name__,
+            requests,
+            check_positions(intervention.positions, "positions"),
+        )
+
+    def runs(self, number: int, request: int, prompt_length: int) -> list[EditRun]:
+        """``number`` is the intervention's place in its list."""
+        share = self.share_of(request)
+        if share.positions is not None:
+            breaks = np.flatnonzero(np.diff(share.positions) != 1) + 1
+            spans = [range(p[0], p[-1] + 1) for p in np.split(share.positions, breaks) if len(p)]
+        else:
+            spans = position_runs(self.positions, prompt_length)
+            if share.count is not None and is_open(spans):
+                spans = [spans[0][: share.count]]
+            if share.count is not None and (count := sum(map(len, spans))) != share.count:
+                raise UsageError(
+                    f"{self.name} has {share.count} rows for request {request}, and positions="
+                    f"{self.positions!r} names {count} of its rows. Name as many on both sides, "
+                    "or one row for all."
+                )
+        runs, row, step = [], share.first, int(share.count is not None)
+        for span in spans:
+            runs.append([number, span.start, span.stop, span.step, row, step])
+            row += len(span) * step
+        return runs
+
+
+def request_numbers(given: Any, argument: str) -> list[int] | None:
+    numbers = None if given is None else integers(given, argument)
+    if numbers and min(numbers) < 0:
+        raise UsageError(f"{argument}={given!r} must be request numbers, which count from 0.")
+    return numbers
+
+
+class SourceReader:
+    """Reads sources, and keeps small requests whole: a sweep has many patches from one."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Any, ...], tuple[Snapshot, np.ndarray]] = {}
+        self._room = _KEPT_IN_ALL
+
+    def read(
+        self, snapshot: Snapshot, name: str, layer: dict[str, int], rows: np.ndarray, within: slice
+    ) -> np.ndarray:
+        """``layer`` is a place along the dimension of layers, and ``rows`` lie ``within``."""
+        key = id(snapshot), name, *layer.values(), within.start, within.stop
+        if key not in self._kept:
+            values = snapshot.rows.variables[name].isel(layer)
+            size = (within.stop - within.start) * math.prod(values.shape[1:]) * 4
+            if size > min(_KEPT_AT_ONCE, self._room):
+                unique, places = np.unique(rows, return_inverse=True)
+                return np.asarray(values[unique].values[places])
+            # Holding the snapshot keeps its id from passing to another.
+            self._kept[key], self._room = (snapshot, values[within].values), self._room - size
+        return np.asarray(self._kept[key][1][rows - within.start])
+
+
+class SourceRows:
+    """The rows of a source trace that a ``Patch`` or ``ForceRouting`` takes, and whose they are."""
+
+    def __init__(self, given: Patch | ForceRouting, reader: SourceReader) -> None:
+        if not isinstance(given.source, Trace):
+            raise WrongTypeError(
+                f"{type(given).__name__} takes its values from a Trace, not from a "
+                f"{type(given.source).__name__}. Capture the source run first."
+            )
+        self._given, self._own, self._reader = given, Target.of(given), reader
+        self.snapshot = given.source._snapshot
+        named = given.positions if given.source_positions is None else given.source_positions
+        self._positions = check_positions(named, "source_positions")
+        self._sources = self._pair()
+        numbers, span_of = self._sources.values(), self.snapshot.row_span
+        self._span = slice(span_of(min(numbers)).start, span_of(max(numbers)).stop)
+        self._shares: dict[int, Share] = {}
+        rows: list[np.ndarray] = []
+        first, stays = 0, self._positions == self._own.positions == "all"
+        # A range that happens to hold one row is not meant for every position.
+        is_one = self._positions == "last_prompt" or (
+            isinstance(self._positions, list) and len(self._positions) == 1
+        )
+        for request in dict.fromkeys(self._sources.values()):
+            places, positions = self._rows_of(request)
+            count = None if is_one else len(places)
+            self._shares[request] = Share(first, count, positions if stays else None)
+            rows.append(places)
+            first += len(places)
+        self._rows = np.concatenate(rows)
+
+    @property
+    def target(self) -> Target:
+        positions = self._positions if self._given.positions is None else self._own.positions
+        return Target(self._own.name, self._own.requests, positions, self._share_of)
+
+    @property
+    def account(self) -> dict[str, Any]:
+        """What the store says of the source. ``None`` is each request's own number."""
+        by_number = all(request == source for request, source in self._sources.items())
+        return {
+            "source": self.snapshot.attributes["trace_id"],
+            "source_requests": None if by_number else list(self._sources.values()),
+            "source_positions": as_plain(self._positions),
+        }
+
+    def values(self, site: str, layer: int | None) -> np.ndarray:
+        """(row, width)."""
+        layout, name = self.snapshot.layout, self._own.name
+        if site not in layout.sites:
+            raise UsageError(
+                f"{name} needs {site}, and its source holds {', '.join(layout.sites)}. "
+                f"Capture the source with sites={site!r}."
+            )
+        rows, place = self.snapshot.rows, {}
+        if dim := layout.site(site).layer_dim:
+            if layer not in (held := rows.variables[dim].values.tolist()):
+                raise UsageError(f"{name} needs layer {layer}, and its source has {held}.")
+            place[dim] = held.index(layer)
+        width = math.prod(rows.sizes[dim] for dim in layout.site(site).vector_dims)
+        if (size := len(self._rows) * width * 4) > MOST_PATCH_BYTES:
+            raise too_large(size)
+        values = self._reader.read(self.snapshot, site, place, self._rows, self._span)
+        return values.reshape(len(self._rows), width).astype(np.float32, copy=False)
+
+    def _pair(self) -> dict[int | None, int]:
+        """The source of each request; ``None`` stands for any."""
+        held, targets = self.snapshot.requests.index.tolist(), self._own.requests
+        sources = request_numbers(self._given.source_requests, "source_requests")
+        if sources is None and len(held) != 1:
+            pairs = {number: number for number in targets or held}
+        elif len(sources := sources or held) == 1:
+            return self._checked({None: sources[0]}, held)
+        elif len(sources) == len(targets := targets or list(range(len(sources)))):
+            if len(pairs := dict(zip(targets, sources, strict=True))) != len(targets):
+                raise UsageError(
+                    f"{self._own.name} names a request twice, so it has two sources. Name it once."
+                )
+        else:
+            raise UsageError(
+                f"{self._own.name} has {len(targets)} requests and {len(sources)} source_requests. "
+                "Give one source for all, or one for each."
+            )
+        return self._checked(dict(pairs.items()), held)
+
+    def _checked(self, pairs: dict[int | None, int], held: list[int]) -> dict[int | None, int]:
+        if not held or (missing := sorted(set(pairs.values()) - set(held))):
+            lacks = f"no request {missing[0]}" if held else "no requests"
+            raise UsageError(
+                f"The source of {self._own.name} has {lacks}. Choose source_requests from "
+                "source.requests.index."
+            )
+        return pairs
+
+    def _share_of(self, request: int) -> Share:
+        if (source := self._sources.get(request, self._sources.get(None))) is None:
+            raise UsageError(
+                f"{self._own.name} has no source for request {request}. Limit it with requests=, "
+                "or name one source for all with source_requests=."
+            )
+        return self._shares[source]
+
+    def _rows_of(self, request: int) -> tuple[np.ndarray, np.ndarray]:
+        """Places along the source's ``token``, and their positions."""
+        span = self.snapshot.row_span(request)
+        places = np.arange(span.start, span.stop)
+        held = self._reader.read(self.snapshot, "position", {}, places, self._span).astype(np.int64)
+        wanted = held
+        if self._positions != "all":
+            runs = position_runs(
+                self._positions, int(self.snapshot.requests.prompt_tokens[request])
+            )
+            if is_open(runs):
+                runs = [range(runs[0].start, held.max(initial=-1) + 1, runs[0].step)]
+            named = (position for run in runs for position in run[: len(held) + 1])
+            wanted = np.fromiter(named, np.int64)
+        if not len(wanted) or len(missing := np.setdiff1d(wanted, held)):
+            lacks = f"position {missing[0]}" if len(wanted) else "such rows"
+            raise UsageError(
+                f"Request {request} of the source of {self._own.name} lacks {lacks}. Name other "
+                "positions, or capture the source with tokens='all'."
+            )
+        return span.start + np.searchsorted(held, wanted), wanted
+
+
+def as_plain(positions: Checked) -> str | list[int]:
+    return repr(positions) if isinstance(positions, slice) else positions
+
+
+def too_large(size: int) -> UsageError:
+    return UsageError(
+        f"The interventions hold {size / 2**30:.1f} GiB of values, and the limit is "
+        f"{MOST_PATCH_BYTES >> 30} GiB. Take fewer requests, positions or layers at a time."
+    )

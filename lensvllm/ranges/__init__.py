@@ -1,0 +1,1 @@
+"""Activation ranges: their block and their result."""

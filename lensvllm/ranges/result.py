@@ -1,0 +1,196 @@
+"""``Ranges``: a thin front for the store, the analysis and the figure of activation ranges."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from lensvllm.errors import UnsupportedError, UsageError, warn
+from lensvllm.ranges import measures as analysis
+from lensvllm.store.location import Location, StoreLike
+from lensvllm.store.range_files import write_ranges
+from lensvllm.store.ranges import RangeTable
+from lensvllm.views.markup import count, visible
+
+
+class Ranges:
+    """Statistics of each input channel of a model's linear layers, by the checkpoint's names.
+
+    A name may be shortened to any ending that is unique. A layer's experts share one name, whose
+    arrays have the dimension ``expert``, and each also has its own.
+
+    >>> ranges.absmax("model.layers.3.mlp.experts.down_proj")    # doctest: +SKIP
+    >>> ranges.absmax("model.layers.3.mlp.experts.5.down_proj")  # doctest: +SKIP
+    """
+
+    def __init__(self, table: Callable[[], RangeTable]) -> None:
+        self._table = table
+
+    @property
+    def plot(self) -> Any:
+        """Plotly figures.
+
+        >>> ranges.plot.outlier_channels("q_proj")  # doctest: +SKIP
+        """
+        from lensvllm.ranges.plots import RangePlots
+
+        return RangePlots(self._table)
+
+    @property
+    def names(self) -> list[str]:
+        """The projections that have ranges, by layer.
+
+        >>> ranges.names[0]  # doctest: +SKIP
+        'model.layers.0.self_attn.q_proj'
+        """
+        return list(self._table().inputs)
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """The projections whose input could not be seen, each with the reason.
+
+        >>> ranges.missing  # doctest: +SKIP
+        {}
+        """
+        return dict(self._table().attributes["missing"])
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The model and engine, ``tokens``, ``interventions``, ``rows`` and ``aborted_rows``.
+
+        >>> ranges.attrs["rows"]  # doctest: +SKIP
+        """
+        return copy.deepcopy(self._table().attributes)
+
+    def __getitem__(self, name: str) -> xr.Dataset:
+        """All statistics of one projection. Where ``observed`` is false, they are NaN."""
+        return analysis.dataset(self._table(), name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self._table().inputs)
+
+    def __contains__(self, name: Any) -> bool:
+        table = self._table()
+        try:
+            return len(analysis.matching(table, name)) == 1
+        except UsageError:
+            return False
+
+    def absmax(self, name: str) -> xr.DataArray:
+        """Each channel's largest magnitude.
+
+        >>> ranges.absmax("model.layers.3.mlp.down_proj").idxmax()  # doctest: +SKIP
+        """
+        return self[name]["absmax"]
+
+    def min(self, name: str) -> xr.DataArray:
+        """Each channel's least value.
+
+        >>> ranges.min("lm_head")  # doctest: +SKIP
+        """
+        return self[name]["min"]
+
+    def max(self, name: str) -> xr.DataArray:
+        """Each channel's greatest value.
+
+        >>> ranges.max("lm_head") - ranges.min("lm_head")  # doctest: +SKIP
+        """
+        return self[name]["max"]
+
+    def mean(self, name: str) -> xr.DataArray:
+        """Each channel's mean over the rows.
+
+        >>> ranges.mean("lm_head")  # doctest: +SKIP
+        """
+        return self[name]["mean"]
+
+    def variance(self, name: str) -> xr.DataArray:
+        """Each channel's mean squared distance from its mean (``ddof=0``).
+
+        >>> ranges.variance("lm_head") ** 0.5  # doctest: +SKIP
+        """
+        return self[name]["variance"]
+
+    def count(self, name: str) -> xr.DataArray:
+        """How many rows the projection, or each of its experts, saw.
+
+        >>> ranges.count("model.layers.3.mlp.experts.down_proj")  # doctest: +SKIP
+        """
+        return self[name]["count"]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """One line a projection: its ``absmax``, in which channel, and the ``ratio`` to the median.
+
+        Experts are taken together, and ``unobserved`` counts those that saw no row.
+
+        >>> ranges.table.nlargest(5, "ratio")  # doctest: +SKIP
+        """
+        return analysis.summary(self._table())
+
+    def act_scales(self) -> dict[str, Any]:
+        """SmoothQuant's dictionary: for each projection, ``absmax`` as a float32 torch vector.
+
+        Each expert has entries of its own. One that saw no row has none, and a warning says so.
+
+        >>> torch.save(ranges.act_scales(), "act_scales.pt")  # doctest: +SKIP
+        """
+        try:
+            import torch
+        except ImportError as error:
+            raise UnsupportedError(
+                "act_scales holds torch tensors, and torch is not installed. Install it, or use "
+                "ranges.absmax(name), which has the same numbers."
+            ) from error
+        table, scales = self._table(), {}
+        unseen: list[str] = []
+        for whole, stacked in table.inputs.items():
+            for name, one in (
+                analysis.each_expert(stacked) if stacked.expert_name else [(whole, stacked)]
+            ):
+                if one.count:
+                    scales[name] = torch.from_numpy(analysis.absmax(one))
+                else:
+                    unseen.append(name)
+        if unseen:
+            warn(
+                f"act_scales leaves out {count(len(unseen), 'projection')} that saw no row, such "
+                f"as {unseen[0]}. Calibrate on more text, or on more varied text."
+            )
+        return scales
+
+    def save(self, store: StoreLike, *, mode: str = "w-") -> None:
+        """Write a zarr store for ``open_ranges``. ``mode="w"`` replaces ranges, and nothing else.
+
+        >>> ranges.save("ranges.zarr")  # doctest: +SKIP
+        """
+        write_ranges(self._table(), Location.parse(store), mode)
+
+    def __repr__(self) -> str:
+        table = self._table()
+        attributes, inputs = table.attributes, table.inputs
+        lines = [
+            f"Activation ranges of {visible(attributes['model'])}: "
+            f"{count(len(inputs), 'projection')}, {count(attributes['rows'], 'row')} "
+            f"(tokens={attributes['tokens']!r})"
+        ]
+        by_layer = {one.layer: one.count for one in inputs.values() if one.expert_name}
+        if counts := [int(seen) for layer in by_layer.values() for seen in layer]:
+            lines.append(f"  {counts.count(0):,} of {len(counts):,} experts saw no row")
+        if attributes["aborted_rows"]:
+            lines.append(f"  {attributes['aborted_rows']:,} rows are of aborted requests")
+        if attributes["missing"]:
+            lines.append(f"  ranges.missing names {len(attributes['missing']):,} without ranges")
+        if inputs:
+            lines.append(
+                f"Try ranges.absmax({next(iter(inputs))!r}), ranges.table or "
+                "ranges.plot.outlier_channels()."
+            )
+        return "\n".join(lines)

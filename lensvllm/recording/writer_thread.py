@@ -1,0 +1,145 @@
+"""The thread that turns finished requests into committed rows while the engine runs on."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from lensvllm.errors import EngineError, LensError
+from lensvllm.recording.assembly import Assembler, BadRowsError
+from lensvllm.recording.step_tables import Measure, StepTables
+from lensvllm.store.header import Header
+from lensvllm.store.request import Request
+from lensvllm.store.writer import Writer
+
+COMMIT_SECONDS = 5.0
+_TRIM_SECONDS = 0.5
+
+Finished = list[tuple[str, Request]]
+
+
+class WriterThread:
+    """Owns the writer. After a failure it stores no more requests, and keeps those it has."""
+
+    def __init__(
+        self, writer: Writer, header: Header, rows: Assembler, steps: StepTables, live: set[str]
+    ) -> None:
+        self._steps = steps
+        self.failure: LensError | None = None
+        self.stored_requests = self.stored_rows = self.dropped_requests = 0
+        self.queued_bytes = self.written_bytes = 0
+        self.hurry = False
+        """Set to drop the requests that are still waiting."""
+        self._writer, self._header, self._assembler, self._live = writer, header, rows, live
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._jobs = queue.SimpleQueue()
+        self._commit_due: float | None = None
+        self._trimmed = time.monotonic()
+        self._thread = threading.Thread(target=self._run, name="lensvllm-writer", daemon=True)
+        self._thread.start()
+
+    @property
+    def backlog_bytes(self) -> int:
+        return self.queued_bytes - self.written_bytes
+
+    def store(self, finished: Finished, measures: list[Measure], spool_is_whole: bool) -> None:
+        self.queued_bytes += sum(self._size(request) for _, request in finished)
+        self.call(partial(self._attempt, self._store, finished, measures, spool_is_whole))
+
+    def commit(self, complete: bool = False) -> Future[Any]:
+        return self.call(partial(self._attempt, self._commit, complete))
+
+    def call(self, function: Callable[[], Any]) -> Future[Any]:
+        """Run a function in the thread, after all that was asked before."""
+        future: Future[Any] = Future()
+        self._jobs.put((function, future))
+        return future
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            due = self._commit_due
+            try:
+                job = self._jobs.get(
+                    timeout=None if due is None else max(due - time.monotonic(), 0)
+                )
+            except queue.Empty:
+                self._attempt(self._commit)
+                continue
+            if job is None:
+                return
+            try:
+                job[1].set_result(job[0]())
+            except Exception as error:
+                job[1].set_exception(error)
+
+    def _attempt(self, function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            failure = error
+            if not isinstance(failure, LensError):
+                failure = EngineError(f"Storing rows failed with {type(error).__name__}: {error}")
+                failure.__cause__ = error
+            self.failure = self.failure or failure
+
+    def _store(self, finished: Finished, measures: list[Measure], spool_is_whole: bool) -> None:
+        self.dropped_requests += len(finished)
+        if self.failure:
+            return
+        entries, first_step = self._assembler.update(self._live), self._writer.next_step
+        if columns := self._steps.add(entries, measures, first_step, not spool_is_whole):
+            self._writer.append(columns)
+            self._writer.seal()
+        for request_id, request in finished:
+            if self.hurry:
+                return
+            try:
+                self._store_request(request_id, request, spool_is_whole)
+            except BadRowsError:
+                if spool_is_whole:
+                    raise
+            self._live.discard(request_id)
+            now = time.monotonic()
+            if now - self._trimmed > _TRIM_SECONDS:
+                self._trim()
+            if self._commit_due is not None and now >= self._commit_due:
+                self._commit()
+        self._trim()
+
+    def _store_request(self, request_id: str, request: Request, spool_is_whole: bool) -> None:
+        writer, located = self._writer, self._assembler.locate(request_id, request, spool_is_whole)
+        row_bytes = self._header.layout.bytes_per_token
+        for values in self._assembler.values(located):
+            size = len(next(iter(values.values()))) * row_bytes
+            writer.require_space(size)
+            writer.append(values)
+            self.written_bytes += size
+        number = writer.next_request + self.stored_requests
+        steps = located.steps + writer.next_step
+        writer.append(request.columns(number, located.positions, steps, self._header.vocabulary))
+        writer.seal()
+        self.stored_requests += 1
+        self.dropped_requests -= 1
+        self.stored_rows += len(located.positions)
+        self._commit_due = self._commit_due or time.monotonic() + COMMIT_SECONDS
+
+    def _commit(self, complete: bool = False) -> None:
+        self._commit_due = None
+        self._writer.commit(complete and not self.failure and not self.dropped_requests)
+
+    def _trim(self) -> None:
+        self._assembler.trim(self._live)
+        self._trimmed = time.monotonic()
+
+    def _size(self, request: Request) -> int:
+        layout, lengths = self._header.layout, (len(request.prompt_ids), len(request.output_ids))
+        return len(layout.positions(*lengths)) * layout.bytes_per_token

@@ -1,0 +1,55 @@
+"""How one step's rows lie in the spool: field by field, then slot by slot, then row by row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+_ALIGNMENT = 16
+# numpy has no bfloat16, so its bits travel as integers.
+_CARRIERS = {"bfloat16": "uint16"}
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    slots: int
+    """How many tensors fill it in a step: one a layer."""
+    width: int
+    dtype: str
+
+    @property
+    def carrier(self) -> np.dtype:
+        return np.dtype(_CARRIERS.get(self.dtype, self.dtype))
+
+    @property
+    def row_bytes(self) -> int:
+        """The size of one row of one slot."""
+        return self.width * self.carrier.itemsize
+
+    def decode(self, carried: np.ndarray) -> np.ndarray:
+        """The exact values, in a type that numpy can compute with."""
+        if self.dtype == "bfloat16":
+            return np.left_shift(carried, 16, dtype=np.uint32).view(np.float32)
+        return carried.astype(np.float32) if self.dtype == "float16" else carried
+
+
+INDEX = Field("index", 1, 3, "int32")
+"""For each row: its request's place in the step's list of requests, its position, its token."""
+
+SPAN = Field("span", 1, 1, "int32")
+"""Where rows are added up: how many positions, ending at its own, each one is the sum of."""
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def step_layout(fields: tuple[Field, ...], rows: int) -> tuple[dict[str, int], int]:
+    """Each field's offset in a block of so many rows, and the block's size."""
+    offsets, size = {}, 0
+    for field in fields:
+        offsets[field.name] = size
+        size += aligned(field.slots * rows * field.row_bytes)
+    return offsets, size

@@ -1,0 +1,73 @@
+"""Refusals that views share. Each says what to do instead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import xarray as xr
+
+from lensvllm.analysis import arguments
+from lensvllm.analysis.activations.vectors import vectors
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.layers import format_layers
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.summaries.trace import row_count
+
+Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
+
+
+def require_rows(snapshot: Snapshot) -> None:
+    if not row_count(snapshot):
+        raise UsageError(
+            "There is nothing to show: this trace has no rows. "
+            + (
+                "Call llm.generate inside the capture block, with a tokens= that keeps some."
+                if snapshot.request_numbers is None
+                else "The selection matched none; loosen select()."
+            )
+        )
+
+
+def require_site(snapshot: Snapshot, site: str | tuple[str, ...], view: str) -> None:
+    """Raise unless the site, or each of several, was recorded, for at least one row."""
+    require_rows(snapshot)
+    arguments.require(snapshot, view, *(site if isinstance(site, tuple) else [site]))
+
+
+def vector_layers(snapshot: Snapshot, site: str, view: str, layered: bool = True) -> list[int]:
+    """The layers of a site that has one vector in each. Raises for any other site."""
+    require_rows(snapshot)
+    vectors(snapshot, view, site)
+    if (dim := snapshot.layout.site(site).layer_dim) is not None:
+        return list(arguments.recorded_layers(snapshot, dim))
+    if layered:
+        raise UsageError(
+            f"{view} runs over layers, and {site} has none. Give site='resid_post', or use "
+            "trace.activations or trace.explore()."
+        )
+    return []
+
+
+def by_layer(found: Labelled) -> Labelled:
+    """A measure whose layers are called ``layer``, even those of an MoE block's site."""
+    return found.rename(moe_layer="layer") if "moe_layer" in found.coords else found
+
+
+def whole_number(name: str, value: Any) -> int:
+    if not arguments.is_integer(arguments.plain(value)):
+        raise WrongTypeError(f"{name}={value!r} must be a whole number.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
+    """``value`` if it is among the ascending numbers ``held``; -1 is the last of them."""
+    number = whole_number(name, value)
+    if -len(held) <= number < 0:
+        return int(held[number])
+    if number not in held:
+        listed = format_layers(list(held))
+        if len(listed) > 80:
+            listed = f"{listed[:60].rpartition(',')[0]}, …, {held[-1]}"
+        raise UsageError(f"{name}={number} is not there: {owner} has {name}s {listed}.")
+    return number

@@ -1,0 +1,1 @@
+"""The explorer: linked panels in a notebook."""

@@ -1,0 +1,198 @@
+"""What the explorer colours text by. A lens is a grid of layers and columns over one site."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lensvllm.analysis.routing.counting import visits
+from lensvllm.analysis.rows.groups import Groups
+from lensvllm.views.explorer.passages import Corpus
+
+_SAMPLE_ROWS = 1 << 15
+_SAMPLE_BYTES = 256 << 20
+_ENOUGH_ROWS = 256
+_TABLE_CELLS = 1 << 21
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Rows held in memory, so that a click reads nothing. Both arrays are (layer, row, slot)."""
+
+    rows: np.ndarray
+    values: np.ndarray
+    columns: np.ndarray | None = None
+    """The column that each value belongs to; ``None`` where a row has a value in every one."""
+
+    def places(self, rows: np.ndarray) -> np.ndarray | None:
+        """Where the rows lie, if all of them are here."""
+        places = np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)
+        return places if np.array_equal(self.rows[places], rows) else None
+
+
+class Lens(ABC):
+    name: str
+    noun: str
+    layers: tuple[int, ...]
+    columns: list[int]
+    names: Sequence[str] | None = None
+    """Of the columns, unless they go by number."""
+    has_layers = True
+    """Otherwise ``layers`` is a lone 0, which is never shown."""
+
+    def __init__(self, corpus: Corpus, row_bytes: int) -> None:
+        self.corpus = corpus
+        self._budget = min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes)
+        self._sampled = corpus.sample(corpus.mask({}), self._budget)
+        self._recent: Sample | None = None
+
+    @abstractmethod
+    def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample: ...
+
+    @abstractmethod
+    def _marks(
+        self, sample: Sample, at: Any, layer: int, column: int
+    ) -> tuple[np.ndarray, np.ndarray]: ...
+
+    @abstractmethod
+    def most_telling(self) -> tuple[int, int]:
+        """The layer and column to open on."""
+
+    @cached_property
+    def base(self) -> Sample:
+        return self.read(self._sampled)
+
+    def sample(self, mask: np.ndarray) -> Sample:
+        """Rows that stand for the mask. Some of them may lie outside it."""
+        enough = min(int(mask.sum()), _ENOUGH_ROWS)
+        if mask[self.base.rows].sum() >= enough:
+            return self.base
+        rows = self.corpus.sample(mask, self._budget // 8, places=6)
+        if self._recent is None or not np.array_equal(self._recent.rows, rows):
+            self._recent = self.read(rows)
+        return self._recent
+
+    def marks(self, rows: np.ndarray, layer: int, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's value in a cell, and how strongly to colour it, from -1 to 1."""
+        index = self.layers.index(layer)
+        for sample in (self.base, self._recent):
+            if sample is not None and (places := sample.places(rows)) is not None:
+                return self._marks(sample, (index, places), layer, column)
+        return self._marks(self.read(rows, slice(index, index + 1)), 0, layer, column)
+
+    def shade(self, sample: Sample, layer: int, column: int) -> np.ndarray:
+        """How strongly to colour each row of a sample of all layers."""
+        return self._marks(sample, self.layers.index(layer), layer, column)[1]
+
+    def token(self, row: int) -> Sample:
+        """One row, in every layer."""
+        rows = np.array([row])
+        for sample in (self.base, self._recent):
+            if sample is not None and (at := sample.places(rows)) is not None:
+                columns = None if sample.columns is None else sample.columns[:, at]
+                return Sample(rows, sample.values[:, at], columns)
+        return self.read(rows)
+
+
+class ExpertLens(Lens):
+    """Columns are experts, and a value is a mixing weight."""
+
+    name, noun = "experts", "expert"
+
+    def __init__(self, corpus: Corpus) -> None:
+        layout = corpus.snapshot.layout
+        super().__init__(corpus, 6 * len(layout.moe_layers) * layout.top_k)
+        self.layers, self.columns = layout.moe_layers, list(range(layout.experts))
+        self.chance = layout.top_k / layout.experts
+        self.has_weights = "expert_weights" in layout.sites
+        self._counted: dict[Any, np.ndarray] = {}
+
+    def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
+        chosen = self.corpus.snapshot.rows
+
+        def site(name: str) -> np.ndarray:
+            values = chosen[name].variable[rows, layers].to_numpy()
+            return np.ascontiguousarray(values.swapaxes(0, 1))
+
+        ids = site("expert_ids")
+        weights = site("expert_weights") if self.has_weights else np.ones(ids.shape, np.float32)
+        return Sample(rows, weights, ids)
+
+    def _marks(
+        self, sample: Sample, at: Any, layer: int, column: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        assert sample.columns is not None
+        weights, used = sample.values[at], sample.columns[at] == column
+        # NaN stands for "does not visit", so a weight that is NaN must not pass for that.
+        known = np.where(np.isfinite(weights), weights, np.inf)
+        weight = np.where(used.any(-1), known.sum(-1, where=used), np.nan)
+        return weight, (strengths(weights) * used).sum(-1)
+
+    def counts(self, filters: Mapping[str, Any], request: int | None) -> np.ndarray:
+        """Exact (layer, expert) counts over the rows that pass the filters."""
+        codes, table = self._table
+        if request is None and filters.keys() <= codes.keys():
+            chosen = np.ones(len(table), bool)
+            for name, value in filters.items():
+                chosen &= codes[name] == self.corpus.fields[name].values.index(value)
+            return np.asarray(table.sum(0, where=chosen[:, None, None]))
+        key = (*sorted(filters.items()), request)
+        if key not in self._counted:
+            if len(self._counted) == 64:
+                del self._counted[next(iter(self._counted))]
+            self._counted[key] = self._count(self.corpus.mask(filters, request))
+        return self._counted[key]
+
+    def is_tabled(self, name: str) -> bool:
+        return name in self._table[0]
+
+    def most_telling(self) -> tuple[int, int]:
+        """The expert whose use differs most from passage to passage."""
+        assert self.base.columns is not None
+        _, passage, sizes = np.unique(
+            self.corpus.passage_of(self.base.rows), return_inverse=True, return_counts=True
+        )
+        spread = np.zeros((len(self.layers), len(self.columns)))
+        for index, ids in enumerate(self.base.columns):
+            cells = passage[:, None] * len(self.columns) + ids
+            counts = np.bincount(cells.ravel(), minlength=len(sizes) * len(self.columns))
+            shares = counts.reshape(len(sizes), -1) / sizes[:, None]
+            mean = sizes @ shares / sizes.sum()
+            # The second term settles a lone passage on an expert that takes half of it.
+            spread[index] = sizes @ (shares - mean) ** 2 / sizes.sum() + 1e-3 * mean * (1 - mean)
+        index, expert = divmod(int(spread.argmax()), len(self.columns))
+        return self.layers[index], expert
+
+    @cached_property
+    def _table(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Each filter's value for each combination that occurs, and their counts, from one pass."""
+        groups, tabled = np.zeros(self.corpus.size, np.int64), []
+        for field in sorted(self.corpus.fields.values(), key=lambda field: len(field.values)):
+            finer, kinds = pd.factorize(groups * (len(field.values) + 1) + field.codes)
+            if len(kinds) * len(self.layers) * len(self.columns) <= _TABLE_CELLS:
+                groups = finer
+                tabled.append(field)
+        _, examples = np.unique(groups, return_index=True)
+        counts = visits(self.corpus.snapshot, Groups(groups, {"group": examples}))
+        return {field.name: field.codes[examples] for field in tabled}, counts
+
+    def _count(self, mask: np.ndarray) -> np.ndarray:
+        rows, sample = np.flatnonzero(mask), self.sample(mask)
+        if (places := sample.places(rows)) is None:
+            return np.asarray(visits(self.corpus.snapshot, Groups(mask - 1, {}))[0])
+        assert sample.columns is not None
+        experts = len(self.columns)
+        return np.array([np.bincount(i[places].ravel(), minlength=experts) for i in sample.columns])
+
+
+def strengths(weights: np.ndarray) -> np.ndarray:
+    """How strongly to colour each slot: 1 for a token's first choice, and never invisible."""
+    weights = np.where(np.isfinite(weights), weights, 1)
+    heaviest = weights.max(-1, keepdims=True)
+    return np.asarray(0.15 + 0.85 * weights / np.where(heaviest, heaviest, 1))

@@ -1,0 +1,77 @@
+"""The logit lens around the chosen token."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from lensvllm.analysis.activations.logit_lens import logit_lens as read_lens
+from lensvllm.views.explorer.panels.controls import button
+from lensvllm.views.explorer.panels.parts import COOL, css, faint, head, sets, word
+from lensvllm.views.explorer.panels.text import texts_of
+from lensvllm.views.explorer.state import Scene
+from lensvllm.views.logit_lens_text import MOST_CANDIDATES, reading
+from lensvllm.views.markup import cell_word, for_html, percent, token_name
+from lensvllm.views.svg import element
+
+_TOKENS = 7
+_MOST_LAYERS = 32
+
+
+def logit_lens(scene: Scene) -> str:
+    """What each layer would predict after the chosen token and its neighbours."""
+    if scene.row is None:
+        return ""
+    corpus, snapshot = scene.corpus, scene.corpus.snapshot
+    request, position = corpus.address(scene.row)
+    span = snapshot.row_span(request)
+    # Pages, so that a click inside the table does not move it.
+    start = span.start + (scene.row - span.start) // _TOKENS * _TOKENS
+    stop = min(start + _TOKENS, span.stop)
+    start = max(stop - _TOKENS, span.start)
+    layer, layers = scene.layer_among(snapshot.layout.layers), snapshot.layout.layers
+    places = np.linspace(0, len(layers) - 1, _MOST_LAYERS).round().astype(int)
+    shown = sorted({layer, *(layers[place] for place in places)})
+    wanted = slice(corpus.positions[start], corpus.positions[stop - 1] + 1)
+    lens = read_lens(snapshot, request, wanted)
+    lens = lens.sel(layer=shown).transpose("layer", "position", ...)
+    positions, ids = lens["position"].values.tolist(), corpus.sequence(request)
+    names = [texts_of(scene, ids, at, at + 1, repeat=True)[0] for at in positions]
+    texts, probs = lens["lens_token_text"].values, lens["lens_probs"].values
+    came = lens["lens_token_ids"].values[..., 0] == lens["next_token_id"].values
+    lines = ["<th></th>" + "".join(f"<th>{for_html(cell_word(name, 8))}</th>" for name in names)]
+    for index, (number, tips) in enumerate(zip(shown, reading(lens), strict=True)):
+        cells = [
+            element(
+                "td",
+                f"<b>{text}</b>" if came[index, place] else text,
+                style=f"background-color:{css(COOL, np.nan_to_num(probs[index, place, 0]) * 0.7)}",
+                class_="lens-cell" if (number, at) == (layer, position) else None,
+                data_set=sets(layer=number, token=[request, at]),
+                data_tip=" · ".join(tips[place][1:]) or None,
+            )
+            for place, at in enumerate(positions)
+            for text in [for_html(cell_word(texts[index, place, 0], 8))]
+        ]
+        lines.append(f"<th>{number}</th>{''.join(cells)}")
+    at = shown.index(layer), positions.index(position)
+    chips = [
+        f'<span class="lens-word">{for_html(token_name(text), 20)} '
+        f"<small>{for_html(percent(prob))}</small></span>"
+        for text, prob in zip(texts[at][:MOST_CANDIDATES], probs[at], strict=False)
+    ]
+    pager = " ".join(
+        button(sign, tip, {"token": corpus.address(row)} if span.start <= row < span.stop else None)
+        for sign, tip, row in (("◂", "Earlier tokens", start - 1), ("▸", "Later tokens", stop))
+    )
+    note = f"request {request}, position {position} · click a cell"
+    some = f" {len(shown)} of {len(layers)} layers are shown." * (len(shown) < len(layers))
+    return (
+        head("Logit lens", note, pager)
+        + element("table", "".join(f"<tr>{line}</tr>" for line in lines), class_="lens-table")
+        + faint(f"Each layer's top token: blue if it is sure, bold if it came next.{some}", "div")
+        + element(
+            "div",
+            " ".join([faint(f"Layer {layer}, after"), word(names[at[1]]), faint("→"), *chips]),
+            class_="lens-chips",
+        )
+    )

@@ -1,0 +1,143 @@
+"""The lenses in which a token has a value in every column, and the set of a trace's lenses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any, ClassVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from lensvllm.analysis.arguments import is_activation, recorded_layers
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.explorer.colorings import ExpertLens, Lens, Sample
+from lensvllm.views.explorer.passages import Corpus
+from lensvllm.views.explorer.scalar_sites import Measures, measures
+
+NORM = -1
+"""The column of a ``ValueLens`` that holds the vector's length."""
+
+_CHANNELS = 31
+
+
+class _Dense(Lens):
+    """Text is coloured by its distance from the cell's median."""
+
+    def __init__(self, corpus: Corpus, sites: Sequence[str]) -> None:
+        layout = corpus.snapshot.layout
+        super().__init__(corpus, sum(map(layout.site_bytes, sites)))
+        self._dim = dim = layout.site(sites[0]).layer_dim
+        self.has_layers = dim is not None
+        self.layers = (0,) if dim is None else recorded_layers(corpus.snapshot, dim)
+
+    def _marks(
+        self, sample: Sample, at: Any, layer: int, column: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        place = self.columns.index(column)
+        values = sample.values[at][:, place]
+        centre, reach = self.spread(self.layers.index(layer), place)
+        return values, np.nan_to_num((values - centre) / reach).clip(-1, 1)
+
+    def ordinary(self, rows: np.ndarray) -> np.ndarray:
+        """Which rows set a scale: not first tokens, often attention sinks, unless all are."""
+        later = self.corpus.positions[rows] > 0
+        return np.asarray(later if later.any() else ~later)
+
+    def spread(self, index: int, place: int) -> tuple[float, float]:
+        """A cell's median, and the distance from it that gets the full colour."""
+        values = self.base.values[index, self.ordinary(self.base.rows), place]
+        values = values[np.isfinite(values)]
+        if not len(values):
+            return 0, 1
+        centre = float(np.median(values))
+        return centre, float(np.quantile(np.abs(values - centre), 0.95)) or 1
+
+
+class ValueLens(_Dense):
+    """Columns are the norm and the largest channels, in units of each token's own RMS."""
+
+    def __init__(self, corpus: Corpus, site: str) -> None:
+        super().__init__(corpus, [site])
+        layout, dim = corpus.snapshot.layout, corpus.snapshot.layout.site(site).dims[-1]
+        self.name, self.noun = site, "neuron" if dim == "neuron" else "channel"
+        self.width = layout.sizes[dim]
+        # A token's vectors lie in one chunk a layer, and most clicks keep the token.
+        self.token_vectors = lru_cache(8)(partial(self.vectors, index=slice(None)))
+
+    def vectors(self, rows: Any, index: int | slice) -> np.ndarray:
+        """Whole vectors, as (row, layer, channel) less any dimension given by a number."""
+        site = self.corpus.snapshot.rows[self.name].variable
+        if site.ndim == 2:
+            return site[rows].to_numpy()[..., None, :][..., index, :]
+        return site[rows, index].to_numpy()
+
+    @cached_property
+    def columns(self) -> list[int]:  # type: ignore[override]
+        few = self._sampled[:: math.ceil(len(self._sampled) / 1024)]
+        sizes = [
+            np.square(np.nan_to_num(scaled(self.vectors(few, index))[1])).mean(0)
+            for index in range(len(self.layers))
+        ]
+        return [NORM, *sorted(np.argsort(-np.max(sizes, 0), kind="stable")[:_CHANNELS].tolist())]
+
+    def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
+        values = []
+        for index in range(len(self.layers))[layers]:
+            norms, units = scaled(self.vectors(rows, index))
+            values.append(np.column_stack([norms, units[:, self.columns[1:]]]))
+        return Sample(rows, np.array(values, np.float32))
+
+    def most_telling(self) -> tuple[int, int]:
+        return self.layers[len(self.layers) // 2], NORM
+
+
+class MeasureLens(_Dense):
+    """Columns are heads, directions or measures of a prediction, in their own units."""
+
+    def __init__(self, corpus: Corpus, shown: Measures) -> None:
+        super().__init__(corpus, shown.sites)
+        self.measures, self.columns = shown, list(range(shown.width))
+        self.name, self.noun, self.names = shown.name, shown.noun, shown.names
+
+    def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
+        chosen = self.corpus.snapshot.rows[list(self.measures.sites)].isel(token=rows)
+        if self._dim is None:
+            return Sample(rows, self.measures.read(chosen)[None].astype(np.float32))
+        values = self.measures.read(chosen.isel({self._dim: layers}))
+        return Sample(rows, np.ascontiguousarray(values.swapaxes(0, 1), np.float32))
+
+    def most_telling(self) -> tuple[int, int]:
+        return self.layers[-1 if self.measures.is_mixed else len(self.layers) // 2], 0
+
+
+def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each vector's length, and the vector over its RMS, so that no one token drowns the rest."""
+    norms = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))
+    norms = np.where(np.isfinite(norms), norms, np.nan)
+    rms = np.where(norms == 0, 1, norms) / math.sqrt(vectors.shape[-1])
+    return norms, vectors / rms[..., None].astype(np.float32)
+
+
+class Lenses(dict[str, Lens]):
+    """A lens for the routing and for each other site, the most informative first."""
+
+    _alive: ClassVar[WeakValueDictionary[Snapshot, Lenses]] = WeakValueDictionary()
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.corpus, layout = Corpus(snapshot), snapshot.layout
+        lenses: list[Lens] = [ExpertLens(self.corpus)] if "expert_ids" in layout.sites else []
+        for site in map(layout.site, layout.sites):
+            if is_activation(site) and len(site.vector_dims) == 1:
+                lenses.append(ValueLens(self.corpus, site.name))
+        lenses += [MeasureLens(self.corpus, shown) for shown in measures(snapshot)]
+        self.update((lens.name, lens) for lens in sorted(lenses, key=lambda x: not x.has_layers))
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Lenses:
+        """Shared by a trace's views: a notebook keeps every widget alive, and so its sample."""
+        lenses = cls._alive.get(snapshot)
+        if lenses is None:
+            lenses = cls._alive[snapshot] = cls(snapshot)
+        return lenses

@@ -1,0 +1,160 @@
+"""``trace.explore()`` and ``trace.widgets``: linked panels in a notebook.
+
+The kernel draws each panel as a little markup, and the browser only reports clicks. So what is sent
+does not grow with the trace, and the same markup makes a picture for a page without a kernel.
+"""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import anywidget
+import traitlets
+
+from lensvllm.errors import LensError, UsageError, did_you_mean
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.arguments import require_site
+from lensvllm.views.explorer import page
+from lensvllm.views.explorer.panels import PANELS
+from lensvllm.views.explorer.panels.controls import caption, controls
+from lensvllm.views.explorer.panels.parts import faint
+from lensvllm.views.explorer.state import Focus, Scene
+from lensvllm.views.markup import for_html
+
+
+class Explorer(anywidget.AnyWidget):
+    """Linked panels over a trace. ``focus`` tells where they look, and ``show`` moves them.
+
+    >>> explorer = trace.explore()                          # doctest: +SKIP
+    >>> explorer.show(layer=12, expert=7, request=3)        # doctest: +SKIP
+    >>> explorer.observe(print, "focus")                    # doctest: +SKIP
+    """
+
+    _esm = page.asset("pointer.js") + page.asset("widget.js")
+    _css = page.asset("panels.css")
+    _frame = traitlets.Unicode().tag(sync=True)
+    _parts = traitlets.Dict().tag(sync=True)
+    focus = traitlets.Instance(Focus, args=())
+
+    def __init__(self, scene: Scene, panels: Sequence[str]) -> None:
+        self._scene, self._panels = scene, tuple(panels)
+        self._name = f"lens-{uuid.uuid4().hex[:8]}"
+        # Wherever the widget comes alive, it hides the still that was shown with it.
+        hide = f"<style>.{self._name} {{ display: none }}</style>"
+        super().__init__(
+            _frame=hide + page.frame(panels, {}), _parts=self._draw(scene), focus=scene.focus
+        )
+        self.on_msg(self._on_click)
+
+    def show(self, **changes: Any) -> None:
+        """Move as a click would. It takes the options of ``trace.explore``.
+
+        >>> explorer.show(filters={"domain": "code"}, token=(0, 5))  # doctest: +SKIP
+        """
+        self._enter(self._scene.moved(**changes))
+
+    @traitlets.validate("focus")
+    def _follow(self, proposal: Any) -> Focus:
+        if proposal.value != self._scene.focus:
+            scene = self._scene.moved(**vars(proposal.value))
+            self._parts, self._scene = self._draw(scene), scene
+        return self._scene.focus
+
+    def _enter(self, scene: Scene) -> None:
+        self._parts, self._scene = self._draw(scene), scene
+        self.focus = scene.focus
+
+    def _draw(self, scene: Scene) -> dict[str, str]:
+        drawn = {name: PANELS[name].draw(scene) for name in self._panels}
+        if not any(drawn.values()):
+            drawn[self._panels[0]] = "No token passes these filters. Set one of them back to all."
+        return {"controls": controls(scene), **drawn}
+
+    def _on_click(self, _widget: Any, changes: dict[str, Any], _buffers: Any) -> None:
+        # An exception here would reach only Jupyter's log console, where nobody looks.
+        try:
+            self.show(**changes)
+        except LensError as error:
+            self.send({"error": str(error)})
+        except Exception as error:
+            self.send({"error": f"{type(error).__name__}: {error}. The log console has the rest."})
+            raise
+        else:
+            self.send({})
+
+    def _still(self) -> str:
+        focus = self._scene.focus
+        chosen = {**focus.filters, **({} if focus.request is None else {"request": focus.request})}
+        note = "".join(f"{for_html(name)} = {for_html(v)} · " for name, v in chosen.items())
+        bar = caption(self._scene) + " " + faint(f"{note}A still picture: run the cell to explore.")
+        return page.still(self._panels, self._parts | {"controls": bar}, self._name)
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
+        return data | {"text/html": self._still()}, metadata
+
+    def _ipython_display_(self) -> None:
+        from IPython.display import display
+
+        # Jupyter prefers a widget to any other form in one output, even when its state is gone.
+        data, metadata = self._repr_mimebundle_()
+        display(data | {"text/html": "<span></span>"}, metadata=metadata, raw=True)
+        display({"text/html": data["text/html"]}, raw=True)
+
+    def __repr__(self) -> str:
+        return f"<Explorer with {', '.join(self._panels)}; show it in Jupyter>"
+
+
+def explore(
+    snapshot: Snapshot, panels: str | Sequence[str] | None = None, **options: Any
+) -> Explorer:
+    """See ``Trace.explore``."""
+    asked: list[Any] = [] if panels is None else [panels]
+    asked = list(panels) if isinstance(panels, list | tuple) else asked
+    for name in asked:
+        if not isinstance(name, str) or name not in PANELS:
+            raise UsageError(
+                f"There is no panel {name!r}.{did_you_mean(name, PANELS)} "
+                f"The panels are {', '.join(PANELS)}."
+            )
+    if "expert" in options:
+        require_site(snapshot, "expert_ids", "expert=")
+    scene = Scene.open(snapshot, **options)
+    for name in asked:
+        if not PANELS[name].fits(scene):
+            require_site(snapshot, PANELS[name].needs, name)
+    fitting = [name for name, panel in PANELS.items() if panel.fits(scene)]
+    return Explorer(scene, list(dict.fromkeys(asked)) or fitting)
+
+
+class Widgets:
+    """Each panel of the explorer on its own. They take the options of ``trace.explore``.
+
+    >>> trace.widgets.text(layer=12, expert=7)  # doctest: +SKIP
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def __getattr__(self, name: str) -> Callable[..., Explorer]:
+        if name not in PANELS:
+            raise AttributeError(
+                f"There is no panel {name!r}.{did_you_mean(name, PANELS)} "
+                f"The panels are {', '.join(PANELS)}."
+            )
+        open_panel = partial(explore, self._snapshot, name)
+        open_panel.__doc__ = PANELS[name].draw.__doc__
+        return open_panel
+
+    def __dir__(self) -> list[str]:
+        return list(PANELS)
+
+    def __repr__(self) -> str:
+        width = max(map(len, PANELS)) + 2
+        return "\n".join(
+            f"trace.widgets.{name + '()':<{width}}  {panel.draw.__doc__}"
+            for name, panel in PANELS.items()
+        )

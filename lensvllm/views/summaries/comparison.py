@@ -1,0 +1,211 @@
+"""A comparison of two traces in plain words."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import pandas as pd
+
+from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Divergence
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.markup import NO_MATH, count, for_html, percent, shorten, visible
+from lensvllm.views.summaries.trace import model_name
+
+_SHOWN_PAIRS = 10
+_NOT_OF_THE_CHOICE = ("n", "max_tokens", "logprobs", "prompt_logprobs", "detokenize")
+
+
+def sentences(found: Divergence) -> list[str]:
+    parts = (_scope, _values, _routing, _predictions, _tokens, _omissions)
+    return [sentence for part in parts for sentence in part(found)]
+
+
+def page(paragraphs: Iterable[str], table: pd.DataFrame | None, most: int = _SHOWN_PAIRS) -> str:
+    """Sentences above the head of a table, as HTML."""
+    body = "".join(f"<p>{for_html(text, 2000)}</p>" for text in paragraphs)
+    if table is not None:
+        cells = table.head(most).astype(object).map(_cell)
+        body += cells.to_html(index=False, border=0)
+        body += f"<p>… and {len(table) - most:,} more.</p>" * (len(table) > most)
+    return f'<div class="{NO_MATH}">{body}</div>'
+
+
+def side_names(found: Divergence) -> tuple[str, str]:
+    """For each trace, what tells it from the other; empty if nothing recorded does."""
+    own, other = map(_traits, (found.a, found.b))
+    telling = [name for name in own if own[name] != other[name]]
+    if "model" in telling and "revision" in telling:
+        telling.remove("revision")
+    first, second = (", ".join(side[n] for n in telling if side[n]) for side in (own, other))
+    return first, second
+
+
+def quoted(text: str) -> str:
+    return f'"{shorten(visible(text), 40)}"'
+
+
+def place(difference: Difference) -> str:
+    layer = "" if difference.layer is None else f" of layer {difference.layer}"
+    return f"{difference.site}{layer}"
+
+
+def _cell(value: object) -> str:
+    if pd.isna(value):  # type: ignore[call-overload]
+        return ""
+    return f"{value:.3g}" if isinstance(value, float) else visible(value)
+
+
+def _traits(snapshot: Snapshot) -> dict[str, str]:
+    attributes, parallel = snapshot.attributes, snapshot.attributes.get("parallel") or {}
+    ranks = [
+        f"{n} parallel {parallel[n]}" for n in ("tensor", "pipeline") if parallel.get(n, 1) > 1
+    ]
+    changes = len(attributes.get("interventions") or ())
+    return {
+        "model": shorten(model_name(snapshot).rstrip("/").rpartition("/")[2], 40),
+        "revision": str(attributes.get("revision") or "")[:8],
+        "library": attributes.get("library", "vLLM"),
+        "dtype": attributes.get("dtype") or "",
+        "quantization": attributes.get("quantization") or "",
+        "parallel": ", ".join(ranks),
+        "interventions": count(changes, "intervention") * bool(changes),
+        "replay": "replayed" * ("replay_of" in attributes),
+    }
+
+
+def _scope(found: Divergence) -> Iterator[str]:
+    names = zip("ab", side_names(found), strict=True)
+    a, b = (f"{letter} ({name})" if name else letter for letter, name in names)
+    pairs = len(found.pairing.table)
+    yield (
+        f"Compared {a} with {b} over {count(len(found.differs), 'token')}"
+        f"{f' in {pairs:,} pairs of requests' * (pairs > 1)}, at {', '.join(found.shared.sites)}."
+    )
+
+
+def _values(found: Divergence) -> Iterator[str]:
+    if not found.first_rows:
+        yield (
+            f"No error is above the tolerance of {found.tolerance:g}."
+            if found.tolerance
+            else "There is no difference: every compared value is the same, bit for bit."
+        )
+        return
+    first = found.difference(next(iter(found.first_rows.values())))
+    pairs, beyond = len(found.pairing.table), f" by more than {found.tolerance:g}"
+    yield (
+        (f"Values differ in {len(found.first_rows):,} of the pairs. " if pairs > 1 else "")
+        + f"They first differ{beyond * bool(found.tolerance)} in {_request(first)}, at "
+        f"position {first.position} ({quoted(first.token_text)}), in {place(first)}, with an "
+        f"error of {first.error:.2g}."
+    )
+    error = found.errors[found.main_site]
+    values = error.to_numpy()
+    if (values > 0).any():
+        row, *column = np.unravel_index(np.nanargmax(values), values.shape)
+        layer = f", layer {error[error.dims[1]].values[column[0]]}" if column else ""
+        yield (
+            f"The error of {found.main_site} has a median of {np.nanmedian(values):.2g}, and "
+            f"reaches {np.nanmax(values):.2g} at request {error['request'].values[row]}, position "
+            f"{error['position'].values[row]}{layer}."
+        )
+
+
+def _routing(found: Divergence) -> Iterator[str]:
+    if "expert_ids" not in found.errors:
+        return
+    if not (flips := int(found.flipped.sum())):
+        yield "No expert flipped."
+        return
+    first = found.flips(1).iloc[0]
+    margin = f", where the router's margin was {first.margin:.2g}" * math.isfinite(first.margin)
+    dropped, added = (" and ".join(map(str, ids)) for ids in (first.dropped, first.added))
+    yield (
+        f"Experts flipped in {flips:,} of {count(found.flipped.size, 'routing decision')} "
+        f"({percent(flips / found.flipped.size)}). The first flip is in request {first.request}, "
+        f"at position {first.position} in layer {first.layer}{margin}: a used expert {dropped}, "
+        f"and b expert {added}."
+    )
+
+
+def _predictions(found: Divergence) -> Iterator[str]:
+    if "top_token_ids" not in found.errors:
+        return
+    if len(rows := np.flatnonzero(found.errors["top_token_ids"].to_numpy() == 1)):
+        request, position = (found.errors[name].values[rows[0]] for name in ("request", "position"))
+        sides = zip((found.a, found.b), found.pairing.rows, strict=True)
+        own, other = (
+            quoted(
+                one.vocabulary.texts([int(one.rows["top_token_ids"].variable[at[rows[0]], 0])])[0]
+            )
+            for one, at in sides
+        )
+        yield (
+            f"The likeliest next token differs after {count(len(rows), 'token')}, first after "
+            f"position {position} of request {request}: {own} against {other}."
+        )
+
+
+def _tokens(found: Divergence) -> Iterator[str]:
+    if not found.changes:
+        yield "The tokens are the same" + (
+            " as far as both go, but some requests are longer than their partners."
+            if found.has_other_lengths
+            else "."
+        )
+        return
+    first, pairs = next(iter(found.changes.values())), len(found.pairing.table)
+    yield (
+        (f"Tokens differ in {len(found.changes):,} of the pairs. " if pairs > 1 else "")
+        + f"The first {'generated' if first.generated else 'prompt'} token that differs is in "
+        f"{_request(first)}, at position {first.position}: a has "
+        f"{quoted(first.token_text)} and b has {quoted(first.token_text_b)}.{_cause(found, first)} "
+        "Nothing from there on is compared; lensvllm.replay gives both sides the same tokens."
+    )
+
+
+def _cause(found: Divergence, change: ChangedToken) -> str:
+    if not change.generated:
+        return ""
+    own, other = (
+        json.loads(one.requests.at[request, "settings"])
+        for one, request in ((found.a, change.request), (found.b, change.request_b))
+    )
+    gaps = {"a": change.gap, "b": change.gap_b}
+    known = [f"{gap:.2g} nats in {side}" for side, gap in gaps.items() if not math.isnan(gap)]
+    text = (
+        f" The gap between the top two candidates was {' and '.join(known)}."
+        if known
+        else " Capture with sites='logprobs' to see how close that choice was."
+    )
+    if any(one.get("temperature") and one.get("seed") is None for one in (own, other)):
+        return f"{text} It was sampled without a seed, so chance alone can explain it."
+    # Greedy requests draw nothing, so their seeds do not matter.
+    ignored = {*_NOT_OF_THE_CHOICE, *(() if own.get("temperature") else ("seed",))}
+    names = sorted(n for n in {*own, *other} - ignored if own.get(n) != other.get(n))
+    return text + f" The sampling settings differ too, in {', '.join(names)}." * bool(names)
+
+
+def _omissions(found: Divergence) -> Iterator[str]:
+    notes = [", ".join(found.shared.left_out)] * bool(found.shared.left_out)
+    for dim, kind in (("layer", "layer"), ("moe_layer", "MoE layer")):
+        if dim in found.errors.dims:
+            every = found.a.rows.indexes[dim].union(found.b.rows.indexes[dim])
+            if alone := len(every) - found.errors.sizes[dim]:
+                notes.append(count(alone, kind))
+    for side, snapshot, name in (("a", found.a, "request"), ("b", found.b, "request_b")):
+        if not found.has_given_pairs and (
+            alone := len(snapshot.requests) - found.pairing.table[name].nunique()
+        ):
+            notes.append(f"{count(alone, 'request')} of {side} (see pairs=)")
+    if notes:
+        yield f"Left out, since only one trace has them: {'; '.join(notes)}."
+    if empty := len(found.pairing.table) - len(np.unique(found.pairing.pair)):
+        yield f"In {count(empty, 'pair')} of requests, no row could be compared."
+
+
+def _request(at: Difference | ChangedToken) -> str:
+    return f"request {at.request}" + f" (b's {at.request_b})" * (at.request != at.request_b)

@@ -1,0 +1,251 @@
+"""A trace's repr. It reads only the small tables, and imports no plotting library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from lensvllm.analysis.activations import attention, logit_lens
+from lensvllm.analysis.arguments import is_activation
+from lensvllm.disk import format_bytes
+from lensvllm.plan.layers import format_layers
+from lensvllm.plan.routing import MASKED
+from lensvllm.store.snapshot import Snapshot
+from lensvllm.views.markup import NO_MATH, count, for_html, shorten, visible
+from lensvllm.views.summaries.interventions import changes
+
+_SHOWN_REQUESTS = 3
+_SHOWN_VALUES = 5
+_SHOWN_SITES = 32
+_FAINT = "opacity:.65"
+_CELL = "text-align:left;vertical-align:top;padding:2px 14px 2px 0;border:0"
+_CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
+
+
+def text(snapshot: Snapshot) -> str:
+    """What the trace holds and what to try next, as plain text.
+
+    >>> print(text(snapshot))  # doctest: +SKIP
+    <Trace of ibm-granite/granite-3.1-1b-a400m-instruct: 24 requests, 1,210 rows>
+    """
+    sections = {
+        **{name: [(value, "")] for name, value in facts(snapshot).items()},
+        "sites": [(name, shape) for name, shape, _ in _sites(snapshot)],
+        "changes": changes(snapshot),
+        "labels": _labels(snapshot),
+        "note": [(note, "") for note in notes(snapshot)],
+        "try": [(call, f"# {why}") for call, why in _suggestions(snapshot)],
+    }
+    lines = [f"<Trace of {visible(model_name(snapshot))}: {size(snapshot)}>"]
+    for heading, pairs in sections.items():
+        width = max((len(left) for left, _ in pairs), default=0)
+        for place, (left, right) in enumerate(pairs):
+            line = f"  {'' if place else heading:<8} {left:<{width}}  {right}"
+            lines.append(visible(line).rstrip())
+    return "\n".join(lines)
+
+
+def html(snapshot: Snapshot, *, in_notebook: bool = True) -> str:
+    """The same for a page. Its styles are inline, because notebook viewers drop style sheets.
+
+    >>> IPython.display.HTML(html(snapshot))  # doctest: +SKIP
+    """
+    known = facts(snapshot)
+    if not in_notebook:
+        # A page goes to other people, to whom this machine's paths mean nothing.
+        del known["store"]
+    sections = {name: for_html(value) for name, value in known.items()} | {
+        "sites": _grid(_sites(snapshot)),
+        "changes": _grid(changes(snapshot)),
+        "labels": _grid(_labels(snapshot)),
+        "requests": _grid(_first_requests(snapshot) if in_notebook else []),
+        "try": _grid(_suggestions(snapshot) if in_notebook else []),
+    }
+    rows = "".join(
+        f'<tr style="background:none"><td style="{_CELL};{_FAINT}">{name}</td>'
+        f'<td style="{_CELL}">{body}</td></tr>'
+        for name, body in sections.items()
+        if body
+    )
+    warnings = "".join(
+        '<div style="border-left:3px solid #e69f00;padding:2px 8px;margin:4px 0">'
+        f"{for_html(note)}</div>"
+        for note in notes(snapshot)
+    )
+    heading = (
+        f'<div style="font-size:14px;margin-bottom:4px"><b>Trace of '
+        f'{for_html(model_name(snapshot))}</b> <span style="{_FAINT}">· {size(snapshot)}</span>'
+        "</div>"
+    )
+    return (
+        f'<div class="{NO_MATH}" style="font-size:13px;line-height:1.5">'
+        f"{heading if in_notebook else ''}{warnings}{_table(rows)}</div>"
+    )
+
+
+def model_name(snapshot: Snapshot) -> str:
+    return str(snapshot.attributes.get("model", "an unnamed model"))
+
+
+def short_name(snapshot: Snapshot) -> str:
+    """For a caption, which must not pass a changed model off as the plain one."""
+    name = shorten(model_name(snapshot).rstrip("/").rpartition("/")[2], 40)
+    applied = snapshot.requests.get("interventions")
+    return name + ", with interventions" * (applied is not None and bool((applied != "").any()))
+
+
+def row_noun(snapshot: Snapshot) -> str:
+    return "request mean" if snapshot.layout.pooled else "token"
+
+
+def row_count(snapshot: Snapshot) -> int:
+    return int(snapshot.requests["rows"].sum())
+
+
+def size(snapshot: Snapshot) -> str:
+    return f"{count(len(snapshot.requests), 'request')}, {count(row_count(snapshot), 'row')}"
+
+
+def facts(snapshot: Snapshot) -> dict[str, str]:
+    layout = snapshot.layout
+    volume = format_bytes(row_count(snapshot) * layout.bytes_per_token)
+    settings = [snapshot.attributes.get(name) for name in ("dtype", "quantization")]
+    rules = "; ".join(dict.fromkeys(map(str, snapshot.rules.values())))
+    known = {
+        "store": snapshot.stored.place,
+        "rows": "one a request, the mean over " * layout.pooled
+        + f'tokens="{layout.tokens}", {volume} before compression'
+        + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
+        + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),
+        "layers": format_layers(layout.layers) if layout.layers else "",
+        "routing": f"layers {format_layers(layout.moe_layers)}: {rules}"
+        if layout.moe_layers
+        else "",
+        "along": shorten(", ".join(map(str, layout.coordinates.get("direction", ()))), 80),
+    }
+    return {name: value for name, value in known.items() if value}
+
+
+def notes(snapshot: Snapshot) -> list[str]:
+    """What a reader must know before trusting the numbers."""
+    found = []
+    if not snapshot.attributes.get("complete", True):
+        found.append(
+            "Incomplete: the capture is still running or was cut short. Each request here is whole."
+        )
+    if any(rule.recomputed for rule in snapshot.rules.values()):
+        found.append(
+            "Expert ids were recomputed by vLLM's router, because a fused kernel routes "
+            "internally. They can differ from the kernel's own at near ties."
+        )
+    if accounts := snapshot.attributes.get("interventions"):
+        found.append(
+            "Recorded under interventions. trace.requests.interventions has each request's."
+        )
+        has_logits = any(site.startswith("router_logits") for site in snapshot.layout.sites)
+        if has_logits and any(account["kind"] == "MaskExperts" for account in accounts):
+            found.append(f"A masked expert's router logit is {MASKED:g}, also in any mean.")
+    if snapshot.request_numbers is not None:
+        whole = snapshot.all_requests
+        found.append(
+            f"A selection from {count(len(whole), 'request')}, "
+            f"{count(int(whole['rows'].sum()), 'row')}."
+        )
+    if not row_count(snapshot):
+        found.append(
+            "No rows yet. Call llm.generate or llm.chat inside the capture block."
+            if snapshot.request_numbers is None and not len(snapshot.requests)
+            else "No rows. Loosen select(), or capture with another tokens=."
+        )
+    return found
+
+
+def _sites(snapshot: Snapshot) -> list[tuple[str, str, str]]:
+    layout = snapshot.layout
+    sizes = layout.sizes | {"token": row_count(snapshot)}
+    lines = [
+        (
+            name,
+            "(" + ", ".join(f"{d}: {sizes[d]:,}" for d in ("token", *layout.site(name).dims)) + ")",
+            layout.site(name).meaning,
+        )
+        for name in layout.sites[:_SHOWN_SITES]
+    ]
+    more = len(layout.sites[_SHOWN_SITES:])
+    return lines + [("…", f"{more} more in trace.dataset", "")] * bool(more)
+
+
+def _labels(snapshot: Snapshot) -> list[tuple[str, str]]:
+    described = []
+    for name, label in snapshot.labels.items():
+        values = label.values
+        if label.over == "request":
+            values = snapshot.requests[name].dropna().unique()
+        shown = ", ".join(shorten(str(value), 24) for value in values[:_SHOWN_VALUES])
+        more = f", … ({len(values):,} values)" if len(values) > _SHOWN_VALUES else ""
+        described.append((name, shown + more + (" (by token)" if label.over == "token" else "")))
+    return described
+
+
+def _first_requests(snapshot: Snapshot) -> list[tuple[str, str, str]]:
+    table = snapshot.requests
+    lines = [
+        (str(number), shorten(line["prompt"], 64), shorten(f"→ {line['output']}", 44))
+        for number, line in table.head(_SHOWN_REQUESTS).iterrows()
+    ]
+    if len(table) > _SHOWN_REQUESTS:
+        lines.append(("…", f"{len(table) - _SHOWN_REQUESTS:,} more in trace.requests", ""))
+    return lines
+
+
+def _suggestions(snapshot: Snapshot) -> list[tuple[str, str]]:
+    if not row_count(snapshot):
+        return []
+    layout = snapshot.layout
+    few = [
+        name
+        for name, label in snapshot.labels.items()
+        if 2 <= len(np.unique(label.values)) <= _SHOWN_VALUES
+    ]
+    calls = [("trace.explore()", "linked views of the text and what was recorded")]
+    by = f"by={few[0]!r}" if few else ""
+    if layout.pooled:
+        site = layout.sites[0]
+        calls = [(f"trace.pool({site!r})", "the means, by request and with its labels")]
+        if is_activation(kind := layout.site(site)) and len(kind.vector_dims) == 1:
+            given = ", ".join(filter(None, (by, f"site={site!r}")))
+            calls.append((f"trace.plot.pca({given})", "the requests on two components"))
+    elif "expert_ids" in layout.sites:
+        calls.append((f"trace.plot.expert_utilization({by})", "which experts the tokens visit"))
+    elif "resid_post" in layout.sites:
+        calls.append(("trace.plot.norms()", "how the stream grows from layer to layer"))
+    if set(logit_lens.NEEDED) <= set(layout.sites):
+        calls.append(("trace.plot.logit_lens()", "what each layer would predict"))
+    if set(attention.NEEDED) <= set(layout.sites) and layout.tokens in ("all", "prompt"):
+        rules = snapshot.attributes.get("attention", {})
+        if known := [n for n in layout.layers if str(n) in rules and not rules[str(n)]["problem"]]:
+            layer = known[len(known) // 2]
+            calls.append((f"trace.plot.attention(layer={layer})", "where each head looks"))
+    if not snapshot.labels:
+        calls.append(("trace.label(domain=[...])", "one value a request, for by= and select()"))
+    return [*calls, ("trace.dataset", "every row, as a lazy xarray.Dataset")]
+
+
+def _grid(lines: Sequence[Sequence[str]]) -> str:
+    styles = (_CODE, "", _FAINT)
+    rows = "".join(
+        '<tr style="background:none">'
+        + "".join(
+            f'<td style="{_CELL};padding:0 14px 0 0;{style}">{for_html(cell)}</td>'
+            for cell, style in zip(line, styles, strict=False)
+        )
+        + "</tr>"
+        for line in lines
+    )
+    return _table(rows) if rows else ""
+
+
+def _table(rows: str) -> str:
+    style = "border-collapse:collapse;margin:0;font-size:inherit;table-layout:auto;color:inherit"
+    return f'<table style="{style}">{rows}</table>'
