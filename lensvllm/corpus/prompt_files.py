@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import json
 import math
@@ -20,13 +19,9 @@ from lensvllm.errors import UsageError, did_you_mean
 PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids")
 _KINDS = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
 _SEPARATORS = ",;\t|"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _UNDECODED = re.compile("[\ud800-\udfff]")
+# What a space and the line endings become in UTF-16 that is read in the wrong byte order.
+_SWAPPED = re.compile("[\u2000\u0a00\u0d00]")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null"}
@@ -56,7 +51,13 @@ class PromptFile:
             )
         if column is not None and self._kind == ".txt":
             raise UsageError(f"{self.path} has one prompt a line and no columns. Drop --column.")
-        self._encoding = self._find_encoding(encoding)
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"{encoding!r} is not an encoding. Try cp1252 or utf-16.") from None
+        with self._open("rb") as file:
+            self._encoding = encoding or json.detect_encoding(file.read(4))
+        self._order_unsure = not encoding and self._encoding in ("utf-16-le", "utf-16-be")
         self._count = 0
         self.labels: dict[str, list[Any]] = {}
         """The other columns, with one value a prompt."""
@@ -233,9 +234,9 @@ class PromptFile:
                         raise self._fault(
                             number,
                             "there is a NUL character. Remove it, or if the file is not "
-                            f"{self._encoding}, name its encoding with --encoding",
+                            f"{self._encoding}, name its encoding, as in --encoding utf-16-le",
                         )
-                    if _UNDECODED.search(line):
+                    if _UNDECODED.search(line) or (self._order_unsure and _SWAPPED.search(line)):
                         raise self._not_text(number)
                     # Files that were joined with cat have a byte order mark at each seam.
                     line = line.lstrip("\ufeff")
@@ -244,23 +245,6 @@ class PromptFile:
                         yield number, line
             except UnicodeError:
                 raise self._not_text(number + 1) from None
-
-    def _find_encoding(self, given: str | None) -> str:
-        with self._open("rb") as file:
-            start = file.read(4096)
-        if given is not None:
-            try:
-                "".encode(given)
-            except LookupError:
-                raise UsageError(f"{given!r} is not an encoding. Try cp1252 or utf-16.") from None
-            return given
-        if marked := [name for mark, name in _MARKS.items() if start.startswith(mark)]:
-            return marked[0]
-        # UTF-16 without a mark shows by the zero half of each Latin letter and line break.
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) > max(8 * min(even, odd), len(start) // 8, 1):
-            return "utf-16-be" if even > odd else "utf-16-le"
-        return "utf-8"
 
     @contextmanager
     def _open(self, mode: str, **options: Any) -> Iterator[IO[Any]]:
@@ -274,7 +258,7 @@ class PromptFile:
         return self._fault(
             number,
             f"this is not {self._encoding} text. Save the file as UTF-8, or name its encoding, "
-            "as in --encoding cp1252",
+            "as in --encoding cp1252, utf-16-le or utf-16-be",
         )
 
     def _fault(self, line: int, problem: str) -> UsageError:

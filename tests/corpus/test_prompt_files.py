@@ -52,6 +52,17 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
                 assert (len(file), list(file), file.labels) == (3, PROMPTS, LABELS)
 
 
+@pytest.mark.parametrize("order", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text", ["一 is one", "一\n二", "가\r나", "“Hi”\nyou", "日本\nJapan", "😀 x"]
+)
+def test_utf_16_that_starts_beyond_latin_1_needs_its_mark_or_its_name(tmp_path, order, text):
+    assert list(read(tmp_path, "p.txt", f"\ufeff{text}".encode(order))) == text.splitlines()
+    assert list(read(tmp_path, "p.txt", text.encode(order), encoding=order)) == text.splitlines()
+    with pytest.raises(UsageError, match=r"line \d: .*--encoding .*utf-16-le"):
+        read(tmp_path, "p.txt", text.encode(order))
+
+
 def test_a_text_file_has_one_prompt_a_line_exactly_as_typed(tmp_path):
     file = read(tmp_path, "p.txt", '\ufeffa, "b" \r\n\r\n\ufeff  c\u2028d\x0ce\n\x1a')
     assert (list(file), file.labels) == (['a, "b" ', "  c\u2028d\x0ce"], {})
@@ -86,6 +97,8 @@ def test_the_column_and_the_encoding_can_be_named(tmp_path):
     content = ("Frage;text\n" + "é" * 200_000 + ";b").encode("cp1252")
     file = read(tmp_path, "p.csv", content, column="Frage", encoding="cp1252")
     assert (list(file), file.labels) == (["é" * 200_000], {"text": ["b"]})
+    with pytest.raises(UsageError, match="'ansi1' is not an encoding"):
+        read(tmp_path, "p.csv", content, encoding="ansi1")
 
 
 @pytest.mark.parametrize(
