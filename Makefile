@@ -10,7 +10,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 # torch looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup demo test lint format matrix bench check-install pins
+.PHONY: help setup demo test test-fast lint format matrix bench check-install pins
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
@@ -23,6 +23,11 @@ demo: setup ## Capture a real MoE into out/ (ARGS="--model NAME")
 
 test: setup ## Run the tests (ARGS="tests/store -x")
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+FAST := not (starts_engine or browser or hub)
+
+test-fast: setup ## Run the tests that need no engine, browser or hub model
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "$(FAST)" $(ARGS)
 
 lint: setup ## Check style, types and the order of imports
 	$(BIN)/ruff check .

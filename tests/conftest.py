@@ -3,6 +3,9 @@
 ``@pytest.mark.engine(*engines, timeout=300, fresh=False)`` runs the test once an engine. With
 ``fresh=True`` the engine is thrown away afterwards. The fixtures ``llm`` and ``monkeypatch`` are
 the host's own; other fixtures and parameters are pickled, so changes to them do not come back.
+
+``support/needs.py`` has the markers that keep a test out of ``make test-fast``, and
+``support/skips.py`` the only reasons for which a test may be skipped.
 """
 
 import inspect
@@ -55,6 +58,8 @@ HOSTS = pytest.StashKey[_Hosts]()
 def pytest_configure(config):
     config.addinivalue_line("markers", "engine(*engines, timeout, fresh): run on real vLLM engines")
     config.stash[HOSTS] = _Hosts()
+    config.pluginmanager.import_plugin("tests.support.needs")
+    config.pluginmanager.import_plugin("tests.support.skips")
 
 
 def pytest_sessionfinish(session):

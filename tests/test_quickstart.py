@@ -16,6 +16,7 @@ from tests.support.notebooks import outputs, run_notebook
 from tests.support.traces import random_trace
 
 
+@pytest.mark.starts_engine
 def test_the_script_replaces_its_last_result_and_prints_little(tmp_path):
     random_trace(tmp_path / "out" / "quickstart.zarr", ["from an earlier run"])
     model = str(checkpoint("mixtral"))
@@ -33,6 +34,8 @@ def test_the_script_replaces_its_last_result_and_prints_little(tmp_path):
     assert not re.search(r"<script[^>]* src=", page)
 
 
+@pytest.mark.starts_engine
+@pytest.mark.hub
 def test_the_notebook_captures_granite_and_draws_its_heatmap(tmp_path):
     try:
         fetch(GRANITE.model)

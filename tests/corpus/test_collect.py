@@ -249,6 +249,7 @@ def slow_collect(llm, store, pause):
     return collect(llm, source(), store, params=greedy(2), labels=labels, **QUIET).path
 
 
+@pytest.mark.starts_engine
 def test_a_killed_engine_s_store_has_its_recent_work_and_resumes(tmp_path):
     store = tmp_path / "t"
 

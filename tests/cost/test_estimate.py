@@ -223,6 +223,7 @@ def test_a_config_that_cannot_be_found_or_read_is_named(tmp_path, monkeypatch):
             estimate(model)
 
 
+@pytest.mark.hub
 def test_a_name_on_the_hub_fetches_only_the_config(monkeypatch):
     import huggingface_hub
 

@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 from jupyter_client import KernelManager
 from jupyter_client.kernelspec import KernelSpec
 
@@ -36,6 +37,7 @@ with capture(llm, "second.zarr"):
 """
 
 
+@pytest.mark.starts_engine
 def test_an_interrupt_keeps_finished_requests_and_the_next_cell_works(tmp_path):
     manager = KernelManager(ip="127.0.0.1")
     command = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]

@@ -15,12 +15,15 @@ import nbformat
 import pytest
 from playwright.sync_api import sync_playwright
 
+from tests.support.needs import require
+
 PATIENCE = 90
 
 
 @contextmanager
 def chromium():
     """The system's Chromium, or else Playwright's own."""
+    require("browser")
     with sync_playwright() as playwright:
         path = shutil.which("chromium") or playwright.chromium.executable_path
         if not Path(path).exists():

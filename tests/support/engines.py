@@ -7,7 +7,8 @@ In a test, the body runs inside the host::
     @pytest.mark.engine(MIXTRAL, Engine("llama"))
     def test_claim(llm, engine, tmp_path): ...
 
-Anywhere else, ``function(llm, *args)`` does, and its result comes back::
+In a script, or a test marked ``starts_engine``, ``function(llm, *args)`` does, and its result
+comes back::
 
     with Host(MIXTRAL) as host:
         result = host.run(function, *args)
@@ -31,6 +32,7 @@ import psutil
 
 from tests.support.cache import CACHE, ROOT
 from tests.support.checkpoints import checkpoint
+from tests.support.needs import require
 from tests.support.releases import installed, release_folder
 
 START_TIMEOUT = 600
@@ -276,6 +278,7 @@ class Host:
         """Start the engine unless it runs. Raise Unavailable or HostError if it cannot."""
         if self.pid is not None:
             return
+        require("starts_engine")
         _require_platform(self.engine)
         began = time.monotonic()
         self._folder = tempfile.TemporaryDirectory(prefix="host-", ignore_cleanup_errors=True)

@@ -30,6 +30,7 @@ def test_engines_are_equal_only_if_every_option_is():
     assert len({LLAMA.but(options={"seed": seed}) for seed in (1, 1, 2)}) == 2
 
 
+@pytest.mark.starts_engine
 def test_failure_comes_back_with_its_values_and_the_log_and_spares_the_engine():
     with Host(LLAMA) as host:
         pid = host.pid
@@ -38,6 +39,7 @@ def test_failure_comes_back_with_its_values_and_the_log_and_spares_the_engine():
         assert host.pid == pid
 
 
+@pytest.mark.starts_engine
 def test_hang_and_crash_are_errors_and_the_engine_starts_again():
     with Host(LLAMA) as host:
         tokens = host.run(generate)
@@ -48,6 +50,7 @@ def test_hang_and_crash_are_errors_and_the_engine_starts_again():
         assert host.run(generate) == tokens
 
 
+@pytest.mark.starts_engine
 def test_engine_whose_core_was_killed_is_replaced_and_leaves_no_process():
     def kill_core(llm):
         (core,) = llm.llm_engine.engine_core.resources.engine_manager.processes

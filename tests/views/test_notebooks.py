@@ -22,6 +22,8 @@ def test_offline_analysis_needs_no_engine_and_finds_five_experts_that_take_every
     assert [output for output in outputs(notebook) if output.get("name") == "stderr"] == []
 
 
+@pytest.mark.starts_engine
+@pytest.mark.hub
 def test_each_domain_has_an_expert_that_holds_on_held_out_prompts(tmp_path):
     try:
         fetch("ibm-granite/granite-3.1-1b-a400m-instruct")
