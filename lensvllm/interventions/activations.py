@@ -18,7 +18,7 @@ from lensvllm.interventions.targets import SourceReader, SourceRows, Target
 from lensvllm.plan.arrays import as_array, by_layer, directions_by_layer, numbers_below
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.layers import layers_as_given
-from lensvllm.plan.sites import READ_OUT, SITES, resolve_sites
+from lensvllm.plan.sites import GROUPS, Origin, resolve_sites, site_named
 from lensvllm.trace import Trace
 
 Place = tuple[str, int | None]
@@ -110,19 +110,21 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
     """The sites and layers to change, in the order given."""
     if not isinstance(site, str):
         raise WrongTypeError(f"site={site!r} must be the name of a site, such as 'resid_post'.")
-    names = resolve_sites(site)
-    if site not in SITES and len(names) == 1 and names[0] == site:
-        places: list[Place] = [(name, None) for name in match_modules(facts, site)]
-    elif site not in SITES or site in READ_OUT or "slot" in SITES[site].dims:
+    resolve_sites(site)
+    named = site_named(site)
+    if site in GROUPS or named.is_read_out or named.top_k:
         raise UsageError(
             f"{site} cannot be changed directly. Change an activation site or router_logits, or "
             "use MaskExperts, ScaleExperts or ForceRouting."
         )
-    elif SITES[site].layer_dim is None:
+    places: list[Place]
+    if named.origin is Origin.MODULE:
+        places = [(name, None) for name in match_modules(facts, site)]
+    elif named.layer_dim is None:
         places = [(site, None)]
     else:
         order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
-        held = resolve_moe_layers(facts, layers, "layer") if SITES[site].is_routing else order
+        held = resolve_moe_layers(facts, layers, "layer") if named.is_routing else order
         places = [(site, layer) for layer in order if layer in held]
     enters_layer_0 = site == "embed" and isinstance(layers, numbers.Integral) and layers == 0
     if places[0][1] is None and layers is not None and not enters_layer_0:
@@ -162,7 +164,7 @@ def _means(facts: ModelFacts, places: list[Place], given: Any) -> np.ndarray:
         return _vectors(facts, places, given, "mean")
     rows, means = given.dataset, []
     for site, layer in places:
-        dim = SITES[site].layer_dim if site in SITES else None
+        dim = site_named(site).layer_dim
         if site not in rows or not rows.sizes["token"] or (dim and layer not in rows[dim]):
             raise UsageError(
                 f"The trace given as mean= has no rows of {site}"

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from lensvllm.plan.sites import SITES, Site
+from lensvllm.plan.sites import SITES, Site, site_named
 from lensvllm.plan.tokens import kept_positions
+
+_STORED = ("name", "dims", "meaning", "dtype")
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,13 @@ class Layout:
         """Keys that a later release has added are ignored."""
         known = {name: plain[name] for name in cls.__dataclass_fields__ if name in plain}
         known |= {name: tuple(plain[name]) for name in ("sites", "layers", "moe_layers")}
-        custom = plain.get("custom", ())
-        known["custom"] = tuple(
-            Site(s["name"], tuple(s["dims"]), s["meaning"], s["dtype"]) for s in custom
-        )
+        is_pooled = plain.get("pooled", False)
+        known["custom"] = tuple(_stored_site(one, is_pooled) for one in plain.get("custom", ()))
         return cls(**known)
+
+    def to_dict(self) -> dict[str, Any]:
+        custom = tuple({key: getattr(site, key) for key in _STORED} for site in self.custom)
+        return asdict(replace(self, custom=())) | {"custom": custom}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -56,6 +60,13 @@ class Layout:
 
     def site(self, name: str) -> Site:
         return SITES[name] if name in SITES else {s.name: s for s in self.custom}[name]
+
+    def each_site(self) -> list[Site]:
+        return [self.site(name) for name in self.sites]
+
+    def layers_of(self, site: Site) -> tuple[int | None, ...]:
+        """The site's layer axis. A site without layers has the one layer ``None``."""
+        return {"layer": self.layers, "moe_layer": self.moe_layers, None: (None,)}[site.layer_dim]
 
     def shape(self, site: str) -> tuple[int, ...]:
         """The shape of one row of a site."""
@@ -74,3 +85,11 @@ class Layout:
         """The positions of a finished request's stored rows."""
         kept = kept_positions(self.tokens, prompt_length, output_length)
         return kept[-1:] if self.pooled else kept
+
+
+def _stored_site(plain: dict[str, Any], is_pooled: bool) -> Site:
+    """A store names a reduced site after its source."""
+    is_projected = "direction" in plain["dims"]
+    source = plain["name"].removesuffix("_projection" * is_projected + "_mean" * is_pooled)
+    stored = {key: plain[key] for key in _STORED} | {"dims": tuple(plain["dims"])}
+    return replace(site_named(source), **stored, is_projected=is_projected, is_pooled=is_pooled)

@@ -3,9 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum, auto
+from functools import partial
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+
+
+class Origin(Enum):
+    """Where a site's values come from."""
+
+    EMBEDDING = auto()
+    STREAM = auto()
+    """The residual stream that a layer returns."""
+    ADDITION = auto()
+    """A term or a partial sum of what a layer adds to the stream."""
+    INNER = auto()
+    """Another tensor inside a layer."""
+    MODULE = auto()
+    """The output of the module of that name."""
+    ROUTER = auto()
+    EXPERTS = auto()
+    """The chosen experts, computed again from their weights."""
+    PREDICTION = auto()
+    """The last layer's stream, read through the model's final norm and head."""
+    LENS = auto()
+    """Each layer's stream, read in the same way."""
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The sites that say which entries of a long vector were kept, and what ranked them."""
+
+    ids: str
+    values: str
 
 
 @dataclass(frozen=True)
@@ -15,6 +46,17 @@ class Site:
     """The dimensions after ``token``."""
     meaning: str
     dtype: str = "float32"
+    _: KW_ONLY
+    origin: Origin
+    top_k: TopK | None = None
+    """``None`` for a dense site."""
+    source: str = ""
+    """The site or module that is tapped for it: its own name, unless a worker reduces it."""
+    is_projected: bool = False
+    is_pooled: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "source", self.source or self.name)
 
     @property
     def layer_dim(self) -> str | None:
@@ -29,48 +71,90 @@ class Site:
     def is_routing(self) -> bool:
         return self.layer_dim == "moe_layer"
 
+    @property
+    def is_at_router(self) -> bool:
+        return self.origin in (Origin.ROUTER, Origin.EXPERTS)
 
-_STREAM, _SLOTS = ("layer", "hidden"), ("moe_layer", "slot")
+    @property
+    def is_read_out(self) -> bool:
+        return self.origin in (Origin.PREDICTION, Origin.LENS)
+
+    def projected(self) -> Site:
+        meaning = f"{self.meaning}; along each unit direction"
+        dims = (*filter(None, [self.layer_dim]), "direction")
+        name = f"{self.name}_projection"
+        return replace(self, name=name, dims=dims, meaning=meaning, is_projected=True)
+
+    def pooled(self) -> Site:
+        meaning = f"{self.meaning}; the mean of a request's rows"
+        return replace(self, name=f"{self.name}_mean", meaning=meaning, is_pooled=True)
+
+
+_HIDDEN, _SLOTS, _LENS = ("layer", "hidden"), ("moe_layer", "slot"), ("layer", "candidate")
 _HEADS, _KV_HEADS = ("layer", "head", "head_dim"), ("layer", "kv_head", "head_dim")
-_LENS = ("layer", "candidate")
-_TAPPED = (
-    Site("embed", ("hidden",), "What enters layer 0, scaling included"),
-    Site("resid_post", _STREAM, "The residual stream leaving the layer"),
-    Site("attn_out", _STREAM, "What attention adds to the stream"),
-    Site("resid_mid", _STREAM, "The residual stream between attention and the MLP"),
-    Site("mlp_out", _STREAM, "What the MLP or MoE block adds to the stream"),
-    Site("q", _HEADS, "Queries, after rotary embedding"),
-    Site("k", _KV_HEADS, "Keys, after rotary embedding"),
-    Site("v", _KV_HEADS, "Values"),
-    Site("z", _HEADS, "Each head's output, before the output projection"),
-    Site("mlp_hidden", ("layer", "neuron"), "What enters a dense MLP's down projection"),
-    Site("router_logits", ("moe_layer", "expert"), "The gate's raw scores"),
-    Site("expert_ids", _SLOTS, "The experts used, heaviest first", "int16"),
-    Site("expert_weights", _SLOTS, "The mixing weights of the experts used"),
-    Site("expert_output_norm", _SLOTS, "The length of each used expert's output, unweighted"),
-    Site("shared_expert_out", ("moe_layer", "hidden"), "The shared experts' output, gate included"),
+CHOSEN_EXPERTS = TopK("expert_ids", "expert_weights")
+_addition, _inner = partial(Site, origin=Origin.ADDITION), partial(Site, origin=Origin.INNER)
+_chosen = partial(Site, origin=Origin.ROUTER, top_k=CHOSEN_EXPERTS)
+_recomputed = partial(Site, origin=Origin.EXPERTS, top_k=CHOSEN_EXPERTS)
+_predicted, _lens = partial(Site, origin=Origin.PREDICTION), partial(Site, origin=Origin.LENS)
+_top = partial(_predicted, top_k=TopK("top_token_ids", "top_logprobs"))
+_lens_top = partial(_lens, top_k=TopK("lens_token_ids", "lens_probs"))
+_TABLE = (
+    Site("embed", ("hidden",), "What enters layer 0, scaling included", origin=Origin.EMBEDDING),
+    Site("resid_post", _HIDDEN, "The residual stream leaving the layer", origin=Origin.STREAM),
+    _addition("attn_out", _HIDDEN, "What attention adds to the stream"),
+    _addition("resid_mid", _HIDDEN, "The residual stream between attention and the MLP"),
+    _addition("mlp_out", _HIDDEN, "What the MLP or MoE block adds to the stream"),
+    _inner("q", _HEADS, "Queries, after rotary embedding"),
+    _inner("k", _KV_HEADS, "Keys, after rotary embedding"),
+    _inner("v", _KV_HEADS, "Values"),
+    _inner("z", _HEADS, "Each head's output, before the output projection"),
+    _inner("mlp_hidden", ("layer", "neuron"), "What enters a dense MLP's down projection"),
+    Site("router_logits", ("moe_layer", "expert"), "The gate's raw scores", origin=Origin.ROUTER),
+    _chosen("expert_ids", _SLOTS, "The experts used, heaviest first", "int16"),
+    _chosen("expert_weights", _SLOTS, "The mixing weights of the experts used"),
+    _recomputed(
+        "expert_output_norm", _SLOTS, "The length of each used expert's output, unweighted"
+    ),
+    _inner(
+        "shared_expert_out", ("moe_layer", "hidden"), "The shared experts' output, gate included"
+    ),
+    _predicted("next_logprob", (), "The log-probability of next_token_id"),
+    _top("top_token_ids", ("candidate",), "The likeliest next tokens, likeliest first", "int32"),
+    _top("top_logprobs", ("candidate",), "The log-probabilities of top_token_ids"),
+    _predicted("logits", ("logit_token",), "The logits of the tokens in logit_tokens="),
+    _lens_top("lens_token_ids", _LENS, "The likeliest next tokens, read from the layer", "int32"),
+    _lens_top("lens_probs", _LENS, "The probabilities of lens_token_ids"),
+    _lens("lens_entropy", ("layer",), "The entropy of the layer's prediction, in nats"),
+    _lens("lens_logprob", ("layer",), "The log-probability that the layer gives next_token_id"),
+    _lens("lens_rank", ("layer",), "How many tokens the layer puts above next_token_id", "int32"),
+    _lens("lens_logits", ("layer", "logit_token"), "The layer's logits for logit_tokens="),
 )
-_READ_OUT = (
-    Site("next_logprob", (), "The log-probability of next_token_id"),
-    Site("top_token_ids", ("candidate",), "The likeliest next tokens, likeliest first", "int32"),
-    Site("top_logprobs", ("candidate",), "The log-probabilities of top_token_ids"),
-    Site("logits", ("logit_token",), "The logits of the tokens in logit_tokens="),
-    Site("lens_token_ids", _LENS, "The likeliest next tokens, read from the layer", "int32"),
-    Site("lens_probs", _LENS, "The probabilities of lens_token_ids"),
-    Site("lens_entropy", ("layer",), "The entropy of the layer's prediction, in nats"),
-    Site("lens_logprob", ("layer",), "The log-probability that the layer gives next_token_id"),
-    Site("lens_rank", ("layer",), "How many tokens the layer puts above next_token_id", "int32"),
-    Site("lens_logits", ("layer", "logit_token"), "The layer's logits for logit_tokens="),
-)
-SITES = {site.name: site for site in (*_TAPPED, *_READ_OUT)}
-READ_OUT = tuple(site.name for site in _READ_OUT)
-"""Not tapped, but read out of the stream by the model's own final norm and head."""
-ROUTER = ("router_logits", "expert_ids", "expert_weights")
+SITES = {site.name: site for site in _TABLE}
+READ_OUT = tuple(site.name for site in _TABLE if site.is_read_out)
+ROUTER = tuple(site.name for site in _TABLE if site.origin is Origin.ROUTER)
 GROUPS = {
     "router": ROUTER,
     "logprobs": ("next_logprob", "top_token_ids", "top_logprobs"),
     "lens": ("lens_token_ids", "lens_probs", "lens_entropy", "lens_logprob", "lens_rank"),
 }
+
+
+def site_named(name: str) -> Site:
+    """A site of the table, or else a module. Only a model can give a module's ``dims``."""
+    return SITES.get(name) or Site(name, (), "The output of this module", origin=Origin.MODULE)
+
+
+def module_site(name: str, width: int, hidden: int) -> Site:
+    return replace(site_named(name), dims=("hidden" if width == hidden else f"channel_{width}",))
+
+
+def with_logit_sites(names: Iterable[str], logit_tokens: object) -> list[str]:
+    """``logit_tokens=`` asks for logits by itself."""
+    asked = list(names)
+    if logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
+        asked += ["logits", *(["lens_logits"] if "lens_probs" in asked else [])]
+    return asked
 
 
 def is_module_pattern(name: str) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from lensvllm.errors import EngineError
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import heaviest_first
+from lensvllm.plan.sites import CHOSEN_EXPERTS, SITES
 from lensvllm.plan.tokens import candidate_positions, kept_positions
 from lensvllm.spool.fields import SPAN
 from lensvllm.spool.files import Entry
@@ -22,7 +23,6 @@ from lensvllm.spool.index import SpoolIndex
 from lensvllm.store.request import Request
 
 _PIECE_BYTES = 8 << 20
-_BY_SLOT = ("expert_ids", "expert_weights", "expert_output_norm")
 
 Values = dict[str, np.ndarray]
 ReadOut = Callable[[Values, np.ndarray], Values]
@@ -139,7 +139,9 @@ class Assembler:
                     f"A router chose an expert outside 0 to {self._layout.experts - 1}, as it "
                     "can once activations overflow. Try dtype='bfloat16' or 'float32'."
                 )
-            by_slot = [name for name in _BY_SLOT if name in values]
+            by_slot = [
+                n for n, site in SITES.items() if site.top_k == CHOSEN_EXPERTS and n in values
+            ]
             values.update(zip(by_slot, heaviest_first(*(values[n] for n in by_slot)), strict=True))
 
 

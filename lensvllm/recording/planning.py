@@ -18,7 +18,14 @@ from lensvllm.plan.arrays import integers, numbers_below
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.recording import Recording
-from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Site
+from lensvllm.plan.sites import (
+    ROUTER,
+    SITES,
+    Origin,
+    module_site,
+    site_named,
+    with_logit_sites,
+)
 from lensvllm.recording.options import CANDIDATES, CaptureOptions
 from lensvllm.recording.reductions import reduced
 
@@ -31,7 +38,7 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
     routed = _moe_layers(facts, options.moe_layers, numbers)
     sites = _sites(facts, options, routed)
     by_dim: dict[str | None, Sequence[int | None]] = {"layer": numbers, "moe_layer": routed}
-    dims = {site: SITES[site].layer_dim if site in SITES else None for site in sites}
+    dims = {site: site_named(site).layer_dim for site in sites}
     for site, dim in dims.items():
         require_site(facts, site, by_dim.get(dim, (None,)))
     if "moe_layer" not in dims.values() and options.moe_layers is not None:
@@ -46,7 +53,7 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
         layout = _with_routing(facts, layout, routed, options.layers)
     layout = _with_tokens(facts, _with_widths(facts, layout), options)
     attention = {n: facts.attention(n) for n in numbers if {"q", "k"} & set(sites)}
-    plain = Recording(layout, {site: site for site in sites}, attention=attention)
+    plain = Recording(layout, attention=attention)
     return reduced(plain, options.pool, options.project)
 
 
@@ -58,9 +65,9 @@ def _sites(facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...]) 
         # Layers chosen from a model's dense ones leave no router to record by default.
         with_router = facts.is_moe and bool(routed or not facts.rules) and not is_reduced
         asked = ["resid_post", *(ROUTER if with_router else ())]
-    if options.logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
-        asked += ["logits", *(["lens_logits"] if "lens_probs" in asked else [])]
-    modules = [n for name in asked if name not in SITES for n in match_modules(facts, name)]
+    asked = with_logit_sites(asked, options.logit_tokens)
+    patterns = (name for name in asked if site_named(name).origin is Origin.MODULE)
+    modules = [name for pattern in patterns for name in match_modules(facts, pattern)]
     if len(modules) > MOST_MODULES:
         raise UsageError(
             f"sites names {len(modules):,} modules, and the limit is {MOST_MODULES}. Narrow it."
@@ -90,11 +97,10 @@ def _with_widths(facts: ModelFacts, layout: Layout) -> Layout:
     widths: dict[str, int] = {}
     custom = []
     for name in layout.sites:
-        if name not in SITES:
+        if site_named(name).origin is Origin.MODULE:
             width = facts.width(name, None)
-            dim = "hidden" if width == facts.hidden else f"channel_{width}"
-            custom.append(Site(name, (dim,), "The output of this module"))
-            widths |= {} if dim == "hidden" else {dim: width}
+            custom.append(site := module_site(name, width, facts.hidden))
+            widths |= {dim: width for dim in site.dims if dim != "hidden"}
         elif not {"head_dim", "neuron"}.isdisjoint(dims := SITES[name].vector_dims):
             if len(shapes := {facts.shape(name, layer) for layer in layout.layers}) > 1:
                 raise UnsupportedError(
@@ -106,7 +112,7 @@ def _with_widths(facts: ModelFacts, layout: Layout) -> Layout:
 
 
 def _with_tokens(facts: ModelFacts, layout: Layout, options: CaptureOptions) -> Layout:
-    dims = {dim for site in layout.sites if site in READ_OUT for dim in SITES[site].dims}
+    dims = {dim for site in layout.each_site() if site.is_read_out for dim in site.dims}
     count = check_candidates(facts, options.candidates)
     if "candidate" in dims:
         layout = replace(layout, widths=layout.widths | {"candidate": count})

@@ -9,7 +9,7 @@ from lensvllm.errors import UsageError
 from lensvllm.plan.arrays import directions_by_layer
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.recording import Recording
-from lensvllm.plan.sites import READ_OUT, Site
+from lensvllm.plan.sites import Site
 
 MOST_DIRECTIONS = 4096
 
@@ -28,51 +28,36 @@ def reduced(recording: Recording, pool: str | None, project: Any) -> Recording:
     if pool is None:
         return recording
     layout = recording.layout
-    if others := [n for n in layout.sites if n in READ_OUT or "slot" in layout.site(n).dims]:
+    if others := [site.name for site in layout.each_site() if site.is_read_out or site.top_k]:
         raise UsageError(
             f"pool='mean' keeps one row a request, and {others[0]} cannot be averaged in the "
             "worker. Leave it out of sites, or record it in another capture."
         )
-    means = {
-        name: Site(f"{name}_mean", site.dims, f"{site.meaning}; the mean of a request's rows")
-        for name in layout.sites
-        if (site := layout.site(name))
-    }
+    means = {site.name: site.pooled() for site in layout.each_site()}
     return _renamed(recording, replace(layout, pooled=True), means)
 
 
 def _projected(recording: Recording, project: Any) -> Recording:
     layout = recording.layout
-    tapped = (layout.site(name) for name in layout.sites if name not in READ_OUT)
-    sites = [site for site in tapped if not {"expert", "slot"} & set(site.dims)]
+    sites = [site for site in layout.each_site() if not (site.is_read_out or site.is_at_router)]
     kinds = {(site.layer_dim, site.vector_dims) for site in sites}
     if len(kinds) != 1:
         raise UsageError(
             "project= needs activation sites of one shape, and sites has "
             f"{', '.join(site.name for site in sites) or 'none'}. Capture each shape on its own."
         )
-    dim, vector_dims = kinds.pop()
-    layers = {"layer": layout.layers, "moe_layer": layout.moe_layers}.get(dim or "", (0,))
+    layers, vector_dims = layout.layers_of(sites[0]), sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
     names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
     if len(names) > MOST_DIRECTIONS:
         raise UsageError(f"project has {len(names):,} directions; the limit is {MOST_DIRECTIONS}.")
-    dims = (*([dim] if dim else []), "direction")
-    projections = {
-        s.name: Site(f"{s.name}_projection", dims, f"{s.meaning}; along each unit direction")
-        for s in sites
-    }
+    projections = {site.name: site.projected() for site in sites}
     layout = replace(layout, coordinates=layout.coordinates | {"direction": names})
     shared = directions[:1] if (directions == directions[0]).all() else directions
     return _renamed(replace(recording, directions=shared), layout, projections)
 
 
 def _renamed(recording: Recording, layout: Layout, new: dict[str, Site]) -> Recording:
-    names = {old: new[old].name if old in new else old for old in layout.sites}
+    names = tuple(new[old].name if old in new else old for old in layout.sites)
     custom = (*(site for site in layout.custom if site.name not in new), *new.values())
-    return replace(
-        recording,
-        layout=replace(layout, sites=tuple(names.values()), custom=custom),
-        sources={name: recording.sources[old] for old, name in names.items()},
-        attention={},
-    )
+    return replace(recording, layout=replace(layout, sites=names, custom=custom), attention={})

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from lensvllm.errors import UsageError, did_you_mean
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import SITES, Origin, site_named
 from lensvllm.reference.routing import expert_count
 from lensvllm.reference.watching import Call, arrays, once, unsupported, watch
 
@@ -49,7 +49,7 @@ class InnerSites:
                 if (module := _part(layer, part)) is not None:
                     self._calls[part, number] = watch(module, hooks, keep=1)
         modules = dict(model.named_modules())
-        for name in (name for name in wanted if name not in SITES):
+        for name in (name for name in wanted if site_named(name).origin is Origin.MODULE):
             if name not in modules:
                 raise UsageError(
                     f"{type(model).__name__} has no module {name!r}.{did_you_mean(name, modules)}"
@@ -62,7 +62,7 @@ class InnerSites:
         """``stream`` is (token, layer + 1, hidden): what enters each layer, and leaves the last."""
         found = {}
         for site in self._wanted:
-            if site not in SITES:
+            if site_named(site).origin is Origin.MODULE:
                 outputs = once(self._model, self._calls[site, None]).outputs
                 found[site] = outputs[0].reshape(len(stream), -1)
                 continue

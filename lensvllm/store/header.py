@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -54,7 +54,7 @@ class Header:
             **self.provenance,
             "lensvllm_format": schema.FORMAT,
             "trace_id": uuid.uuid4().hex,
-            "layout": asdict(self.layout),
+            "layout": self.layout.to_dict(),
             "complete": False,
         }
         return Manifest(attributes, nodes)
@@ -77,8 +77,8 @@ class Header:
         """How the store's rows differ in meaning from this header's; empty if they do not."""
         old = {name: stored.manifest.attributes.get(name) for name in _IDENTITY}
         new = {name: self.provenance.get(name) for name in _IDENTITY}
-        old |= asdict(stored.manifest.layout)
-        new |= asdict(self.layout)
+        old |= stored.manifest.layout.to_dict()
+        new |= self.layout.to_dict()
         differences = [
             f"they differ in {name}"
             if name in ("config", "interventions", "custom")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -49,7 +49,7 @@ class Snapshot:
         attributes = self.stored.manifest.attributes
         if self.layers is None and self.moe_layers is None:
             return attributes
-        return {**attributes, "layout": asdict(self.layout)}
+        return {**attributes, "layout": self.layout.to_dict()}
 
     @cached_property
     def layout(self) -> Layout:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 
@@ -13,13 +14,11 @@ from lensvllm.engine.protocol import StagePlan, Tap
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.edits import Edit
 from lensvllm.plan.recording import FINAL, Recording
-from lensvllm.plan.sites import READ_OUT, SITES, Site
+from lensvllm.plan.sites import ROUTER, SITES, Origin, Site
 from lensvllm.spool.fields import INDEX, SPAN, Field
 
 Place = tuple[str, int | None]
 """A site, and its layer if it has layers."""
-
-_PAIR = ("expert_ids", "expert_weights")
 
 
 def stage_plans(
@@ -40,26 +39,26 @@ def _plan(
 ) -> StagePlan:
     slots: dict[Place, list[tuple[str, int]]] = defaultdict(list)
     fields, directions = [], {}
-    for variable, source, layers in _spooled(facts, recording) if recording else ():
+    for site, layers in _spooled(facts, recording) if recording else ():
         assert recording is not None
-        held = [i for i, layer in enumerate(layers) if facts.stage_of(source, layer) == stage]
+        held = [i for i, layer in enumerate(layers) if facts.stage_of(site.source, layer) == stage]
         for slot, place in enumerate(held):
-            slots[source, layers[place]].append((variable.name, slot))
+            slots[site.source, layers[place]].append((site.name, slot))
         if not held:
             continue
-        width = math.prod(recording.layout.sizes[dim] for dim in variable.vector_dims)
-        dtype = _carrier(facts, variable, source, [layers[place] for place in held])
-        fields.append(Field(variable.name, len(held), width, dtype))
-        if "direction" in variable.dims and recording.directions is not None:
+        width = math.prod(recording.layout.sizes[dim] for dim in site.vector_dims)
+        dtype = _carrier(facts, site, [layers[place] for place in held])
+        fields.append(Field(site.name, len(held), width, dtype))
+        if site.is_projected:
+            assert recording.directions is not None
             shape = len(layers), *recording.directions.shape[1:]
-            directions[variable.name] = np.broadcast_to(recording.directions, shape)[held]
+            directions[site.name] = np.broadcast_to(recording.directions, shape)[held]
     own_edits = [edit for edit in edits if facts.stage_of(edit.site, edit.layer) == stage]
     for edit in own_edits:
         # Forced experts are weighed by their logits, and a changed choice is made at the ids' tap.
-        routing = ("router_logits", *_PAIR) if edit.site in ("router_logits", *_PAIR) else ()
-        for site in routing or (edit.site,):
-            if site != "router_logits" or not facts.problem(site, (edit.layer,)):
-                slots[site, edit.layer] += []
+        for name in ROUTER if edit.site in ROUTER else (edit.site,):
+            if name != "router_logits" or not facts.problem(name, (edit.layer,)):
+                slots[name, edit.layer] += []
     taps = [Tap(*place, facts.point(*place), filled) for place, filled in slots.items()]
     pooled = bool(recording and recording.layout.pooled)
     # The first stage always records, for it alone is sure to know the token ids.
@@ -69,33 +68,27 @@ def _plan(
     return StagePlan(ranks, taps, tuple(fields), own_edits, directions, pooled)
 
 
-def _spooled(
-    facts: ModelFacts, recording: Recording
-) -> list[tuple[Site, str, Sequence[int | None]]]:
-    """Each field's variable, the site that fills it, and its layers."""
+def _spooled(facts: ModelFacts, recording: Recording) -> list[tuple[Site, Sequence[int | None]]]:
+    """The site of each field, and its layers."""
     layout = recording.layout
-    sources = {name: site for name, site in recording.sources.items() if site not in READ_OUT}
-    if any("slot" in layout.site(name).dims for name in sources):
-        # Slots are ordered by weight, so nothing by slot can be stored without ids and weights.
-        sources |= {site: site for site in _PAIR}
+    sites = [site for site in layout.each_site() if not site.is_read_out]
+    # A top k is sorted by its values, so no part of it can be stored without them and the ids.
+    sites += [SITES[name] for site in sites if site.top_k for name in astuple(site.top_k)]
     if recording.has_lens:
-        sources["resid_post"] = "resid_post"
-    by_dim = {"layer": layout.layers, "moe_layer": layout.moe_layers, None: (None,)}
-    spooled: list[tuple[Site, str, Sequence[int | None]]] = [
-        (layout.site(name), site, by_dim[layout.site(name).layer_dim])
-        for name, site in sources.items()
-    ]
+        sites.append(SITES["resid_post"])
+    spooled: list[tuple[Site, Sequence[int | None]]]
+    spooled = [(site, layout.layers_of(site)) for site in dict.fromkeys(sites)]
     if recording.has_prediction:
-        spooled.append((FINAL, "resid_post", (facts.layer_count - 1,)))
+        spooled.append((FINAL, (facts.layer_count - 1,)))
     return spooled
 
 
-def _carrier(facts: ModelFacts, variable: Site, source: str, layers: list[int | None]) -> str:
+def _carrier(facts: ModelFacts, site: Site, layers: list[int | None]) -> str:
     """The model's own type where that holds the values exactly."""
-    if variable.dtype.startswith("int"):
+    if site.dtype.startswith("int"):
         return "int32"
-    points = [facts.point(source, layer) for layer in layers]
-    is_as_computed = (variable.name in SITES or variable is FINAL) and all(
-        point is not None and point.scale == 1 for point in points
-    )
+    if site.origin is Origin.MODULE or site.is_projected or site.is_pooled:
+        return "float32"
+    points = [facts.point(site.source, layer) for layer in layers]
+    is_as_computed = all(point is not None and point.scale == 1 for point in points)
     return facts.stream_dtype if is_as_computed else "float32"

@@ -11,15 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.discovery.points import ADDITIONS, INNER, Found, StageLocator
+from lensvllm.engine.discovery.points import Found, StageLocator
 from lensvllm.engine.point import Point
 from lensvllm.plan.attention import AttentionRule
 from lensvllm.plan.routing import RoutingRule
-from lensvllm.plan.sites import READ_OUT, ROUTER, SITES
+from lensvllm.plan.sites import ROUTER, SITES, Origin, site_named
 
 Findings = dict[str, Any]
-
-_AT_THE_ROUTER = (*ROUTER, "expert_output_norm")
 
 
 @dataclass
@@ -82,16 +80,20 @@ class ModelFacts:
         """Why a site cannot be had in one of the given layers, or in any."""
         if site in self._layer_modules:
             return self.problem("resid_post", (self._layer_modules[site],))
-        if site not in SITES:
+        origin = site_named(site).origin
+        if origin is Origin.MODULE:
             found = self._locators[self.modules[site]].module(site)
             return found if isinstance(found, str) else None
-        if site in READ_OUT:
-            read = layers if site.startswith("lens_") else (self.layer_count - 1,)
+        if SITES[site].is_read_out:
+            read = layers if origin is Origin.LENS else (self.layer_count - 1,)
             return self._head_problem() or self.problem("resid_post", read)
-        if SITES[site].is_routing and site not in ROUTER:
-            if problem := self.problem("expert_ids", layers):
-                return problem
-        elif problem := self._problems.get(("resid_post" if site in ADDITIONS else site, None)):
+        if SITES[site].is_routing and origin is not Origin.ROUTER:
+            problem = self.problem("expert_ids", layers)
+        else:
+            problem = self._problems.get(
+                ("resid_post" if origin is Origin.ADDITION else site, None)
+            )
+        if problem:
             return problem
         every = self.rules if SITES[site].is_routing else self._layers
         for layer in every if layers is None else layers:
@@ -106,18 +108,19 @@ class ModelFacts:
         return [layer for layer in sorted(every) if not self.problem(site, (layer,))]
 
     def stage_of(self, site: str, layer: int | None) -> int:
-        return self._layers[layer or 0][0] if site in SITES else self.modules[site]
+        is_module = site_named(site).origin is Origin.MODULE
+        return self.modules[site] if is_module else self._layers[layer or 0][0]
 
     def point(self, site: str, layer: int | None) -> Point | None:
         """Where a site that has no ``problem`` is tapped; ``None`` if at the router."""
-        if site in _AT_THE_ROUTER:
+        if (named := site_named(site)).is_at_router:
             return None
         if site in self._layer_modules:
             return self.point("resid_post", self._layer_modules[site])
-        if site == "embed":
+        if named.origin is Origin.EMBEDDING:
             argument = self.stages[0][0]["stream"]["embed_argument"]
             return Point(self._layers[0][1], [argument], self.hidden, is_input=True)
-        if site == "resid_post":
+        if named.origin is Origin.STREAM:
             assert layer is not None
             items: list[Any] = self._items[layer]
             return Point(self._layers[layer][1], items, self.hidden, scale=self.stream_scale)
@@ -132,7 +135,7 @@ class ModelFacts:
             rule = self.rules[layer or 0]
             return (rule.experts if site == "router_logits" else rule.top_k,)
         width = point.whole_width(len(self.stages[stage]))
-        if site in SITES and "head_dim" in SITES[site].dims:
+        if "head_dim" in site_named(site).dims:
             size = self._locators[stage].head_dim(layer or 0)
             return width // size, size
         return (width,)
@@ -160,11 +163,11 @@ class ModelFacts:
         return locator.inner(site, layer, self._items.get(layer))
 
     def _problem_in(self, site: str, layer: int | None) -> str | None:
-        if site == "expert_output_norm":
+        if (origin := SITES[site].origin) is Origin.EXPERTS:
             return self._expert_problems.get(layer or 0)
-        if site not in INNER:
+        if origin not in (Origin.ADDITION, Origin.INNER):
             return self._problems.get((site, layer))
-        if site in ADDITIONS and (problem := self._problems.get(("resid_post", layer))):
+        if origin is Origin.ADDITION and (problem := self._problems.get(("resid_post", layer))):
             return problem
         found = self._find(site, layer)
         return found if isinstance(found, str) else None

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
 from lensvllm.plan.layers import Layers, format_layers, resolve_layers
-from lensvllm.plan.sites import ROUTER, SITES
+from lensvllm.plan.sites import ROUTER, site_named
 
 
 def require_site(
@@ -17,7 +17,7 @@ def require_site(
     if problem := facts.problem(site, layers):
         possible = [name for name in ("embed", "resid_post", *ROUTER) if not facts.problem(name)]
         advice = f"Choose other sites, as from {', '.join(possible)}. " if possible else ""
-        if site in SITES and SITES[site].layer_dim and (others := facts.layers_with(site)):
+        if site_named(site).layer_dim and (others := facts.layers_with(site)):
             advice = f"Choose from the layers that have it: {format_layers(others)}. "
         raise UnsupportedError(
             f"Cannot {verb} {site} of {facts.model}: {problem}. "

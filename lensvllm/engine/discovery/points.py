@@ -9,13 +9,11 @@ import numpy as np
 
 from lensvllm.engine.point import Point
 from lensvllm.plan.attention import AttentionRule
+from lensvllm.plan.sites import SITES, Origin
 
 Details = dict[str, Any]
 Found = Point | str
 """A point, or why there is none."""
-
-ADDITIONS = ("attn_out", "resid_mid", "mlp_out")
-INNER = (*ADDITIONS, "q", "k", "v", "z", "mlp_hidden", "shared_expert_out")
 
 
 class StageLocator:
@@ -47,7 +45,7 @@ class StageLocator:
         if problem := next((rank[site] for rank in seen if isinstance(rank[site], str)), None):
             return problem
         point = Point(**seen[0][site]["point"])
-        if site in ADDITIONS:
+        if SITES[site].origin is Origin.ADDITION:
             if seen[0]["stream_items"] != stream_items:
                 return "its parts do not add up to the residual stream"
             scale = point.scale * self._stream_scale

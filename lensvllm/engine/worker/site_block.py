@@ -25,7 +25,7 @@ from lensvllm.engine.worker.site_access import Ranks, SiteAccess
 from lensvllm.engine.worker.tap_backends.eager_hooks import keep_to_one_stream, unfuse_activations
 from lensvllm.errors import UsageError
 from lensvllm.plan.recording import FINAL
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import Origin, site_named
 
 
 class Observer(Protocol):
@@ -67,7 +67,8 @@ class Tapper(StepWatcher):
             if is_recording or self.editor.changes(tap) or _is_shared_work(tap)
         ]
         self._looks_inside_mlps = any(
-            tap.site in ("mlp_hidden", "shared_expert_out") or tap.site not in SITES
+            tap.site in ("mlp_hidden", "shared_expert_out")
+            or site_named(tap.site).origin is Origin.MODULE
             for tap in plan.taps
         )
         self._fired: list[int] = []

@@ -20,7 +20,7 @@ from lensvllm.plan.arrays import integers
 from lensvllm.plan.layers import format_layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
-from lensvllm.plan.sites import SITES, Site
+from lensvllm.plan.sites import SITES, Origin, module_site, site_named, with_logit_sites
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.reference.loading import load_tokenizer
@@ -72,11 +72,9 @@ class TransformersBackend:
     def _available(self) -> tuple[list[str], Values]:
         """The sites to record, and their values for a few tokens."""
         options, modules = self._plan.options, [name for name, _ in self._model.named_modules()]
-        asked = list(options.sites or ())
-        if options.logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
-            asked += ["logits", *(["lens_logits"] if "lens_probs" in asked else [])]
+        asked = with_logit_sites(options.sites or (), options.logit_tokens)
         sites = [site for site in SITES if site in asked]
-        for pattern in (name for name in asked if name not in SITES):
+        for pattern in (name for name in asked if site_named(name).origin is Origin.MODULE):
             sites += [name for name in modules if fnmatchcase(name, pattern)] or [pattern]
         sites = list(dict.fromkeys(sites))
         try:
@@ -101,12 +99,9 @@ class TransformersBackend:
     def _lay_out(self, trial: Values) -> Layout:
         options, (_, count, hidden) = self._plan.options, trial["resid_post"].shape
         layers = resolve_layers(options.layers, count, self._name, "layers")
-        custom = []
-        for name in (name for name in self._sites if name not in SITES):
-            width = trial[name].shape[1]
-            dim = "hidden" if width == hidden else f"channel_{width}"
-            custom.append(Site(name, (dim,), "The output of this module"))
-        layout = Layout(tuple(self._sites), hidden, layers, custom=tuple(custom))
+        modules = (name for name in self._sites if site_named(name).origin is Origin.MODULE)
+        custom = tuple(module_site(name, trial[name].shape[1], hidden) for name in modules)
+        layout = Layout(tuple(self._sites), hidden, layers, custom=custom)
         sizes = {
             dim: size
             for site in self._sites

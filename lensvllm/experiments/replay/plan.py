@@ -10,8 +10,7 @@ import numpy as np
 
 from lensvllm.analysis.comparing.matching import tokenizer_mismatch
 from lensvllm.errors import UnsupportedError, UsageError, warn
-from lensvllm.plan.layout import Layout
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import site_named
 from lensvllm.plan.tokens import check_tokens, kept_positions
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.recording.options import CaptureOptions
@@ -48,7 +47,7 @@ class ReplayPlan:
             raise UsageError("This trace has no request to replay. Generate inside its block.")
         self.snapshot, self._tokens, layout = snapshot, tokens, snapshot.layout
         self.is_as_recorded = asked.sites is None
-        self.sources = {site: _source(layout, site) for site in layout.sites}
+        self.sources = {site.name: site.source for site in layout.each_site()}
         self.is_reduced = self.is_as_recorded and list(self.sources.values()) != list(layout.sites)
         if self.is_reduced and (asked.layers is not None or asked.moe_layers is not None):
             raise UsageError(
@@ -127,7 +126,7 @@ class ReplayPlan:
     def _completed(self, asked: CaptureOptions) -> CaptureOptions:
         layout = self.snapshot.layout
         sites = tuple(self.sources.values()) if asked.sites is None else tuple(asked.sites)
-        dims = {dim for site in sites if site in SITES for dim in SITES[site].dims}
+        dims = {dim for site in sites for dim in site_named(site).dims}
         layers, moe_layers, logit_tokens = asked.layers, asked.moe_layers, asked.logit_tokens
         if layers is None and "layer" in dims:
             layers = layout.layers or None
@@ -141,9 +140,3 @@ class ReplayPlan:
         return replace(
             asked, sites=sites, layers=layers, moe_layers=moe_layers, logit_tokens=logit_tokens
         )
-
-
-def _source(layout: Layout, site: str) -> str:
-    """The site or module that a stored variable was made from."""
-    plain = site.removesuffix("_mean") if layout.pooled else site
-    return plain.removesuffix("_projection") if "direction" in layout.site(site).dims else plain

@@ -52,7 +52,7 @@ def _header(plan: ReplayPlan, plain: Header) -> Header:
     original, directions = snapshot.layout, snapshot.directions
     for site, source in plan.sources.items():
         dims, shape = layout.site(source).dims, layout.shape(source)
-        if directions is not None and "direction" in original.site(site).dims:
+        if directions is not None and original.site(site).is_projected:
             width = np.prod(shape[len(dims) - len(layout.site(source).vector_dims) :])
             fits = width == directions.shape[-1]
         else:
@@ -87,7 +87,7 @@ def _reduced(plan: ReplayPlan, header: Header, replayed: Replayed) -> Iterator[V
     for piece in replayed.pieces if count else ():
         values = {site: piece[source] for site, source in plan.sources.items()}
         for site, rows in values.items():
-            if header.directions is not None and "direction" in layout.site(site).dims:
+            if header.directions is not None and layout.site(site).is_projected:
                 vectors = rows.reshape(len(rows), -1, 1, header.directions.shape[-1])
                 along = vectors @ header.directions.swapaxes(1, 2)
                 values[site] = along.reshape(len(rows), *layout.shape(site))

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from lensvllm import LensError, capture, check, describe
-from lensvllm.engine.discovery.points import INNER
 from lensvllm.experiments.check import TOLERANCES
-from lensvllm.plan.sites import READ_OUT, ROUTER
+from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Origin
 from lensvllm.reference import reference_sites
 from tests.support.engines import Engine
 from tests.support.recipes import RECIPES
@@ -161,7 +160,8 @@ def test_rounding_costs_no_site_and_rescales_none(llm, engine):
     assert_offers(llm, LACKS[engine.model])
     trace = record_all(llm)[0]
     rows = trace[0].compute()
-    sites = [site for site in rows.data_vars if site in (*INNER, "lens_probs", "top_logprobs")]
+    inner = [n for n, site in SITES.items() if site.origin in (Origin.ADDITION, Origin.INNER)]
+    sites = [site for site in rows.data_vars if site in (*inner, "lens_probs", "top_logprobs")]
     truth = reference_sites(reference(engine.path), rows.token_id.values, sites=sites)
     # As in check(): rounding flips some experts, so the median token counts.
     tolerance = TOLERANCES[engine.dtype]
