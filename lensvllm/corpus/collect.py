@@ -20,9 +20,9 @@ from lensvllm.interventions.plan import Interventions
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.tokens import check_tokens
 from lensvllm.progress import count_bar
-from lensvllm.recording.capture import open_session
+from lensvllm.recording.capture import record
 from lensvllm.recording.options import CaptureOptions
-from lensvllm.recording.trace_sink import Session
+from lensvllm.recording.trace_sink import TraceSink
 from lensvllm.store.corpus import Collected, Ledger
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.request import Request
@@ -88,17 +88,17 @@ def collect(
         held.callback(scratch.remove)
         spill = held.enter_context(tempfile.TemporaryFile(dir=scratch.path))
         items = corpus.remaining(stored, feeder.samples, spill)
-        session = held.enter_context(
-            open_session(client, store, options, interventions, mode, progress)
+        collection = _Collection(feeder, corpus.total, len(stored))
+        sink = held.enter_context(
+            record(client, store, options, interventions, mode, progress, collection.revise)
         )
         ledger = Ledger()
         # Nothing has been submitted, so the writer's own thread is idle.
-        ledger.attach(session.writer, stored, settings, corpus.labels)
+        ledger.attach(sink.writer, stored, settings, corpus.labels)
         done = stored.whole_prompts(feeder.samples)
-        bar = count_bar("Collecting", corpus.total, "prompt", progress, done)
-        with closing(bar):
-            _Run(session, feeder, ledger, bar, corpus.total, len(stored)).feed(items)
-    return Trace(session.source)
+        with closing(count_bar("Collecting", corpus.total, "prompt", progress, done)) as bar:
+            collection.feed(items, sink, ledger, bar)
+    return Trace(sink.source)
 
 
 def check_rows_kept(tokens: str, generates: bool) -> None:
@@ -127,21 +127,9 @@ def require_same_settings(stored: Collected, new: dict[str, Any]) -> None:
         )
 
 
-class _Run:
-    def __init__(
-        self,
-        session: Session,
-        feeder: Feeder,
-        ledger: Ledger,
-        bar: Any,
-        total: int | None,
-        stored: int,
-    ) -> None:
-        self._session, self._feeder, self._ledger, self._bar = session, feeder, ledger, bar
-        manifest = session.writer.committed().manifest
-        self._layout = manifest.layout
-        # 16-bit values are stored as float32, and compress to half of that.
-        self._packing = 1.0 if manifest.attributes["dtype"] == "float32" else 0.5
+class _Collection:
+    def __init__(self, feeder: Feeder, total: int | None, stored: int) -> None:
+        self._feeder = feeder
         self._to_come = None if total is None else total * feeder.samples - stored
         self._awaited: deque[tuple[int, int, bool]] = deque()
         """In the order submitted: prompt index, sample, and whether the store has it already."""
@@ -149,9 +137,14 @@ class _Run:
         self._next_look = 0
         self._skipped: list[int] = []
         self._has_warned_of_space = False
-        session.watch.revise = self._revise
 
-    def feed(self, items: Iterator[Item]) -> None:
+    def feed(self, items: Iterator[Item], sink: TraceSink, ledger: Ledger, bar: Any) -> None:
+        self._sink, self._ledger, self._bar = sink, ledger, bar
+        self._layout = sink.recording.layout
+        # 16-bit values are stored as float32, and compress to half of that.
+        self._packing = (
+            1.0 if sink.writer.committed().manifest.attributes["dtype"] == "float32" else 0.5
+        )
         feeder, is_spent = self._feeder, False
         try:
             while not is_spent or feeder.is_busy:
@@ -180,7 +173,7 @@ class _Run:
         return False
 
     def _submit(self, item: Item) -> None:
-        self._session.watch.given_index = item.index
+        self._sink.block.ledger.number_next_prompt(item.index)
         if self._feeder.submit(item.index, item.prompt):
             self._ledger.expect(item.index, item.fingerprint)
             samples = range(self._feeder.samples)
@@ -192,14 +185,14 @@ class _Run:
             is_empty = item.prompt in ("", {"prompt_token_ids": []})
             warn(f"Prompt {item.index} is left out: it {self._fault(is_empty)}")
 
-    def _revise(self, request: Request) -> Request | None:
+    def revise(self, request: Request) -> Request | None:
         """What is stored of a finished request."""
         while self._awaited and self._awaited[0][:2] != (request.prompt_index, request.sample):
             self._awaited.popleft()
             self._lost += 1
         # What finished behind an aborted request is dropped, so that the store stays in the
         # order of the prompts and a resumed run lines up with an unbroken one.
-        if not self._awaited or self._lost > self._session.watch.errored:
+        if not self._awaited or self._lost > self._sink.block.ledger.errored:
             return None
         is_stored = self._awaited.popleft()[2]
         self._bar.update(request.sample == self._feeder.samples - 1)
@@ -221,7 +214,7 @@ class _Run:
 
     def _watch_space(self) -> None:
         """Judge the whole before the first step, and whenever the requests so far have doubled."""
-        folder = self._session.writer.target.folder
+        folder = self._sink.writer.target.folder
         if folder is None or self._has_warned_of_space or self._finished < self._next_look:
             return
         self._next_look = self._finished + min(max(self._finished, 1), 4096)

@@ -44,30 +44,3 @@ def patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 def wrap(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route calls of a method through ``wrapper(original, *args, **kwargs)``."""
     patch(undo, owner, name, partial(wrapper, getattr(owner, name)))
-
-
-def watch_module(
-    undo: ExitStack,
-    module: Any,
-    before: Callable[[tuple[Any, ...], dict[str, Any]], None] | None = None,
-    after: Callable[[Any], None] | None = None,
-) -> None:
-    """See a module's arguments and output."""
-    if hasattr(module, "do_not_compile") or hasattr(module, "impl"):
-        # vLLM's compile decorator calls forward() itself, so that torch's hooks never fire. Its
-        # Transformers back end does the same to attention.
-        def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if before:
-                before(args, kwargs)
-            output = original(*args, **kwargs)
-            if after:
-                after(output)
-            return output
-
-        wrap(undo, module, "forward", forward)
-        return
-    if before:
-        hook = module.register_forward_pre_hook(lambda _, a, k: before(a, k), with_kwargs=True)
-        undo.callback(hook.remove)
-    if after:
-        undo.callback(module.register_forward_hook(lambda _, __, out: after(out)).remove)

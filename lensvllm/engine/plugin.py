@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import logging
 import sys
-import traceback
 from typing import Any
 
-from lensvllm.errors import HookError
-
-METHOD = "lensvllm_call"
+from lensvllm.engine.rpc import METHOD, as_value
 
 
 def register() -> None:
@@ -28,20 +25,9 @@ def register() -> None:
 
 
 def call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    # An exception would leave the other ranks' replies unread, so errors travel as values.
     try:
         from lensvllm.engine.worker.operations import perform
 
         return {"value": perform(owner, operation, arguments)}
     except Exception as error:
         return as_value(error)
-
-
-def as_value(error: Exception) -> dict[str, Any]:
-    frames = {"frames": error.frames} if isinstance(error, HookError) else {}
-    return {
-        **frames,
-        "error": str(error),
-        "kind": type(error).__name__,
-        "traceback": "".join(traceback.format_exception(error)),
-    }

@@ -1,19 +1,76 @@
-"""What the workers of one pipeline stage record and change, as plain data."""
+"""What passes from a client to its workers, as plain data: plans, and the marks on requests."""
 
 from __future__ import annotations
 
+import copy
+import secrets
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.point import Point
-from lensvllm.plan.edits import Edit, pack, unpack
 from lensvllm.spool.fields import Field
+
+_KEY, _TARGETS = "lensvllm", "lensvllm_targets"
+
+EditRun = list[int]
+"""Rows to change: [intervention, first position, stop, step, first row of values, row step]."""
 
 
 @dataclass(frozen=True)
-class Tap:
+class Edit:
+    intervention: int
+    """Its place in the list that the user gave."""
+    kind: str
+    """One of add, add_normed, set, project_out, hook, mask, scale and force."""
+    site: str
+    layer: int | None
+    values: np.ndarray | None = None
+    """(row, width)."""
+    columns: list[int] | None = None
+    """The columns to change, unless all are."""
+
+    @property
+    def place(self) -> str:
+        return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**vars(self), "values": None if self.values is None else pack(self.values)}
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> Edit:
+        return cls(**{**plain, "values": plain["values"] and unpack(plain["values"])})
+
+
+@dataclass(frozen=True)
+class Point:
+    """Where in a model a site can be seen."""
+
+    module: str
+    items: list[int | str]
+    """The arguments or outputs of the module whose sum is the site."""
+    width: int
+    """The width of one rank's rows."""
+    is_input: bool = False
+    scale: float = 1.0
+    """What the tensors must be multiplied by."""
+    parts: list[list[int]] | None = None
+    """Where ranks hold columns, or the site is a part: [start, stop, ranks that hold the same]."""
+    is_partial: bool = False
+    """The site is the sum of the ranks' tensors."""
+
+    @property
+    def is_plain(self) -> bool:
+        return self.scale == 1 and self.parts is None and not self.is_partial
+
+    def whole_width(self, ranks: int) -> int:
+        if self.parts is None:
+            return self.width
+        return sum((stop - start) * ranks // copies for start, stop, copies in self.parts)
+
+
+@dataclass(frozen=True)
+class TappedSite:
     """One site of one layer. It must fire once in every watched step."""
 
     site: str
@@ -29,9 +86,11 @@ class Tap:
 
 @dataclass(frozen=True)
 class StagePlan:
+    """What the workers of one pipeline stage record and change."""
+
     ranks: list[int]
     """The first one records for the stage, if there are fields."""
-    taps: list[Tap] = field(default_factory=list)
+    taps: list[TappedSite] = field(default_factory=list)
     fields: tuple[Field, ...] = ()
     edits: list[Edit] = field(default_factory=list)
     directions: dict[str, np.ndarray] = field(default_factory=dict)
@@ -52,9 +111,48 @@ class StagePlan:
         taps = [{**tap, "point": tap["point"] and Point(**tap["point"])} for tap in plain["taps"]]
         return cls(
             plain["ranks"],
-            [Tap(**tap) for tap in taps],
+            [TappedSite(**tap) for tap in taps],
             tuple(Field(**one) for one in plain["fields"]),
             [Edit.from_dict(edit) for edit in plain["edits"]],
             {name: unpack(values) for name, values in plain["directions"].items()},
             plain["pooled"],
         )
+
+
+def pack(values: np.ndarray) -> dict[str, Any]:
+    """vLLM's RPC would lose an array's data on the way, and keeps bytes."""
+    return {"dtype": values.dtype.name, "shape": list(values.shape), "data": values.tobytes()}
+
+
+def unpack(plain: dict[str, Any]) -> np.ndarray:
+    return np.frombuffer(plain["data"], plain["dtype"]).reshape(plain["shape"]).copy()
+
+
+def mark_request(request: Any, mark: str, targets: tuple[int, list[EditRun]] | None = None) -> None:
+    """Mark an ``EngineCoreRequest``, and keep it apart from the prefix cache.
+
+    ``targets`` holds the request's number, and the rows that interventions change.
+    """
+    # The parameters may be the user's own object, or shared with other samples.
+    params = copy.copy(request.params)
+    extras = _extras_name(params)
+    setattr(params, extras, {**(getattr(params, extras) or {}), _KEY: mark, _TARGETS: targets})
+    # A cache hit would skip rows, and what was changed or computed eagerly must serve no other.
+    params.skip_reading_prefix_cache = True
+    request.cache_salt = secrets.token_hex(16)
+    if request.sampling_params is not None:
+        request.sampling_params = params
+    else:
+        request.pooling_params = params
+
+
+def mark_of(params: Any) -> Any:
+    return (getattr(params, _extras_name(params), None) or {}).get(_KEY)
+
+
+def targets_of(params: Any) -> tuple[int, list[EditRun]]:
+    return getattr(params, _extras_name(params))[_TARGETS] or (-1, [])
+
+
+def _extras_name(params: Any) -> str:
+    return "extra_args" if hasattr(params, "extra_args") else "extra_kwargs"

@@ -12,11 +12,11 @@ import numpy as np
 
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.engine.discovery.lookup import match_modules, require_site, resolve_moe_layers
+from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.definitions import Ablate, Hook, Patch, Steer
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
 from lensvllm.plan.arrays import as_array, by_layer, directions_by_layer, numbers_below
-from lensvllm.plan.edits import Edit
 from lensvllm.plan.layers import layers_as_given
 from lensvllm.plan.sites import GROUPS, Origin, resolve_sites, site_named
 from lensvllm.trace import Trace

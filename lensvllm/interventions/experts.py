@@ -10,12 +10,12 @@ import numpy as np
 
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.engine.discovery.lookup import require_site, resolve_moe_layers
+from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.interventions.activations import Resolved, finite
 from lensvllm.interventions.definitions import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
 from lensvllm.interventions.targets import Share, SourceReader, SourceRows, Target
 from lensvllm.plan.arrays import integers, is_several, numbers_below
-from lensvllm.plan.edits import Edit
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from lensvllm.engine.client.hook_code import hook_code
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import WrongTypeError
 from lensvllm.interventions import activations, experts
 from lensvllm.interventions import definitions as kinds
@@ -21,8 +22,6 @@ from lensvllm.interventions.targets import (
     as_plain,
     too_large,
 )
-from lensvllm.plan.edits import EditRun
-from lensvllm.recording.saved_sink import Saved
 from lensvllm.store.request import Request
 
 Interventions = Intervention | Iterable[Intervention]
@@ -54,7 +53,6 @@ def as_list(interventions: Any) -> list[Intervention]:
 
 class InterventionPlan:
     def __init__(self, client: Client, facts: ModelFacts, given: list[Intervention]) -> None:
-        self.saved = Saved()
         self._given = given
         self._resolved: list[Resolved] = []
         size, reader = 0, SourceReader()
@@ -95,17 +93,15 @@ class InterventionPlan:
         """What the store says was applied."""
         return [_account(*pair) for pair in zip(self._given, self._resolved, strict=True)]
 
-    def target(self, request: int, prompt_length: int) -> list[EditRun]:
+    def runs(self, request: int, prompt_length: int) -> list[EditRun]:
         numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
         runs = (self._resolved[n].target.runs(n, request, prompt_length) for n in numbers)
         return [run for some in runs for run in some]
 
-    def note_finished(self, request_id: str, number: int, request: Request) -> None:
+    def note_finished(self, number: int, request: Request) -> None:
         self._last = number
         self._applied.update(request.interventions)
         self._missed.update(request.missed)
-        if self.hooks:
-            self.saved.note_finished(request_id, number, request.rows)
 
     def warnings(self) -> list[str]:
         shortfalls = ((number, self._shortfall(number)) for number in range(len(self._given)))

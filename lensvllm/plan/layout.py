@@ -91,5 +91,5 @@ def _stored_site(plain: dict[str, Any], is_pooled: bool) -> Site:
     """A store names a reduced site after its source."""
     is_projected = "direction" in plain["dims"]
     source = plain["name"].removesuffix("_projection" * is_projected + "_mean" * is_pooled)
-    stored = {key: plain[key] for key in _STORED} | {"dims": tuple(plain["dims"])}
+    stored: dict[str, Any] = {key: plain[key] for key in _STORED} | {"dims": tuple(plain["dims"])}
     return replace(site_named(source), **stored, is_projected=is_projected, is_pooled=is_pooled)

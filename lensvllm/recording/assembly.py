@@ -18,7 +18,7 @@ from lensvllm.plan.routing import heaviest_first
 from lensvllm.plan.sites import CHOSEN_EXPERTS, SITES
 from lensvllm.plan.tokens import candidate_positions, kept_positions
 from lensvllm.spool.fields import SPAN
-from lensvllm.spool.files import Entry
+from lensvllm.spool.files import StepLog
 from lensvllm.spool.index import SpoolIndex
 from lensvllm.store.request import Request
 
@@ -59,7 +59,7 @@ class Assembler:
         spooled = sum(4 * f.slots * f.width for index in indexes for f in index.fields)
         self._row_bytes = max(layout.bytes_per_token, spooled)
 
-    def update(self, live: Container[str]) -> list[Entry]:
+    def update(self, live: Container[str]) -> list[StepLog]:
         """Take in new steps, and return the first stage's account of them."""
         return next(iter([index.update(live) for index in self._indexes]))
 

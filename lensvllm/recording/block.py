@@ -1,19 +1,22 @@
-"""What every block shares: workers at work, requests watched, and interventions aimed."""
+"""The one way in which ``capture``, ``intervene``, ``activation_ranges`` and ``collect`` run."""
 
 from __future__ import annotations
 
 import secrets
 import time
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any, Self
 
-from lensvllm.engine.client.block_handle import Spools
+from lensvllm.engine.client.block_handle import BlockHandle
+from lensvllm.engine.client.interrupts import deferred_interrupt
+from lensvllm.engine.client.ledger import Entry, Ledger, Revise
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.client.offline_llm.ledger_adapter import Watch
 from lensvllm.engine.client.pipeline import stage_plans
-from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.errors import LensError
+from lensvllm.engine.protocol import EditRun
+from lensvllm.errors import LensError, warn
+from lensvllm.interventions.definitions import Intervention
 from lensvllm.interventions.plan import InterventionPlan
 from lensvllm.plan.recording import Recording
 from lensvllm.store.request import Request
@@ -22,59 +25,156 @@ SYNC_SECONDS = 1.0
 """How often a busy engine is asked to settle its spool, which stalls it for a moment."""
 
 
-class Run:
+class Sink:
+    """Where one kind of a block's results goes. Subclasses fill in what they need."""
+
+    recording: Recording | None = None
+    """What the workers must spool for it."""
+
+    def worker_options(self) -> dict[str, Any]:
+        return {}
+
+    def open(self, block: Block, files: ExitStack) -> None:
+        """The workers have started. ``files`` closes when the block has ended."""
+
+    def failure(self) -> LensError | None:
+        """What went wrong in another thread. It stops the block."""
+        return None
+
+    def admit(self, request: Request) -> None:
+        """Raise to refuse a request."""
+
+    def receive(self, finished: list[Entry]) -> None:
+        """After each sync, with the requests whose rows the workers have all delivered."""
+
+    def closing(self, error: BaseException | None) -> AbstractContextManager[Any]:
+        """Held around the last sync and the engine's restoring. ``error`` ended the block."""
+        return nullcontext()
+
+    def explain(self, failure: LensError) -> LensError:
+        """The block's failure, with what became of these results."""
+        return failure
+
+    def warnings(self) -> list[str]:
+        return []
+
+
+class Block:
+    """Entering starts the workers. The first failure is raised in the call that meets it."""
+
     def __init__(
         self,
         client: Client,
         facts: ModelFacts,
-        treatment: InterventionPlan,
-        recording: Recording | None,
-        changes: ExitStack,
-        files: ExitStack,
-        **options: Any,
+        interventions: list[Intervention],
+        sinks: Sequence[Sink],
+        revise: Revise | None = None,
     ) -> None:
-        """``changes`` stops the workers and ``files`` frees them. ``options`` go to their start."""
-        mark = secrets.token_hex(8)
-        self.client, self.facts, self.treatment = client, facts, treatment
-        self.watch = Watch(client, mark, engine_vocabulary(client.engine))
-        self.watch.aim = treatment.target if treatment else None
+        self.client, self.facts = client, facts
+        self.interventions = InterventionPlan(client, facts, interventions)
+        self.mark, self.ledger = secrets.token_hex(8), Ledger()
+        self.is_running = False
         self.failure: LensError | None = None
-        self._synced = time.monotonic()
-        plans = stage_plans(facts, recording, treatment.edits)
-        options = {"tokens": recording and recording.layout.tokens, **options}
-        self.spools = Spools(
-            client, plans, changes, files, mark=mark, hooks=treatment.hooks, **options
-        )
+        self.reported: LensError | None = None
+        """The failure as the user was told of it."""
+        self._sinks, self._revise = sinks, revise
+        self._recording = next((sink.recording for sink in sinks if sink.recording), None)
 
-    @property
-    def is_due(self) -> bool:
-        return not self.watch.unfinished or time.monotonic() - self._synced > SYNC_SECONDS
+    def __enter__(self) -> Self:
+        plans = stage_plans(self.facts, self._recording, self.interventions.edits)
+        options = {"tokens": None, "hooks": self.interventions.hooks}
+        for sink in self._sinks:
+            options |= sink.worker_options()
+        with ExitStack() as files, ExitStack() as changes:
+            files.enter_context(self.client.exclusive())
+            # An interrupt that was held back must still find the two stacks able to unwind.
+            with deferred_interrupt():
+                self.workers = BlockHandle(self.client, self.mark, plans, changes, files, **options)
+                for sink in self._sinks:
+                    sink.open(self, files)
+                self._abort = self.client.follow(self, changes)
+            self._changes, self._files = changes.pop_all(), files.pop_all()
+        self.is_running, self._synced = True, time.monotonic()
+        return self
 
-    def settle(self, failure: LensError | None = None) -> list[tuple[str, Request]]:
-        """Hear from the workers, unless there is a ``failure``, and take the finished requests."""
-        self.failure = failure or self.spools.sync()
-        self.treatment.saved.receive(self.spools.take("saved"))
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.is_running, unfinished = False, len(self.ledger.running)
+        # One interrupt waits for the sinks to finish; a second one does not.
+        with deferred_interrupt(), self._files as files:
+            for sink in self._sinks:
+                files.enter_context(sink.closing(error))
+            with self._changes:
+                self._abort()
+                self.sync()
+        name = "capture" if self._recording else "block"
+        if error is None:
+            self.raise_failure()
+            for note in self._warnings(unfinished):
+                warn(note)
+        elif isinstance(error, GeneratorExit):
+            warn(
+                f"A {name} has ended because its context manager was dropped. To go on across "
+                "cells, keep it in a contextlib.ExitStack, and close that when you are done."
+            )
+        elif (report := self._report()) and error is not report:
+            error.add_note(f"The {name} had failed too: {report}")
+
+    def admit(self, request: Request) -> list[EditRun]:
+        for sink in self._sinks:
+            sink.admit(request)
+        return self.interventions.runs(self.ledger.next_number, len(request.prompt_ids))
+
+    def after_step(self, failure: LensError | None) -> None:
+        if failure or not self.ledger.running or time.monotonic() - self._synced > SYNC_SECONDS:
+            self.sync(failure)
+        self.raise_failure()
+
+    def sync(self, failure: LensError | None = None) -> None:
+        """Hear from the workers, unless there is a ``failure``, and pass on finished requests."""
+        if self.failure:
+            return
+        self.failure = failure or self.workers.sync()
         self._synced = time.monotonic()
         if self.failure:
-            self.watch.abandon()
-        first, finished = self.watch.next_request, self.watch.take_finished()
-        if self.failure and self.treatment:
+            self._abort()
+        finished = self.ledger.take_finished(self._revise)
+        if not self._recording:
+            self.ledger.live.difference_update(entry.id for entry in finished)
+        if self.failure and self.interventions:
             # Their rows may all be there, and their later tokens still have gone unchanged.
-            return []
-        for number, (request_id, request) in enumerate(finished if self.treatment else (), first):
-            self.treatment.note_finished(request_id, number, request)
-        return finished
+            finished = []
+        for entry in finished if self.interventions else ():
+            self.interventions.note_finished(entry.number, entry.request)
+        for sink in self._sinks:
+            sink.receive(finished)
 
-    def warnings(self, unfinished: int) -> list[str]:
-        notes = self.treatment.warnings()
-        if self.watch.renumbered and self.treatment.tells_requests_apart:
+    def raise_failure(self) -> None:
+        if report := self._report():
+            raise report
+
+    def _report(self) -> LensError | None:
+        """At the first failure, abort the block's requests and ask the sinks what is left."""
+        if self.reported is None:
+            for sink in self._sinks:
+                self.failure = self.failure or sink.failure()
+            if report := self.failure:
+                self._abort()
+                for sink in self._sinks:
+                    report = sink.explain(report)
+                self.reported = report
+        return self.reported
+
+    def _warnings(self, unfinished: int) -> list[str]:
+        ledger, notes = self.ledger, [note for sink in self._sinks for note in sink.warnings()]
+        notes += self.interventions.warnings()
+        if ledger.renumbered and self.interventions.tells_requests_apart:
             notes.append(
-                f"{self.watch.renumbered} requests moved to a smaller number after they were "
+                f"{ledger.renumbered} requests moved to a smaller number after they were "
                 "submitted, as earlier ones were aborted. Interventions went by the old numbers; "
                 "trace.requests.interventions says what each request got."
             )
-        if self.watch.errored:
-            notes.append(f"vLLM ended {self.watch.errored} requests in error; none is stored.")
+        if ledger.errored:
+            notes.append(f"vLLM ended {ledger.errored} requests in error; none is stored.")
         if unfinished:
             notes.append(
                 f"The block ended with {unfinished} unfinished requests, which were aborted. Call "

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.ledger import Revise
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.interventions.plan import InterventionPlan, Interventions, as_list
+from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.layers import Layers
+from lensvllm.recording.block import Block
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
-from lensvllm.recording.trace_sink import Session
+from lensvllm.recording.saved_sink import SavedSink
+from lensvllm.recording.trace_sink import TraceSink
 from lensvllm.store.claim import check_mode
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.trace import Trace
@@ -68,29 +71,25 @@ def capture(
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )
-    with open_session(client, store, options, interventions, mode, progress) as session:
-        yield Trace(session.source)
+    with record(client, store, options, interventions, mode, progress) as sink:
+        yield Trace(sink.source)
 
 
 @contextmanager
-def open_session(
+def record(
     client: Client,
     store: StoreLike | None,
     options: CaptureOptions,
     interventions: Interventions,
     mode: str,
     progress: bool,
-) -> Iterator[Session]:
+    revise: Revise | None = None,
+) -> Iterator[TraceSink]:
+    """A block that writes a trace."""
     given = as_list(interventions)
     check_mode(mode)
     location = None if store is None else Location.parse(store)
-    facts = discover(client)
-    plans = plan_recording(facts, options), InterventionPlan(client, facts, given)
-    with client.exclusive():
-        session = Session(client, facts, *plans, location or Location.temporary(), mode, progress)
-        try:
-            yield session
-        except BaseException as error:
-            session.close(error)
-            raise
-        session.close(None)
+    facts, saved = discover(client), SavedSink()
+    sink = TraceSink(plan_recording(facts, options), location, mode, progress, saved.results)
+    with Block(client, facts, given, [saved, sink], revise):
+        yield sink

@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from lensvllm.engine.client.block_handle import BlockHandle
+from lensvllm.engine.client.ledger import Entry
+from lensvllm.engine.protocol import unpack
 from lensvllm.errors import HookError
-from lensvllm.plan.edits import unpack
+from lensvllm.recording.block import Block, Sink
 
 Piece = dict[str, Any]
 """What one call of a hook saved under one name."""
 
 
-class Saved:
+class SavedSink(Sink):
     def __init__(self) -> None:
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         self._requests: dict[str, tuple[int, int]] = {}
+        self._workers: BlockHandle | None = None
 
-    def receive(self, pieces: list[Piece]) -> None:
-        for piece in pieces:
-            self._pieces[piece["name"]].append(piece)
+    def open(self, block: Block, files: ExitStack) -> None:
+        self._workers = block.workers if block.interventions.hooks else None
+        # The results must not keep the engine alive.
+        files.callback(setattr, self, "_workers", None)
 
-    def note_finished(self, request_id: str, number: int, rows: int) -> None:
-        self._requests[request_id] = number, rows
+    def receive(self, finished: list[Entry]) -> None:
+        if self._workers:
+            for piece in self._workers.take("saved"):
+                self._pieces[piece["name"]].append(piece)
+            self._requests |= {entry.id: (entry.number, entry.request.rows) for entry in finished}
 
     def results(self) -> dict[str, xr.DataArray]:
         return {name: self._result(name, pieces) for name, pieces in self._pieces.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.spool.files import Entry
+from lensvllm.spool.files import StepLog
 from lensvllm.store.schema import STEP_COLUMNS, WORKER_COLUMNS
 
 Measure = dict[str, Any]
@@ -17,11 +17,11 @@ class StepTables:
     def __init__(self, stages: list[list[int]]) -> None:
         """``stages`` has the ranks of each pipeline stage."""
         self._stages = stages
-        self._entries: list[Entry] = []
+        self._entries: list[StepLog] = []
         self._measures: dict[int, dict[int, Measure]] = defaultdict(dict)
 
     def add(
-        self, entries: list[Entry], measures: list[Measure], first_step: int, is_last: bool
+        self, entries: list[StepLog], measures: list[Measure], first_step: int, is_last: bool
     ) -> dict[str, np.ndarray]:
         """The columns of the steps that all workers have reported; if ``is_last``, of all."""
         self._entries += entries

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from lensvllm.engine.client.ledger import Entry
 from lensvllm.errors import EngineError, LensError
 from lensvllm.recording.assembly import Assembler, BadRowsError
 from lensvllm.recording.step_tables import Measure, StepTables
@@ -19,8 +21,6 @@ from lensvllm.store.writer import Writer
 
 COMMIT_SECONDS = 5.0
 _TRIM_SECONDS = 0.5
-
-Finished = list[tuple[str, Request]]
 
 
 class WriterThread:
@@ -47,8 +47,8 @@ class WriterThread:
     def backlog_bytes(self) -> int:
         return self.queued_bytes - self.written_bytes
 
-    def store(self, finished: Finished, measures: list[Measure], spool_is_whole: bool) -> None:
-        self.queued_bytes += sum(self._size(request) for _, request in finished)
+    def store(self, finished: list[Entry], measures: list[Measure], spool_is_whole: bool) -> None:
+        self.queued_bytes += sum(self._size(entry.request) for entry in finished)
         self.call(partial(self._attempt, self._store, finished, measures, spool_is_whole))
 
     def commit(self, complete: bool = False) -> Future[Any]:
@@ -91,23 +91,23 @@ class WriterThread:
                 failure.__cause__ = error
             self.failure = self.failure or failure
 
-    def _store(self, finished: Finished, measures: list[Measure], spool_is_whole: bool) -> None:
+    def _store(self, finished: list[Entry], measures: list[Measure], spool_is_whole: bool) -> None:
         self.dropped_requests += len(finished)
         if self.failure:
             return
-        entries, first_step = self._assembler.update(self._live), self._writer.next_step
-        if columns := self._steps.add(entries, measures, first_step, not spool_is_whole):
+        logged, first_step = self._assembler.update(self._live), self._writer.next_step
+        if columns := self._steps.add(logged, measures, first_step, not spool_is_whole):
             self._writer.append(columns)
             self._writer.seal()
-        for request_id, request in finished:
+        for entry in finished:
             if self.hurry:
                 return
             try:
-                self._store_request(request_id, request, spool_is_whole)
+                self._store_request(entry.id, entry.request, spool_is_whole)
             except BadRowsError:
                 if spool_is_whole:
                     raise
-            self._live.discard(request_id)
+            self._live.discard(entry.id)
             now = time.monotonic()
             if now - self._trimmed > _TRIM_SECONDS:
                 self._trim()
@@ -143,3 +143,38 @@ class WriterThread:
     def _size(self, request: Request) -> int:
         layout, lengths = self._header.layout, (len(request.prompt_ids), len(request.output_ids))
         return len(layout.positions(*lengths)) * layout.bytes_per_token
+
+
+class EngineCalls:
+    """Calls that the writer's thread needs from the engine, which only one thread may use."""
+
+    def __init__(self) -> None:
+        self._waiting: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._waiting = queue.SimpleQueue()
+        self.refusing = False
+        """Set to fail every call from now on."""
+
+    def ask(self, function: Callable[[], Any]) -> Any:
+        """Wait until the engine's thread has run the function."""
+        answer: Future[Any] = Future()
+        self._waiting.put((function, answer))
+        return answer.result()
+
+    def wake(self, _: Any = None) -> None:
+        self._waiting.put(None)
+
+    def serve(self, timeout: float) -> None:
+        """In the engine's thread: run one call, if one comes in time."""
+        with suppress(queue.Empty):
+            if (call := self._waiting.get(timeout=timeout)) is not None:
+                self._run(*call)
+
+    def _run(self, function: Callable[[], Any], answer: Future[Any]) -> None:
+        try:
+            if not self.refusing:
+                answer.set_result(function())
+        except Exception as error:
+            answer.set_exception(error)
+        finally:
+            if not answer.done():
+                answer.set_exception(EngineError("Reading rows as tokens was interrupted."))

@@ -19,7 +19,7 @@ SEGMENT_BYTES = 64 << 20
 PARTS = ("rows", "log")
 """In the order in which a copy must be made."""
 
-Entry = dict[str, Any]
+StepLog = dict[str, Any]
 
 
 def part_path(folder: Path, segment: int, part: str) -> Path:
@@ -54,7 +54,7 @@ class SpoolWriter:
         _write_all(self._files["rows"], data, self._sizes[self._segment]["rows"] + offset)
         self._reached = max(self._reached, offset + len(data))
 
-    def end(self, entry: Entry) -> None:
+    def end(self, entry: StepLog) -> None:
         sizes = self._sizes[self._segment]
         line = json.dumps({**entry, "offset": sizes["rows"]}).encode() + b"\n"
         end = sizes["rows"] + self._block_bytes
@@ -102,7 +102,7 @@ class SpoolReader:
         """The lowest segment that is still on disk."""
         self._offset = 0
 
-    def new_entries(self) -> Iterator[Entry]:
+    def new_entries(self) -> Iterator[StepLog]:
         """The steps logged since the last call."""
         while True:
             # Once the next log exists this one is final, so look for it before reading.

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from lensvllm.spool.fields import INDEX, SPAN, Field, step_layout
-from lensvllm.spool.files import Entry, SpoolReader, part_path
+from lensvllm.spool.files import SpoolReader, StepLog, part_path
 
 ROW = np.dtype(
     [
@@ -32,7 +32,7 @@ class SpoolIndex:
         self._reader = reader
         self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
 
-    def update(self, live: Container[str]) -> list[Entry]:
+    def update(self, live: Container[str]) -> list[StepLog]:
         """Take in the steps logged since the last call, for the live requests, and return them."""
         entries = list(self._reader.new_entries())
         numbers: dict[str, int] = {}
@@ -86,7 +86,7 @@ class SpoolIndex:
         needed = (int(rows[0]["segment"][0]) for rows in self._rows.values())
         self._reader.trim(min(needed, default=self._reader.segment))
 
-    def _read_index(self, entry: Entry) -> tuple[np.ndarray, np.ndarray]:
+    def _read_index(self, entry: StepLog) -> tuple[np.ndarray, np.ndarray]:
         count = entry["rows"]
         with part_path(self._reader.folder, entry["segment"], "rows").open("rb") as file:
             file.seek(entry["offset"] + step_layout(self.fields, count)[0][INDEX.name])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lensvllm.spool.fields import Field, aligned, step_layout
-from lensvllm.spool.files import Entry, SpoolWriter
+from lensvllm.spool.files import SpoolWriter, StepLog
 from lensvllm.spool.transfer import Transfer, to_device
 
 
@@ -82,7 +82,7 @@ class StepBuffer:
             target = room.view(dtype).view(count, field.width)
             _fill(target, value[part], None if addend is None else addend[part])
 
-    def end(self, entry: Entry) -> None:
+    def end(self, entry: StepLog) -> None:
         self._send()
         self._views = {}
         self._transfer.call(partial(self._spool.end, {**entry, "rows": self._rows}))

@@ -37,11 +37,13 @@ def test_a_plugin_that_was_left_out_is_named_with_its_fix(llm, tmp_path):
 @pytest.mark.engine(MIXTRAL)
 def test_the_workers_method_takes_no_path_and_returns_errors_as_values(llm):
     assert "VLLM_ALLOW_INSECURE_SERIALIZATION" not in os.environ
-    read = {"rank": 0, "segment": 0, "part": "log", "offset": 0, "size": 9}
-    with capture(llm):
+    with capture(llm) as trace:
         generate(llm)
+        read = {"mark": trace._source.sink.block.mark, "rank": 0, "segment": 0, "part": "log"}
+        read |= {"offset": 0, "size": 9}
         for operation, arguments in [
             ("unknown", {}),
+            ("read", read | {"mark": "another"}),
             ("read", read | {"part": "../.claimed"}),
             ("read", read | {"segment": "../0"}),
         ]:

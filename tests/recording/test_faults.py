@@ -78,8 +78,8 @@ def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, mo
 
     store, stored = WriterThread._store_request, []
 
-    def store_under_interrupts(scribe, *args):
-        store(scribe, *args)
+    def store_under_interrupts(thread, *args):
+        store(thread, *args)
         stored.append(1)
         if len(stored) == 1:
             while "step" in vars(llm.llm_engine):
@@ -87,7 +87,7 @@ def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, mo
             for _ in range(presses):
                 time.sleep(0.3)
                 interrupt_as_jupyter_does()
-            while presses == 2 and not scribe.hurry:
+            while presses == 2 and not thread.hurry:
                 time.sleep(0.01)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -129,7 +129,8 @@ def test_compiled_code_that_stays_on_is_caught_by_the_count_of_taps(llm, engine,
         pass
     with monkeypatch.context() as patches:
         patches.setattr(
-            "lensvllm.engine.worker.tap_backends.eager_hooks.EagerSwitch.engage", lambda *_: None
+            "lensvllm.engine.worker.tap_backends.eager_hooks.EagerHooks._leave_compiled_code",
+            lambda *_: None,
         )
         with pytest.raises(EngineError, match="fired 0 times"), capture(llm) as trace:
             generate(llm)
@@ -139,10 +140,10 @@ def test_compiled_code_that_stays_on_is_caught_by_the_count_of_taps(llm, engine,
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_rows_served_from_a_cache_are_an_error_not_a_gap(llm, monkeypatch):
-    from lensvllm.engine import marks
+    from lensvllm.engine import protocol
 
     def mark_but_read_the_cache(request, *mark):
-        marks.mark_request(request, *mark)
+        protocol.mark_request(request, *mark)
         request.cache_salt, request.params.skip_reading_prefix_cache = None, False
 
     prompt = {"prompt_token_ids": [77] * 200}

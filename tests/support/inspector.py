@@ -71,8 +71,13 @@ def resident_bytes(worker):
 
 
 def spooled_bytes(worker):
-    recorder = worker._lensvllm_state.recorder
+    (block,) = worker._lensvllm_state.blocks._blocks.values()
+    recorder = block.recorder
     return recorder and sum(sizes["rows"] for _, sizes in recorder.spool.extent())
+
+
+def open_marks(worker):
+    return list(worker._lensvllm_state.blocks._blocks)
 
 
 def patch(worker, target, value):
@@ -99,26 +104,26 @@ def hide_spool(worker, folder):
 
 def fail_from_step(worker, first_step, how, rank=0):
     """From that step of a capture on, a tap raises, is bypassed, or finds the disk full."""
-    from lensvllm.engine.worker.site_block import Tapper
+    from lensvllm.engine.worker.site_block import SiteBlock
 
-    record = Tapper._record_plain
+    record = SiteBlock._record_plain
 
-    def failing(tapper, number, *rest):
-        if tapper.recorder._step < first_step or worker.rank != rank:
-            record(tapper, number, *rest)
+    def failing(block, number, *rest):
+        if block.recorder._step < first_step or worker.rank != rank:
+            record(block, number, *rest)
         elif how == "raise":
             raise ZeroDivisionError("planted in a tap")
         elif how == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         elif number != 1:
-            record(tapper, number, *rest)
+            record(block, number, *rest)
 
-    patch(worker, "lensvllm.engine.worker.site_block.Tapper._record_plain", failing)
+    patch(worker, "lensvllm.engine.worker.site_block.SiteBlock._record_plain", failing)
 
 
 def fail_to_start(worker, rank):
     if worker.rank == rank:
-        patch(worker, "lensvllm.engine.worker.block.StepWatcher.install", lambda *_: 1 / 0)
+        patch(worker, "lensvllm.engine.worker.block_table.BlockTable._install", lambda *_: 1 / 0)
 
 
 def drop_plugin(worker, rank):

@@ -1,31 +1,36 @@
-"""The client's access to the workers' spools, in place or through a copy."""
+"""The client's handle on one block in the workers, and on its spools, in place or as copies."""
 
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lensvllm.disk import FolderLock, Scratch, machine_id, require_space
-from lensvllm.engine.client.offline_llm.client import Client, worker_error
+from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.protocol import StagePlan
+from lensvllm.engine.rpc import worker_error
 from lensvllm.errors import DiskFullError, EngineError, LensError
 from lensvllm.spool.files import PARTS, SpoolReader, part_path
 
 
-class Spools:
+class BlockHandle:
     """Starts the workers. ``changes`` stops them; ``files`` removes the spools."""
 
     def __init__(
         self,
         client: Client,
+        mark: str,
         plans: list[StagePlan],
         changes: ExitStack,
         files: ExitStack,
         **options: Any,
     ) -> None:
-        self._client = client
+        self.ask = partial(client.ask, mark=mark)
+        """Every worker's answer about this block."""
         self.fields = [plan.fields for plan in plans if plan.fields]
         """Those of each of ``readers``."""
         self._ranks = [plan.ranks[0] for plan in plans if plan.fields]
@@ -34,7 +39,7 @@ class Spools:
         self.readers: list[SpoolReader] = []
         files.callback(self._remove_leftovers)
         stages = [plan.to_dict() for plan in plans]
-        addresses = client.start(changes, files, "start", stages=stages, **options)
+        addresses = client.start(changes, files, "start", mark, stages=stages, **options)
         for rank in self._ranks:
             folder = Path(addresses[rank]["folder"])
             # A network file system may show a worker's writes late, so it does not count.
@@ -42,7 +47,7 @@ class Spools:
                 # Should the worker die, this keeps its spool from being swept while we read it.
                 files.callback(FolderLock(folder, shared=True).release)
             else:
-                self._copies[rank] = _Copy(client, rank)
+                self._copies[rank] = _Copy(self.ask, rank)
                 files.callback(self._copies[rank].scratch.remove)
                 folder = self._copies[rank].scratch.path
             self.readers.append(SpoolReader(folder))
@@ -54,7 +59,7 @@ class Spools:
             for rank, reader in zip(self._ranks, self.readers, strict=True)
         ]
         try:
-            statuses = self._client.ask("sync", release=release)
+            statuses = self.ask("sync", release=release)
             for rank, status in enumerate(statuses):
                 for name, reports in self._reports.items():
                     reports += [report | {"rank": rank} for report in status[name]]
@@ -81,10 +86,10 @@ class Spools:
 class _Copy:
     """A local copy of a spool that this process cannot see, fetched in bounded pieces."""
 
-    def __init__(self, client: Client, rank: int) -> None:
+    def __init__(self, ask: Callable[..., list[Any]], rank: int) -> None:
         self.scratch = Scratch()
         self.segment = 0
-        self._client, self._rank = client, rank
+        self._ask, self._rank = ask, rank
         self._sizes = dict.fromkeys(PARTS, 0)
         part_path(self.scratch.path, 0, "log").touch()
 
@@ -101,7 +106,7 @@ class _Copy:
         where: dict[str, Any] = {"rank": self._rank, "segment": self.segment, "part": part}
         with part_path(self.scratch.path, self.segment, part).open("ab") as file:
             while (offset := self._sizes[part]) < size:
-                piece = self._client.ask("read", offset=offset, size=size - offset, **where)
+                piece = self._ask("read", offset=offset, size=size - offset, **where)
                 if not piece[self._rank]:
                     raise EngineError(f"Worker {self._rank} has lost part of its spool.")
                 self._sizes[part] += file.write(piece[self._rank])

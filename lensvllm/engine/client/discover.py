@@ -7,14 +7,16 @@ from contextlib import ExitStack
 from typing import Any
 
 from lensvllm.engine.client.interrupts import deferred_interrupt
-from lensvllm.engine.client.offline_llm.client import Client, worker_error
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.ledger_adapter import abort_requests
 from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.marks import mark_request
 from lensvllm.engine.monkeypatch import wrap
+from lensvllm.engine.protocol import mark_request
+from lensvllm.engine.rpc import worker_error
 from lensvllm.errors import EngineError
 
 # Odd, so that tokens padded or sharded across ranks show in a shape.
-_PROBE_TOKENS = 23
+_TOKENS = 23
 
 
 def discover(client: Client) -> ModelFacts:
@@ -22,7 +24,7 @@ def discover(client: Client) -> ModelFacts:
     workers = client.ask("findings")
     if None in workers:
         with client.exclusive(), deferred_interrupt():
-            _run_probe(client)
+            _run_request(client)
         workers = client.ask("findings")
     if None in workers:
         raise EngineError(
@@ -32,10 +34,10 @@ def discover(client: Client) -> ModelFacts:
     return ModelFacts(client.model, workers, client.config, client.ask)
 
 
-def _run_probe(client: Client) -> None:
+def _run_request(client: Client) -> None:
     engine, model, mark = client.engine, client.config.model_config, secrets.token_hex(8)
     scheduler = client.config.scheduler_config
-    count = min(_PROBE_TOKENS, model.max_model_len - 1, scheduler.max_num_batched_tokens)
+    count = min(_TOKENS, model.max_model_len - 1, scheduler.max_num_batched_tokens)
     vocabulary = model.get_vocab_size()
     # Special and placeholder tokens crowd the two ends of a vocabulary.
     ids = [vocabulary // 8 + 37 * i % max(vocabulary // 4, 1) for i in range(count)]
@@ -45,14 +47,14 @@ def _run_probe(client: Client) -> None:
         original(request, *args, **kwargs)
 
     with ExitStack() as undo:
-        client.start(undo, undo, "start_probe", mark=mark)
-        undo.callback(client.abort_all)
+        client.start(undo, undo, "start_discovery", mark)
+        undo.callback(abort_requests, engine)
         wrap(undo, engine.output_processor, "add_request", add)
         prompt = {"type": "token", "prompt_token_ids": ids}
         engine.add_request(f"lensvllm-{mark}", prompt, _params(client))
         while engine.has_unfinished_requests():
             engine.step()
-        for rank, status in enumerate(client.ask("sync", release=[])):
+        for rank, status in enumerate(client.ask("sync", mark=mark, release=[])):
             if status["fault"]:
                 raise worker_error(status["fault"], f"Examining the model in worker {rank}")
 

@@ -10,9 +10,8 @@ from dataclasses import astuple
 import numpy as np
 
 from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.protocol import StagePlan, Tap
+from lensvllm.engine.protocol import Edit, StagePlan, TappedSite
 from lensvllm.errors import UnsupportedError
-from lensvllm.plan.edits import Edit
 from lensvllm.plan.recording import FINAL, Recording
 from lensvllm.plan.sites import ROUTER, SITES, Origin, Site
 from lensvllm.spool.fields import INDEX, SPAN, Field
@@ -59,7 +58,7 @@ def _plan(
         for name in ROUTER if edit.site in ROUTER else (edit.site,):
             if name != "router_logits" or not facts.problem(name, (edit.layer,)):
                 slots[name, edit.layer] += []
-    taps = [Tap(*place, facts.point(*place), filled) for place, filled in slots.items()]
+    taps = [TappedSite(*place, facts.point(*place), filled) for place, filled in slots.items()]
     pooled = bool(recording and recording.layout.pooled)
     # The first stage always records, for it alone is sure to know the token ids.
     if fields or (recording and stage == 0):

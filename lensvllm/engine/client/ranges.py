@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.monkeypatch import wrap
+from lensvllm.engine.client.block_handle import BlockHandle
+from lensvllm.engine.protocol import unpack
 from lensvllm.errors import EngineError, UnsupportedError
-from lensvllm.plan.edits import unpack
 from lensvllm.store.ranges import EXPERT, STATISTICS, InputRange
+from lensvllm.store.request import Request
 
 _INSTEAD = "Or generate first, and give each prompt with its output as a prompt."
 
@@ -41,21 +39,10 @@ def check_engine(config: Any, tokens: str) -> None:
         )
 
 
-def watch_requests(undo: ExitStack, client: Client, tokens: str, note: Callable[[], None]) -> None:
-    """Call ``note`` for each request that is submitted, and refuse those that may overshoot."""
-
-    def before(original: Any, request_id: Any, prompt: Any, params: Any, *a: Any, **k: Any) -> Any:
-        if tokens != "prompt" and getattr(params, "stop", None):
-            why = "the engine runs on until the client has found a stop string"
-            raise _surplus(tokens, why, "Give stop_token_ids in the place of stop")
-        return original(request_id, prompt, params, *a, **k)
-
-    def add(original: Any, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
-        note()
-
-    wrap(undo, client.engine, "add_request", before)
-    wrap(undo, client.engine.output_processor, "add_request", add)
+def check_request(request: Request, tokens: str) -> None:
+    if tokens != "prompt" and request.settings.get("stop"):
+        why = "the engine runs on until the client has found a stop string"
+        raise _surplus(tokens, why, "Give stop_token_ids in the place of stop")
 
 
 def _surplus(tokens: str, why: str, fix: str) -> UnsupportedError:
@@ -66,9 +53,9 @@ def _surplus(tokens: str, why: str, fix: str) -> UnsupportedError:
 
 
 class WorkerRanges:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._shares: list[list[dict[str, Any]]] = client.ask("range_inputs")
+    def __init__(self, workers: BlockHandle) -> None:
+        self._workers = workers
+        self._shares: list[list[dict[str, Any]]] = workers.ask("range_inputs")
         self.missing: dict[str, tuple[int | None, str]] = {
             name.replace(f".{EXPERT}", ""): (share["layer"], share["problem"])
             for shares in self._shares
@@ -80,7 +67,7 @@ class WorkerRanges:
 
     def fetch(self) -> tuple[int, dict[str, InputRange]]:
         """How many rows were counted, and the ranges by name. The engine must be idle."""
-        reports = self._client.ask("range_counts")
+        reports = self._workers.ask("range_counts")
         if len(rows := {report["rows"] for report in reports}) != 1:
             raise EngineError(f"The workers counted different numbers of rows: {sorted(rows)}.")
         wholes: dict[tuple[str, ...], _Whole] = {}
@@ -101,7 +88,7 @@ class WorkerRanges:
         sizes = [sum(_size(one) for one in own if not one["problem"]) for own in self._shares]
         values, start = [np.empty((len(STATISTICS), size), np.float32) for size in sizes], 0
         while start < max(sizes):
-            pieces = [unpack(piece) for piece in self._client.ask("read_ranges", start=start)]
+            pieces = [unpack(piece) for piece in self._workers.ask("read_ranges", start=start)]
             step = max(piece.shape[1] for piece in pieces)
             for whole, piece in zip(values, pieces, strict=True):
                 whole[:, start : start + step] = piece

@@ -8,7 +8,7 @@ import numpy as np
 
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.plan.edits import pack, unpack
+from lensvllm.engine.protocol import pack, unpack
 
 _PIECE_BYTES = 8 << 20
 

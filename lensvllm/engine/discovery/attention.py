@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lensvllm.engine.discovery.structure import sketch
-from lensvllm.engine.point import Point
+from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
 
 _ARGUMENTS = {"q": (0, "query"), "k": (1, "key"), "v": (2, "value")}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.discovery.points import Found, StageLocator
-from lensvllm.engine.point import Point
+from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.sites import ROUTER, SITES, Origin, site_named

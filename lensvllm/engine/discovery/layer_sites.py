@@ -6,8 +6,7 @@ of its multipliers, that turn the layer's input into its output. Names play no p
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import combinations, product
@@ -26,9 +25,8 @@ from lensvllm.engine.discovery.structure import (
     is_linear,
     sketch,
 )
-from lensvllm.engine.monkeypatch import watch_module
-from lensvllm.engine.point import Point
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.protocol import Point
+from lensvllm.engine.taps import ModuleTap, Tap, TapGuard
 
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 _MOST_MULTIPLIERS = 5
@@ -45,13 +43,13 @@ class _Call:
     outputs: Tensors = field(default_factory=dict)
 
 
-class LayerProbe:
+class LayerSiteFinder:
     """Each layer is judged as it ends, so that only one layer's tensors are held."""
 
-    def __init__(self, structure: ModelStructure, watcher: StepWatcher) -> None:
+    def __init__(self, structure: ModelStructure, guard: TapGuard) -> None:
         self.findings: dict[int, dict[str, Any]] = {}
         """By layer: for each site a point or the reason for none, and the attention rule."""
-        self._structure, self._watcher = structure, watcher
+        self._structure, self._guard = structure, guard
         self._names = {module: name for name, module in structure.modules.items()}
         self._open: list[_Call] = []
         self._inputs: Tensors = {}
@@ -59,16 +57,18 @@ class LayerProbe:
         self._linears: list[tuple[int, _Call]] = []
         self._mixers: list[tuple[int, _Call]] = []
 
-    def attach(self, undo: ExitStack) -> None:
-        tap, structure = self._watcher.tap, self._structure
+    def taps(self) -> Iterator[Tap]:
+        guarded, structure = self._guard.guarded, self._structure
         for number, layer in structure.layers.items():
-            watch_module(undo, layer, tap(self._begin_layer), tap(partial(self._end_layer, number)))
+            yield ModuleTap(
+                layer, guarded(self._begin_layer), guarded(partial(self._end_layer, number))
+            )
             for child in layer.children():
-                watch_module(undo, child, *self._notes(child, self._children))
+                yield ModuleTap(child, *self._notes(child, self._children))
             for linear in filter(is_linear, layer.modules()):
-                watch_module(undo, linear, *self._notes(linear, self._linears))
+                yield ModuleTap(linear, *self._notes(linear, self._linears))
         for mixer in structure.mixers:
-            watch_module(undo, mixer, *self._notes(mixer, self._mixers))
+            yield ModuleTap(mixer, *self._notes(mixer, self._mixers))
 
     def _notes(self, module: nn.Module, calls: list[tuple[int, _Call]]) -> tuple[Any, Any]:
         """Hooks that add each call to ``calls``, with the child of the layer that it ran in."""
@@ -81,10 +81,10 @@ class LayerProbe:
             place = max(i for i, call in enumerate(self._open) if call.name == self._names[module])
             self._open.pop(place).outputs = self._rows(dict(enumerate(as_items(output))))
 
-        return self._watcher.tap(before), self._watcher.tap(after)
+        return self._guard.guarded(before), self._guard.guarded(after)
 
     def _rows(self, given: dict[Any, Any]) -> Tensors:
-        count = self._watcher.batch.padded_rows if self._watcher.batch else 0
+        count = self._guard.padded_rows
         rows = {key: flat_rows(value, count) for key, value in given.items()}
         return {key: t.to("cpu", copy=True) for key, t in rows.items() if t is not None}
 

@@ -1,49 +1,46 @@
-"""The one short request by which a worker learns its model. Its findings are kept."""
+"""All that a worker learns of its model from one short request. It is kept for later blocks."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from lensvllm.engine.discovery.layer_sites import LayerProbe
-from lensvllm.engine.discovery.module_sites import ModuleProbe
-from lensvllm.engine.discovery.routers import LogitsSource, RouterProbe
-from lensvllm.engine.discovery.stream import StreamProbe
+from lensvllm.engine.discovery.layer_sites import LayerSiteFinder
+from lensvllm.engine.discovery.module_sites import ModuleSiteFinder
+from lensvllm.engine.discovery.routers import LogitsSource, RouterFinder
+from lensvllm.engine.discovery.stream import StreamFinder
 from lensvllm.engine.discovery.structure import ModelStructure
-from lensvllm.engine.worker.block import StepWatcher
-from lensvllm.engine.worker.model_runners import Batch
-from lensvllm.engine.worker.tap_backends.eager_hooks import unfuse_activations
+from lensvllm.engine.taps import Tap, TapGuard
 from lensvllm.plan.routing import RoutingRule
 
 
-class Probe(StepWatcher):
-    def __init__(self, worker: Any, mark: str) -> None:
-        super().__init__(worker, mark, "prompt")
-        self.structure = ModelStructure.of(worker)
-        self.done = False
+class DiscoveredModel:
+    def __init__(self, structure: ModelStructure, guard: TapGuard, config: Any) -> None:
+        self.structure = structure
         self.final_norm: Any = None
-        config = worker.vllm_config.model_config.hf_text_config
-        self._stream: StreamProbe | None = StreamProbe(self.structure, self)
-        self._layers = LayerProbe(self.structure, self)
-        self._modules = ModuleProbe(self.structure, self)
+        self._stream: StreamFinder | None = StreamFinder(structure, guard)
+        self._layers = LayerSiteFinder(structure, guard)
+        self._modules = ModuleSiteFinder(structure, guard)
         self._routers = {
-            number: RouterProbe(found[0], self, config)
-            for number, found in self.structure.experts.items()
+            number: RouterFinder(found[0], guard, config)
+            for number, found in structure.experts.items()
         }
 
-    def attach(self, undo: ExitStack) -> None:
-        if self._stream is not None:
-            unfuse_activations(undo)
-            probes: list[Any] = [self._stream, self._layers, self._modules, *self._routers.values()]
-            for probe in probes:
-                probe.attach(undo)
+    @property
+    def is_done(self) -> bool:
+        return self._stream is None
 
-    def end(self, batch: Batch) -> None:
-        # The norms are about to run again, and must not be taken for the model's own calls.
-        self.batch = None
-        if self._stream is None or self.fault:
+    def taps(self) -> Iterator[Tap]:
+        if self._stream is not None:
+            finders: list[Any] = [self._stream, self._layers, self._modules]
+            for finder in (*finders, *self._routers.values()):
+                yield from finder.taps()
+
+    def conclude(self) -> None:
+        """After the forward pass. It runs the norms again, so taps must be doing nothing."""
+        if self._stream is None:
             return
         with torch.inference_mode():
             self._stream_findings = self._stream.findings()
@@ -52,7 +49,7 @@ class Probe(StepWatcher):
             router.conclude()
             if (count := len(self.structure.experts[number])) > 1:
                 router.problems["router"] = f"it has {count} routers, not one"
-        self._stream, self.done = None, True
+        self._stream = None
 
     def logits_source(self, layer: int) -> LogitsSource:
         return self._routers[layer].source
@@ -63,7 +60,6 @@ class Probe(StepWatcher):
     def findings(self) -> dict[str, Any]:
         norms = (name for name, one in self.structure.modules.items() if one is self.final_norm)
         return {
-            "runner": self.runner.name,
             "model_class": type(self.structure.model).__name__,
             "layer_count": self.structure.layer_count,
             "hidden": self.structure.hidden,

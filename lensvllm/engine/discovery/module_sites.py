@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,26 +17,25 @@ from lensvllm.engine.discovery.structure import (
     flat_rows,
     sketch,
 )
-from lensvllm.engine.monkeypatch import watch_module
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.taps import ModuleTap, Tap, TapGuard
 
 
-class ModuleProbe:
-    def __init__(self, structure: ModelStructure, watcher: StepWatcher) -> None:
+class ModuleSiteFinder:
+    def __init__(self, structure: ModelStructure, guard: TapGuard) -> None:
         self.findings: dict[str, dict[str, Any]] = {}
         """By name, for the modules that returned one row a token."""
-        self._structure, self._watcher = structure, watcher
+        self._structure, self._guard = structure, guard
         self._names: dict[Any, str] = {module: name for name, module in structure.modules.items()}
         self._latest: list[tuple[str, torch.Tensor]] = []
         self._packed = getattr(structure.model, "packed_modules_mapping", {})
 
-    def attach(self, undo: ExitStack) -> None:
-        tap = self._watcher.tap
+    def taps(self) -> Iterator[Tap]:
+        guarded = self._guard.guarded
         for name, module in self._structure.modules.items():
             # Only a dot tells a module's name from a site's.
             if "." in name:
-                before = tap(self._see_shard) if _takes_shards(module) else None
-                watch_module(undo, module, before, tap(partial(self._see, name, module)))
+                before = guarded(self._see_shard) if _takes_shards(module) else None
+                yield ModuleTap(module, before, guarded(partial(self._see, name, module)))
 
     def shared_expert(self, experts: MoELayer) -> str | None:
         """The module that vLLM's MoE layer runs as one, or else the one that its block adds."""
@@ -59,9 +58,8 @@ class ModuleProbe:
         return np.array(found["sketch"]) if found and is_stream else None
 
     def _see(self, name: str, module: nn.Module, output: Any) -> None:
-        assert self._watcher.batch is not None
         first = next(iter(as_items(output)), None)
-        if (rows := flat_rows(first, self._watcher.batch.padded_rows)) is None:
+        if (rows := flat_rows(first, self._guard.padded_rows)) is None:
             return
         self._latest = [*(seen for seen in self._latest if seen[1] is first), (name, first)]
         self.findings[name] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.point import Point
+from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
 from lensvllm.plan.sites import SITES, Origin
 

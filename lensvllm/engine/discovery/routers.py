@@ -1,9 +1,8 @@
-"""Tapping an MoE layer's router, and learning its rule from one real forward pass."""
+"""Learning an MoE layer's routing rule from one real forward pass."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -13,8 +12,8 @@ import numpy as np
 import torch
 
 from lensvllm.engine.discovery.structure import MoELayer, as_items, as_rows
-from lensvllm.engine.monkeypatch import require, watch_module, wrap
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.monkeypatch import require
+from lensvllm.engine.taps import ModuleTap, RouterTap, Tap, TapGuard
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 
 LogitsSource = tuple[Any, int] | None
@@ -23,47 +22,13 @@ LogitsSource = tuple[Any, int] | None
 _SCALE_NAMES = ("routed_scaling_factor", "moe_routed_scaling_factor", "route_scale")
 
 
-def tap_router(
-    undo: ExitStack,
-    watcher: StepWatcher,
-    experts: MoELayer,
-    see_logits: Callable[[torch.Tensor], None] | None,
-    see_choice: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None],
-) -> None:
-    """Show taps the router's logits; then its weights, its logical ids and the experts' input."""
-    runner = experts.runner
-
-    def route(original: Any, hidden_states: Any, router_logits: Any, *args: Any, **kw: Any) -> Any:
-        if see_logits:
-            see_logits(router_logits)
-        chosen = original(hidden_states, router_logits, *args, **kw)
-        see_choice(chosen[0], chosen[1], hidden_states)
-        return chosen
-
-    def on_a_copy(hidden_states: Any, router_logits: Any, **kw: Any) -> Any:
-        return runner.router._compute_routing(hidden_states, router_logits.clone(), None, **kw)
-
-    def recompute(given: dict[str, Any]) -> None:
-        inputs = given["hidden_states"], given["router_logits"]
-        route(on_a_copy, *inputs, input_ids=given.get("input_ids"))
-
-    def apply_fused(original: Any, *args: Any, **given: Any) -> Any:
-        watcher.tap(recompute, in_step=True)(given)
-        return original(*args, **given)
-
-    if runner.is_monolithic:
-        wrap(undo, runner, "_apply_quant_method", apply_fused)
-    else:
-        wrap(undo, runner.router, "_compute_routing", route)
-
-
-class RouterProbe:
-    def __init__(self, experts: MoELayer, watcher: StepWatcher, config: Any) -> None:
+class RouterFinder:
+    def __init__(self, experts: MoELayer, guard: TapGuard, config: Any) -> None:
         require(experts.runner, "is_monolithic", "_apply_quant_method", "routed_scaling_factor")
         require(experts.runner, "router.top_k", "moe_config.num_logical_experts")
         require(experts.runner, "shared_experts", "moe_config.in_dtype")
         self.experts = experts
-        self._watcher = watcher
+        self._guard = guard
         self._config = config
         self._count = int(experts.runner.moe_config.num_logical_experts)
         self._logits: list[tuple[LogitsSource, np.ndarray]] = []
@@ -71,12 +36,12 @@ class RouterProbe:
         self._rows = 0
         self._exact = True
 
-    def attach(self, undo: ExitStack) -> None:
-        tap, see_given = self._watcher.tap, partial(self._see_logits, None)
-        tap_router(undo, self._watcher, self.experts, tap(see_given), tap(self._see_choice))
+    def taps(self) -> Iterator[Tap]:
+        guarded, see_given = self._guard.guarded, partial(self._see_logits, None)
+        yield RouterTap(self.experts.runner, guarded(see_given), guarded(self._see_choice))
         if self._routes_in_transformers:
             for module in self.experts.block.modules():
-                watch_module(undo, module, after=self._watcher.tap(partial(self._see_gate, module)))
+                yield ModuleTap(module, after=self._guard.guarded(partial(self._see_gate, module)))
 
     def conclude(self) -> None:
         """Set ``rule``, ``source`` and ``problems``, which says why a site cannot be had."""
@@ -102,7 +67,7 @@ class RouterProbe:
             )
 
     def current_rule(self) -> RoutingRule:
-        # Training in place may have changed the bias since the probe.
+        # Training in place may have changed the bias since discovery.
         return replace(self.rule, bias=self._bias())
 
     def findings(self) -> dict[str, Any]:
@@ -136,8 +101,7 @@ class RouterProbe:
             self._see_logits((module, item), value)
 
     def _see_logits(self, source: LogitsSource, value: Any) -> None:
-        assert self._watcher.batch is not None
-        self._rows = self._watcher.batch.padded_rows
+        self._rows = self._guard.padded_rows
         logits = as_rows(value, self._rows, self._count)
         if logits is not None and logits.is_floating_point():
             self._logits.append((source, logits.double().cpu().numpy()))

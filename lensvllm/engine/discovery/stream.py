@@ -8,8 +8,7 @@ through that norm again, gives what the norm gave in the model.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,8 +16,7 @@ from typing import Any
 import torch
 
 from lensvllm.engine.discovery.structure import ModelStructure, as_items, as_rows, is_norm
-from lensvllm.engine.monkeypatch import watch_module
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.taps import ModuleTap, Tap, TapGuard
 
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -31,24 +29,26 @@ class _Reader:
     output: torch.Tensor
 
 
-class StreamProbe:
-    def __init__(self, structure: ModelStructure, watcher: StepWatcher) -> None:
+class StreamFinder:
+    def __init__(self, structure: ModelStructure, guard: TapGuard) -> None:
         self._structure = structure
-        self._watcher = watcher
+        self._guard = guard
         self._inputs: dict[int | str, torch.Tensor] = {}
         self._outputs: dict[int, list[dict[int, torch.Tensor]]] = defaultdict(list)
         self._readers: dict[int, list[_Reader]] = defaultdict(list)
         self._first_residuals: list[torch.Tensor] = []
         self._latest: int | None = None
 
-    def attach(self, undo: ExitStack) -> None:
-        structure, tap = self._structure, self._watcher.tap
+    def taps(self) -> Iterator[Tap]:
+        structure, guarded = self._structure, self._guard.guarded
         for number, layer in structure.layers.items():
-            before = tap(self._see_inputs) if number == 0 else None
-            watch_module(undo, layer, before, tap(partial(self._see_layer, number)))
+            before = guarded(self._see_inputs) if number == 0 else None
+            yield ModuleTap(layer, before, guarded(partial(self._see_layer, number)))
         for norm in filter(is_norm, structure.model.modules()):
-            watch_module(undo, norm, tap(self._see_residual), tap(partial(self._see_reader, norm)))
-        watch_module(undo, structure.model, after=tap(partial(self._see_reader, _as_it_is)))
+            yield ModuleTap(
+                norm, guarded(self._see_residual), guarded(partial(self._see_reader, norm))
+            )
+        yield ModuleTap(structure.model, after=guarded(partial(self._see_reader, _as_it_is)))
 
     def findings(self) -> dict[str, Any]:
         """Plain data, which the client joins with the other workers'."""
@@ -72,8 +72,7 @@ class StreamProbe:
         return None
 
     def _streams(self, values: Any) -> dict[Any, torch.Tensor]:
-        assert self._watcher.batch is not None
-        shape = self._watcher.batch.padded_rows, self._structure.hidden
+        shape = self._guard.padded_rows, self._structure.hidden
         rows = {key: as_rows(value, *shape) for key, value in values}
         return {k: t.clone() for k, t in rows.items() if t is not None and t.is_floating_point()}
 

@@ -1,8 +1,8 @@
 """What the plugin's one method can be asked to do, in a worker or in the engine core.
 
 The method exists in every vLLM process, servers included. So operations take and return plain
-data, never a path, and see only requests that carry the caller's own mark. They take code only
-where vLLM itself would: see ``hooks.py``.
+data, never a path. One that concerns a block names its mark, and touches no other block. They take
+code only where vLLM itself would: see ``edits/user_hooks.py``.
 """
 
 from __future__ import annotations
@@ -12,54 +12,41 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import lensvllm
 from lensvllm.cost.hardware import hardware_name
-from lensvllm.engine.discovery.model import Probe
-from lensvllm.engine.plugin import METHOD
-from lensvllm.engine.protocol import StagePlan
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.discovery.model import DiscoveredModel
+from lensvllm.engine.protocol import pack, unpack
+from lensvllm.engine.rpc import METHOD
+from lensvllm.engine.worker.block_table import BlockTable
+from lensvllm.engine.worker.discovery_block import DiscoveryBlock
 from lensvllm.engine.worker.edits.user_hooks import takes_code
 from lensvllm.engine.worker.expert_math import ExpertMath
+from lensvllm.engine.worker.model_runners import adapt
 from lensvllm.engine.worker.ranges.observer import RangeObserver
-from lensvllm.engine.worker.recorder import Recorder
-from lensvllm.engine.worker.site_block import Tapper
-from lensvllm.engine.worker.step_meter import StepMeter
+from lensvllm.engine.worker.site_block import SiteBlock
 from lensvllm.engine.worker.unembed import read_out
 from lensvllm.errors import UnsupportedError, UsageError
-from lensvllm.plan.edits import pack, unpack
 
 PIECE_BYTES = 16 << 20
 _STATE = "_lensvllm_state"
 
 
-@dataclass
 class _State:
-    owner: Any
-    changes: ExitStack = field(default_factory=ExitStack)
-    """Everything that was changed on vLLM's objects."""
-    until_stored: ExitStack = field(default_factory=ExitStack)
-    """What must last until the client has written the store: the spool, and the shield."""
-    probe: Probe | None = None
-    watcher: StepWatcher | None = None
-    meter: StepMeter | None = None
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+        self.blocks = BlockTable(owner)
+        self.model: DiscoveredModel | None = None
+        self.shielded: set[str] = set()
+        """The marks of the blocks for which this process ignores interrupts."""
+        self.unshield = ExitStack()
 
-    @property
-    def tapper(self) -> Tapper | None:
-        return self.watcher if isinstance(self.watcher, Tapper) else None
-
-    @property
-    def recorder(self) -> Recorder | None:
-        return self.tapper.recorder if self.tapper else None
-
-    @property
-    def ranges(self) -> RangeObserver:
-        observer = self.tapper and self.tapper.observer
-        if not isinstance(observer, RangeObserver):
+    def observer(self, mark: str) -> RangeObserver:
+        block = self.blocks[mark]
+        if not isinstance(block, SiteBlock) or block.observer is None:
             raise UsageError("No ranges are being collected.")
-        return observer
+        return block.observer
 
 
 def perform(owner: Any, operation: str, arguments: dict[str, Any]) -> Any:
@@ -87,41 +74,48 @@ def _roll_call(state: _State) -> list[str | None]:
     return versions
 
 
-def _shield(state: _State, client: int) -> None:
+def _shield(state: _State, mark: str, client: int) -> None:
     """Jupyter and terminals interrupt the whole process group, and vLLM would shut down."""
     if os.getpid() != client and threading.current_thread() is threading.main_thread():
-        previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-        state.until_stored.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
+        if not state.shielded:
+            previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            state.unshield.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
+        state.shielded.add(mark)
 
 
-def _start_probe(state: _State, mark: str) -> None:
-    _discard(state)
-    state.watcher = state.probe = Probe(state.owner, mark)
-    state.watcher.install(state.changes)
+def _start_discovery(state: _State, mark: str) -> None:
+    state.blocks.start(block := DiscoveryBlock(state.owner, mark))
+    state.model = block.model
 
 
 def _findings(state: _State) -> dict[str, Any] | None:
     from vllm.distributed import get_pp_group
 
-    probe = state.probe
-    if probe is None or not probe.done or probe.structure.model is not state.owner.get_model():
+    model, worker = state.model, state.owner
+    if model is None or not model.is_done or model.structure.model is not worker.get_model():
         return None
-    place = {"rank": state.owner.rank, "stage": get_pp_group().rank_in_group}
-    process = {"pid": os.getpid(), "takes_code": takes_code(), "device": str(probe.device)}
-    process["hardware"] = hardware_name(str(probe.device))
-    return {**probe.findings(), **place, **process}
+    device = str(worker.model_runner.device)
+    return model.findings() | {
+        "rank": worker.rank,
+        "stage": get_pp_group().rank_in_group,
+        "pid": os.getpid(),
+        "takes_code": takes_code(),
+        "runner": adapt(worker.model_runner).name,
+        "device": device,
+        "hardware": hardware_name(device),
+    }
 
 
 def _details(state: _State) -> dict[str, Any]:
-    assert state.probe is not None
-    return state.probe.details()
+    assert state.model is not None
+    return state.model.details()
 
 
 def _expert_problems(state: _State) -> list[list[Any]]:
     """The layers whose experts cannot be computed again, each with the reason."""
-    assert state.probe is not None
+    assert state.model is not None
     problems = []
-    for layer, found in state.probe.structure.experts.items():
+    for layer, found in state.model.structure.experts.items():
         try:
             ExpertMath(found[0])
         except UnsupportedError as error:
@@ -130,78 +124,58 @@ def _expert_problems(state: _State) -> list[list[Any]]:
 
 
 def _unembed(state: _State, vectors: Any, targets: Any, **options: Any) -> Any:
-    if state.probe is None or state.probe.final_norm is None:
+    if state.model is None or state.model.final_norm is None:
         return None
     given = unpack(vectors), unpack(targets)
-    found = read_out(state.probe, state.owner.vllm_config.model_config, *given, **options)
+    found = read_out(state.model, state.owner, *given, **options)
     return {name: pack(values) for name, values in found.items()}
 
 
-def _start(
-    state: _State,
-    mark: str,
-    tokens: str | None,
-    stages: list[Any],
-    hooks: list[list[Any]],
-    ranges: dict[str, Any] | None = None,
-) -> Any:
-    _discard(state)
-    assert state.probe is not None
-    worker = state.owner
-    plan = next(StagePlan.from_dict(stage) for stage in stages if worker.rank in stage["ranks"])
-    functions = {number: hook for number, hook in hooks}  # noqa: C416 (the pairs are lists)
-    state.watcher = Tapper(worker, mark, tokens, plan, functions, state.probe, state.until_stored)
-    if ranges is not None:
-        state.watcher.observer = RangeObserver(state.watcher, worker.vllm_config, **ranges)
-    if any(stage["fields"] for stage in stages):
-        state.meter = StepMeter(state.watcher, worker.vllm_config)
-        state.meter.install(state.changes)
-    state.watcher.install(state.changes)
-    return state.recorder and state.recorder.address()
+def _start(state: _State, **plan: Any) -> dict[str, str] | None:
+    """Returns where the block's spool lies, if this worker has one."""
+    assert state.model is not None
+    state.blocks.start(block := SiteBlock(state.owner, state.model, **plan))
+    return block.recorder.address() if block.recorder else None
 
 
-def _sync(state: _State, release: list[list[int]]) -> dict[str, Any]:
+def _sync(state: _State, mark: str, release: list[list[int]]) -> dict[str, Any]:
     """Spool every step so far, drop segments that the client is done with, and report."""
-    extent, tapper = None, state.tapper
-    if tapper and (recorder := tapper.recorder):
-        tapper.attempt(recorder.transfer.drain)
-        recorder.spool.release(dict(release).get(state.owner.rank, 0))  # type: ignore[arg-type]
-        extent = recorder.spool.extent()
-    return {
-        "fault": state.watcher and state.watcher.fault,
-        "extent": extent,
-        "steps": state.meter.take() if state.meter else [],
-        "saved": tapper.editor.hooks.take_saved() if tapper else [],
-    }
+    return state.blocks[mark].sync(dict(release).get(state.owner.rank, 0))  # type: ignore[arg-type]
 
 
-def _read(state: _State, rank: int, segment: int, part: str, offset: int, size: int) -> Any:
-    if state.recorder is None or rank != state.owner.rank:
+def _read(
+    state: _State, mark: str, rank: int, segment: int, part: str, offset: int, size: int
+) -> bytes | None:
+    block = state.blocks[mark]
+    if not isinstance(block, SiteBlock) or block.recorder is None or rank != state.owner.rank:
         return None
-    return state.recorder.spool.read(segment, part, offset, max(0, min(size, PIECE_BYTES)))
+    return block.recorder.spool.read(segment, part, offset, max(0, min(size, PIECE_BYTES)))
 
 
-def _range_inputs(state: _State) -> list[dict[str, Any]]:
-    return state.ranges.describe()
+def _range_inputs(state: _State, mark: str) -> list[dict[str, Any]]:
+    return state.observer(mark).describe()
 
 
-def _range_counts(state: _State) -> dict[str, Any]:
-    return state.ranges.counts()
+def _range_counts(state: _State, mark: str) -> dict[str, Any]:
+    return state.observer(mark).counts()
 
 
-def _read_ranges(state: _State, start: int) -> dict[str, Any]:
+def _read_ranges(state: _State, mark: str, start: int) -> dict[str, Any]:
     # A channel is four float32 numbers.
-    return state.ranges.read(start, PIECE_BYTES // 16)
+    return state.observer(mark).read(start, PIECE_BYTES // 16)
 
 
-def _stop(state: _State) -> None:
-    state.changes.close()
+def _stop(state: _State, mark: str) -> None:
+    state.blocks.stop(mark)
 
 
-def _discard(state: _State) -> None:
-    state.watcher = state.meter = None
-    with state.until_stored:
-        _stop(state)
+def _discard(state: _State, mark: str) -> None:
+    try:
+        state.blocks.discard(mark)
+    finally:
+        state.shielded.discard(mark)
+        if not state.shielded:
+            state.unshield.close()
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -210,7 +184,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _version,
         _roll_call,
         _shield,
-        _start_probe,
+        _start_discovery,
         _findings,
         _details,
         _expert_problems,

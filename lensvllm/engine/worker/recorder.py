@@ -29,7 +29,7 @@ class Recorder:
         undo.callback(self.spool.close)
         self.transfer = transfer_for(device)
         undo.callback(self.transfer.close)
-        self._stager = StepBuffer(plan.fields, device, self.transfer, self.spool)
+        self._buffer = StepBuffer(plan.fields, device, self.transfer, self.spool)
         self._reduction = Reduction(plan.directions, device)
         reduced = [field.name for field in plan.fields] if plan.pooled else plan.directions
         self._reduced = frozenset(reduced)
@@ -43,12 +43,12 @@ class Recorder:
         if lengths is not None:
             # A run's sum is staged as its last row.
             staged = (np.arange(batch.rows) if keep is None else keep)[lengths.cumsum() - 1]
-        self._stager.begin(batch.rows, staged)
-        self._stager.put(INDEX.name, 0, batch.index())
+        self._buffer.begin(batch.rows, staged)
+        self._buffer.put(INDEX.name, 0, batch.index())
         if self._reduced:
             self._reduction.begin(keep, lengths)
         if self._pooled:
-            self._stager.put_kept(SPAN.name, 0, self._reduction.lengths[:, None])
+            self._buffer.put_kept(SPAN.name, 0, self._reduction.lengths[:, None])
 
     def put(
         self, name: str, slot: int, value: torch.Tensor, addend: torch.Tensor | None = None
@@ -56,14 +56,14 @@ class Recorder:
         """Take a tensor with the step's rows, or the sum of two."""
         if name in self._reduced:
             rows = value if addend is None else value + addend
-            self._stager.put_kept(name, slot, self._reduction.reduce(name, slot, rows))
+            self._buffer.put_kept(name, slot, self._reduction.reduce(name, slot, rows))
         else:
-            self._stager.put(name, slot, value, addend)
+            self._buffer.put(name, slot, value, addend)
 
     def end(self, request_ids: list[str], eager: bool) -> None:
-        self._stager.end({"step": self._step, "eager": eager, "request_ids": request_ids})
+        self._buffer.end({"step": self._step, "eager": eager, "request_ids": request_ids})
         self._step += 1
 
     def skip(self, eager: bool) -> None:
-        self._stager.begin(0)
+        self._buffer.begin(0)
         self.end([], eager)

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.marks import aim_of, mark_of
+from lensvllm.engine.protocol import EditRun, mark_of, targets_of
 from lensvllm.engine.worker.model_runners import Batch
-from lensvllm.plan.edits import EditRun
 from lensvllm.plan.tokens import candidate_positions
 
 
@@ -51,7 +50,7 @@ class Schedule:
             if mark_of(params := new.sampling_params or new.pooling_params) == self._mark:
                 length = len(new.prompt_token_ids)
                 positions = candidate_positions(self._tokens, length) if self._tokens else range(0)
-                self.requests[new.req_id] = Marked(length, positions, *aim_of(params))
+                self.requests[new.req_id] = Marked(length, positions, *targets_of(params))
         for request_id, count in scheduled.num_scheduled_tokens.items():
             if (request := self.requests.get(request_id)) is None:
                 continue

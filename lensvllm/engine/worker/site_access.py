@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.point import Point
+from lensvllm.engine.protocol import Point
 
 
 class Ranks:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import resource
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from lensvllm.cost.work import attention_work
-from lensvllm.engine.monkeypatch import wrap
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.worker.schedule import Schedule
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -37,24 +36,14 @@ class StepMeter:
     Waiting for another pipeline stage is left out, so that the stages' times can be added up.
     """
 
-    def __init__(self, watcher: StepWatcher, config: Any) -> None:
-        self._watcher = watcher
-        self._is_cuda = watcher.device.type == "cuda"
+    def __init__(self, schedule: Schedule, device: torch.device, config: Any) -> None:
+        self._schedule, self._device = schedule, device
+        self._is_cuda = device.type == "cuda"
         self._window = config.model_config.get_sliding_window()
         self._samples = config.model_config.runner_type == "generate"
         self._steps: list[_Step] = []
         self._taken = 0
         self._epoch = time.perf_counter()
-
-    def install(self, undo: ExitStack) -> None:
-        """Before the watcher's own ``install``, so that it has read the schedule by then."""
-        from vllm.distributed import get_pp_group
-
-        runner = self._watcher.runner.runner
-        wrap(undo, runner, "execute_model", self._execute)
-        # In an earlier stage this only waits for the last stage's tokens.
-        if hasattr(runner, "sample_tokens") and get_pp_group().is_last_rank:
-            wrap(undo, runner, "sample_tokens", self._sample)
 
     def take(self) -> list[dict[str, Any]]:
         """The steps since the last call."""
@@ -62,23 +51,12 @@ class StepMeter:
         self._steps, self._taken = [], first + len(steps)
         return [{"step": first + i, **self._measures(step)} for i, step in enumerate(steps)]
 
-    def _execute(self, original: Any, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("dummy_run") or not scheduled.total_num_scheduled_tokens:
-            return original(scheduled, *args, **kwargs)
-        for received in (*args, *kwargs.values()):
+    def begin(self, scheduled: Any, inputs: Iterable[Any]) -> None:
+        """``inputs`` are the runner's other arguments, among them an earlier stage's tensors."""
+        for received in inputs:
             if hasattr(received, "wait_for_comm"):
                 received.wait_for_comm()
-        self._watcher.attempt(self._begin, scheduled)
-        return self._sample(original, scheduled, *args, **kwargs)
-
-    def _sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
-        if self._steps:
-            self._watcher.attempt(self._end, self._steps[-1])
-        return output
-
-    def _begin(self, scheduled: Any) -> None:
-        starts, requests = self._watcher.schedule.starts, self._watcher.schedule.requests
+        starts, requests = self._schedule.starts, self._schedule.requests
         # After preemption a request computes its output again, and samples only at the end of it.
         cached = scheduled.scheduled_cached_reqs
         outputs = dict(zip(cached.req_ids, cached.num_output_tokens, strict=True))
@@ -95,11 +73,15 @@ class StepMeter:
             step.events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
             step.events[0].record()
 
-    def _end(self, step: _Step) -> None:
+    def end(self) -> None:
+        """After the model has run, and again after sampling."""
+        if not self._steps:
+            return
+        step = self._steps[-1]
         step.ended, step.cpu_ended = time.perf_counter(), time.process_time()
         if self._is_cuda:
             step.events[1].record()
-            step.peak_memory = torch.cuda.max_memory_allocated(self._watcher.device)
+            step.peak_memory = torch.cuda.max_memory_allocated(self._device)
         else:
             step.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.discovery.model import Probe
+from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.discovery.structure import as_items
 
 _MOST_LOGITS = 1 << 24
 
 
 def read_out(
-    probe: Probe,
-    config: Any,
+    model: DiscoveredModel,
+    worker: Any,
     vectors: np.ndarray,
     targets: np.ndarray,
     candidates: int,
@@ -26,14 +26,17 @@ def read_out(
     """A summary of each vector's prediction, from the first rank. All of the stage take part."""
     from vllm.distributed import get_tp_group
 
-    model, parts = probe.structure.model, defaultdict(list)
+    config, device = worker.vllm_config.model_config, worker.model_runner.device
+    parts = defaultdict(list)
     count = max(_MOST_LOGITS // config.get_vocab_size(), 1)
     with torch.inference_mode(), torch.compiler.set_stance("force_eager"):
         for start in range(0, len(vectors), count):
-            rows = torch.tensor(vectors[start : start + count]).to(probe.device, config.dtype)
-            logits = model.compute_logits(as_items(probe.final_norm(rows))[0] if norm else rows)
+            rows = torch.tensor(vectors[start : start + count]).to(device, config.dtype)
+            logits = model.structure.model.compute_logits(
+                as_items(model.final_norm(rows))[0] if norm else rows
+            )
             if get_tp_group().rank_in_group == 0:
-                wanted = torch.tensor(targets[start : start + count], device=probe.device)
+                wanted = torch.tensor(targets[start : start + count], device=device)
                 for name, values in _summary(logits, wanted, candidates, logit_tokens).items():
                     parts[name].append(values)
     return {name: torch.cat(values).cpu().numpy() for name, values in parts.items()}

@@ -12,7 +12,7 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts, require_generation
 from lensvllm.errors import EngineError
 from lensvllm.experiments.replay.plan import Original, ReplayPlan
-from lensvllm.recording.capture import open_session
+from lensvllm.recording.capture import record
 from lensvllm.store import schema
 from lensvllm.store.header import Header
 from lensvllm.store.request import Request
@@ -96,12 +96,12 @@ class VllmBackend:
                 request, output_ids=original.request.token_ids[original.fed : original.fed + 1]
             )
 
-        with open_session(self._client, None, self._plan.options, (), "w-", False) as session:
-            session.watch.revise = with_its_own_next_token
+        options, revise = self._plan.options, with_its_own_next_token
+        with record(self._client, None, options, (), "w-", False, revise) as sink:
             read_prompts(
                 self._client, [original.request.token_ids[: original.fed] for original in originals]
             )
-        return session.source.snapshot()
+        return sink.source.snapshot()
 
 
 def _pieces(recorded: Snapshot, rows: np.ndarray) -> Iterator[Values]:

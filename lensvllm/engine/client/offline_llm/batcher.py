@@ -10,6 +10,7 @@ import numpy as np
 
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import require_generation
+from lensvllm.engine.client.offline_llm.ledger_adapter import abort_requests
 from lensvllm.errors import EngineError, UsageError, WrongTypeError
 
 _CANDIDATES = 5
@@ -88,7 +89,7 @@ class Batcher:
                 for output in outputs:
                     _extend(answers[output.request_id], output, len(outputs))
         except BaseException:
-            self._client.abort_all()
+            abort_requests(engine)
             raise
         return list(answers.values())
 

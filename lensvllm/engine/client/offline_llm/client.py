@@ -6,23 +6,25 @@ import os
 import re
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import entry_points
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import lensvllm
-from lensvllm import errors
-from lensvllm.engine import plugin
+from lensvllm.engine.client.ledger import LedgerOwner
+from lensvllm.engine.client.offline_llm.ledger_adapter import LedgerAdapter
 from lensvllm.engine.client.supported import check_settings, is_tested_version
 from lensvllm.engine.monkeypatch import SUPPORTED, require
-from lensvllm.errors import EngineError, LensError, UsageError, WrongTypeError, warn
+from lensvllm.engine.plugin import call
+from lensvllm.engine.rpc import METHOD, EngineLostError, lost_engine, worker_error
+from lensvllm.errors import EngineError, UsageError, WrongTypeError, warn
 
 _reachable: WeakSet[Any] = WeakSet()
 _busy: WeakSet[Any] = WeakSet()
+_marks: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 class Client:
@@ -86,6 +88,9 @@ class Client:
         self.require_plugin()
         if self.engine.is_sleeping():
             raise UsageError("The LLM is asleep. Call llm.wake_up() first.")
+        # A second interrupt can cut a block's end short, and leave it in the workers.
+        for mark in list(_marks.get(self.engine, ())):
+            self._discard(mark)
         _busy.add(self.engine)
         try:
             yield
@@ -95,32 +100,36 @@ class Client:
     def ask(self, operation: str, **arguments: Any) -> list[Any]:
         """Every worker's answer."""
         with _engine_errors(), _unless_it_dies(self.engine.engine_core):
-            replies = self.llm.collective_rpc(plugin.METHOD, args=(operation, arguments))
+            replies = self.llm.collective_rpc(METHOD, args=(operation, arguments))
         return [_unwrap(reply, f"Worker {rank}") for rank, reply in enumerate(replies)]
 
     def ask_core(self, operation: str, **arguments: Any) -> Any:
         core = self.engine.engine_core
         with _engine_errors(), _unless_it_dies(core):
             if self.in_process:
-                reply = plugin.call(core.engine_core, operation, arguments)
+                reply = call(core.engine_core, operation, arguments)
             else:
-                reply = core.call_utility(plugin.METHOD, operation, arguments)
+                reply = core.call_utility(METHOD, operation, arguments)
         return _unwrap(reply, "The engine core")
 
     def start(
-        self, changes: ExitStack, files: ExitStack, operation: str, **arguments: Any
+        self, changes: ExitStack, files: ExitStack, operation: str, mark: str, **arguments: Any
     ) -> list[Any]:
-        """Have the workers change the engine until ``changes`` closes.
+        """Have the workers run a block until ``changes`` closes.
 
-        They keep their spools, and ignore interrupts, until ``files`` closes.
+        They keep its results, and ignore interrupts, until ``files`` closes.
         """
-        files.callback(self._unless_lost, self.ask_core, "discard")
-        files.callback(self._unless_lost, self.ask, "discard")
-        changes.callback(self._unless_lost, self.ask, "stop")
-        self.ask_core("shield", client=os.getpid())
-        replies = self.ask(operation, **arguments)
-        self.ask("shield", client=os.getpid())
+        _marks.setdefault(self.engine, set()).add(mark)
+        files.callback(self._discard, mark)
+        changes.callback(_unless_lost, self.ask, "stop", mark)
+        self.ask_core("shield", mark=mark, client=os.getpid())
+        replies = self.ask(operation, mark=mark, **arguments)
+        self.ask("shield", mark=mark, client=os.getpid())
         return replies
+
+    def follow(self, block: LedgerOwner, undo: ExitStack) -> Callable[[], None]:
+        """Feed the block's ledger until ``undo`` closes. Returns what aborts its requests."""
+        return LedgerAdapter(self.llm, block, undo).abort
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -137,22 +146,12 @@ class Client:
             with _engine_errors(), _unless_it_dies(core):
                 core.call_utility("resume_scheduler")
 
-    def abort_all(self) -> None:
-        """A client whose engine has died still forgets the requests, and raises nothing."""
-        # Given a parent together with its samples, vLLM would drop each sample twice, and fail.
-        for table in ("request_states", "parent_requests"):
-            if ids := list(getattr(self.engine.output_processor, table, ())):
-                self.engine.abort_request(ids, internal=True)
-
-    @staticmethod
-    def _unless_lost(ask: Callable[[str], Any], operation: str) -> None:
-        # A dead engine has nothing left to restore, and its own error is on the way.
-        with suppress(EngineLostError):
-            ask(operation)
-
-
-class EngineLostError(EngineError):
-    """vLLM itself failed."""
+    def _discard(self, mark: str) -> None:
+        try:
+            _unless_lost(self.ask, "discard", mark)
+        finally:
+            _unless_lost(self.ask_core, "discard", mark)
+        _marks[self.engine].discard(mark)
 
 
 def plugin_problem() -> str | None:
@@ -165,18 +164,10 @@ def plugin_problem() -> str | None:
     return None
 
 
-def worker_error(report: dict[str, Any], who: str) -> LensError:
-    """The error that a worker sent as a value."""
-    kind = getattr(errors, report["kind"], None)
-    if frames := report.get("frames"):
-        # Only this process has the source of a notebook's cells.
-        lines = traceback.format_list([traceback.FrameSummary(*frame) for frame in frames])
-        return errors.HookError(f"{report['error']}\n{''.join(lines).rstrip()}")
-    if isinstance(kind, type) and issubclass(kind, LensError):
-        return kind(report["error"])
-    error = EngineError(f"{who} failed with {report['kind']}: {report['error']}")
-    error.__cause__ = RuntimeError(f"\n{report['traceback']}")
-    return error
+def _unless_lost(ask: Callable[..., Any], operation: str, mark: str) -> None:
+    # A dead engine has nothing left to restore, and its own error is on the way.
+    with suppress(EngineLostError):
+        ask(operation, mark=mark)
 
 
 def _unwrap(reply: dict[str, Any], who: str) -> Any:
@@ -215,13 +206,6 @@ def _unless_it_dies(core: Any) -> Iterator[None]:
     finally:
         answered.set()
         watcher.join()
-
-
-def lost_engine(error: Exception) -> EngineLostError:
-    return EngineLostError(
-        f"vLLM's engine failed ({type(error).__name__}: {error}). If a worker has died, its "
-        "log says why, and the LLM must be built again."
-    )
 
 
 def _as_named(model: str) -> str:

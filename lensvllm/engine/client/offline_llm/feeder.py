@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.generation import require_generation
 from lensvllm.engine.client.request_settings import changed_settings
 from lensvllm.errors import LensError, UnsupportedError, UsageError, WrongTypeError
 
@@ -20,11 +21,7 @@ class Feeder:
         """Without ``params``, the engine reads each prompt and stops at its first token."""
         from vllm import SamplingParams
 
-        if "generate" not in client.engine.get_supported_tasks():
-            raise UnsupportedError(
-                f"{client.model} was loaded for pooling, and collect() needs a generating engine. "
-                "Build the LLM with runner='generate', or call llm.embed() inside capture()."
-            )
+        require_generation(client, "collect()", ", or call llm.embed() inside capture()")
         if params is not None and not isinstance(params, SamplingParams):
             raise WrongTypeError(
                 f"params must be one vllm.SamplingParams for all prompts, not a "

@@ -11,11 +11,11 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.errors import UnsupportedError
 
 
-def require_generation(client: Client) -> None:
+def require_generation(client: Client, job: str = "this job", otherwise: str = "") -> None:
     if "generate" not in client.engine.get_supported_tasks():
         raise UnsupportedError(
-            f"{client.model} was loaded for pooling, and this job must generate. "
-            "Build the LLM with runner='generate'."
+            f"{client.model} was loaded for pooling, and {job} must generate. "
+            f"Build the LLM with runner='generate'{otherwise}."
         )
 
 

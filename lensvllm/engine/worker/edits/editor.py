@@ -10,19 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.protocol import Tap
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.protocol import Edit, TappedSite
+from lensvllm.engine.worker.block import WorkerBlock
 from lensvllm.engine.worker.edits.routing_rule import TorchRule
 from lensvllm.engine.worker.edits.target_rows import TargetRows, find_target_rows
 from lensvllm.engine.worker.edits.user_hooks import HookRunner
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.site_access import Ranks, SiteAccess
 from lensvllm.errors import UsageError
-from lensvllm.plan.edits import Edit
 from lensvllm.plan.routing import MASKED, UNKNOWN, RoutingRule
 from lensvllm.spool.transfer import to_device
 
-View = tuple[Tap, SiteAccess, list[torch.Tensor]]
+View = tuple[TappedSite, SiteAccess, list[torch.Tensor]]
 """A site, and its tensors in this step."""
 
 _AFTER_THE_CHOICE = ("force", "scale")
@@ -38,10 +37,10 @@ _UNMASKED = (
 
 class Editor:
     def __init__(
-        self, watcher: StepWatcher, ranks: Ranks, edits: list[Edit], hooks: dict[int, Any]
+        self, block: WorkerBlock, ranks: Ranks, edits: list[Edit], hooks: dict[int, Any]
     ) -> None:
-        self.hooks = HookRunner(watcher, ranks, hooks)
-        self._watcher = watcher
+        self.hooks = HookRunner(block, ranks, hooks)
+        self._block = block
         self._edits: dict[tuple[str, int | None], list[Edit]] = defaultdict(list)
         for edit in edits:
             self._edits[edit.site, edit.layer].append(edit)
@@ -51,7 +50,7 @@ class Editor:
         self._checks: list[tuple[torch.Tensor, str, Edit]] = []
         """Whether each failed. They are read at the step's end, so that the device waits once."""
 
-    def changes(self, tap: Tap) -> bool:
+    def changes(self, tap: TappedSite) -> bool:
         if tap.point is None:
             sites = ("router_logits", "expert_ids")
             return any((site, tap.layer) in self._edits for site in sites)
@@ -61,7 +60,7 @@ class Editor:
         if self._edits:
             self._targets, self._logits, self._checks = {}, {}, []
             self.hooks.begin()
-            self._targets = find_target_rows(self._watcher.schedule, batch, self._watcher.device)
+            self._targets = find_target_rows(self._block.schedule, batch, self._block.device)
 
     def change(self, views: Sequence[View]) -> None:
         """Change the sites that lie in one module's input or output, and may overlap."""
@@ -90,7 +89,7 @@ class Editor:
         """What changes the layer's chosen weights and ids in place, if anything does."""
         if not any((site, layer) in self._edits for site in ("router_logits", "expert_ids")):
             return None
-        own = None if rule.scoring == UNKNOWN else TorchRule(rule, self._watcher.device)
+        own = None if rule.scoring == UNKNOWN else TorchRule(rule, self._block.device)
         # A correction bias can lift a masked expert, and some routers never see the logits.
         lifts = rule.bias is not None and own is not None and not rule.recomputed
         return partial(self._reroute, layer, own, scale, sees_logits, lifts)
@@ -154,9 +153,9 @@ class Editor:
         assert edit.values is not None
         if len(edit.values) == 1:
             return self._constant(edit, "values")
-        return to_device(edit.values[targets.value_rows], self._watcher.device)
+        return to_device(edit.values[targets.value_rows], self._block.device)
 
     def _constant(self, edit: Edit, name: str) -> torch.Tensor:
         if (key := (id(edit), name)) not in self._on_device:
-            self._on_device[key] = to_device(np.asarray(getattr(edit, name)), self._watcher.device)
+            self._on_device[key] = to_device(np.asarray(getattr(edit, name)), self._block.device)
         return self._on_device[key]

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.worker.block import StepWatcher
+from lensvllm.engine.protocol import Edit, pack
+from lensvllm.engine.worker.block import WorkerBlock
 from lensvllm.engine.worker.edits.target_rows import TargetRows
 from lensvllm.engine.worker.site_access import Ranks
 from lensvllm.errors import HookError, UnsupportedError, UsageError
-from lensvllm.plan.edits import Edit, pack
 
 MOST_SAVED_BYTES = 1 << 30
 
@@ -54,8 +54,8 @@ def takes_code() -> bool:
 class HookRunner:
     """Only the first rank calls a function. The others take its result, so that all agree."""
 
-    def __init__(self, watcher: StepWatcher, ranks: Ranks, hooks: dict[int, Any]) -> None:
-        self._watcher, self._ranks = watcher, ranks
+    def __init__(self, block: WorkerBlock, ranks: Ranks, hooks: dict[int, Any]) -> None:
+        self._block, self._ranks = block, ranks
         self._functions = {n: _load(hook["code"]) for n, hook in hooks.items() if ranks.own == 0}
         self._shapes = {number: hook["shape"] for number, hook in hooks.items()}
         self._saved: list[dict[str, Any]] = []
@@ -73,7 +73,7 @@ class HookRunner:
     def call(self, edit: Edit, old: torch.Tensor, targets: TargetRows) -> torch.Tensor:
         new = old.clone()
         if self._ranks.own == 0:
-            self._watcher.guard(self._run, edit, new, targets)
+            self._block.unless_failed(self._run, edit, new, targets)
         return self._ranks.from_first(new)
 
     def _run(self, edit: Edit, values: torch.Tensor, targets: TargetRows) -> None:

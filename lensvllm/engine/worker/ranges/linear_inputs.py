@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from lensvllm.engine.discovery.model import Probe
+from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.discovery.structure import MoELayer, is_linear
 from lensvllm.engine.worker.expert_math import ExpertMath
 from lensvllm.engine.worker.ranges.checkpoint_names import CheckpointNames
@@ -43,10 +43,10 @@ class Input:
 
 
 class InputFinder:
-    def __init__(self, probe: Probe, config: Any, ranks: Ranks) -> None:
-        self._structure, self._config, self._ranks = probe.structure, config, ranks
-        self._names = CheckpointNames(probe.structure, config)
-        seen = probe.details()["modules"]
+    def __init__(self, model: DiscoveredModel, config: Any, ranks: Ranks) -> None:
+        self._structure, self._config, self._ranks = model.structure, config, ranks
+        self._names = CheckpointNames(model.structure, config)
+        seen = model.details()["modules"]
         self._calls = {self._structure.modules[name]: one["calls"] for name, one in seen.items()}
 
     def find(

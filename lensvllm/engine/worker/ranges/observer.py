@@ -1,10 +1,9 @@
-"""A worker's side of ``activation_ranges``: reduce each linear layer's input as it passes."""
+"""Reducing each linear layer's input as it passes."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -13,30 +12,36 @@ import torch
 
 from lensvllm.disk import format_bytes
 from lensvllm.engine.discovery.structure import as_items, flat_rows
-from lensvllm.engine.monkeypatch import watch_module
+from lensvllm.engine.protocol import pack
+from lensvllm.engine.taps import ModuleTap, Tap
+from lensvllm.engine.worker.block import WorkerBlock
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.ranges.linear_inputs import Input, InputFinder
 from lensvllm.engine.worker.ranges.moments import BYTES_PER_CHANNEL, MomentTable
-from lensvllm.engine.worker.site_block import Tapper
 from lensvllm.errors import UsageError
-from lensvllm.plan.edits import pack
 from lensvllm.spool.transfer import to_device
 
 
 class RangeObserver:
+    """Its taps see the values after every change."""
+
     def __init__(
-        self, tapper: Tapper, config: Any, layers: list[int] | None, routers: list[list[Any]]
+        self,
+        block: WorkerBlock,
+        finder: InputFinder,
+        layers: list[int] | None,
+        routers: list[list[Any]],
     ) -> None:
-        self._tapper = tapper
-        finder = InputFinder(tapper.probe, config, tapper.ranks)
+        self._block = block
         self._found = list(finder.find(layers, {layer: why for layer, why in routers}))  # noqa: C416
         self._inputs = [one for one in self._found if not one.problem]
-        self._table = _allocate(self._inputs, tapper.device)
+        self._table = _allocate(self._inputs, block.device)
         self._by_router: dict[int, list[int]] = defaultdict(list)
         for number, one in enumerate(self._inputs):
             if one.experts:
                 self._by_router[one.layer or 0].append(number)
-        self.moe_layers: Collection[int] = set(self._by_router)
+        self.moe_layers = set(self._by_router)
+        """The layers for which ``routed`` must be called."""
         self._rows = 0
         self._reached: dict[str, int] = {}
         """For each running request, the position after the last one counted."""
@@ -53,14 +58,18 @@ class RangeObserver:
     def read(self, start: int, size: int) -> dict[str, Any]:
         return pack(self._table.read(start, size))
 
-    def attach(self, undo: ExitStack) -> None:
+    def taps(self) -> Iterator[Tap]:
         for number, one in enumerate(self._inputs):
             if one.module is not None:
-                see = self._tapper.tap(partial(self._see, number))
-                watch_module(undo, one.module, *((None, see) if one.item is None else (see,)))
+                see = self._block.guarded(partial(self._see, number))
+                yield (
+                    ModuleTap(one.module, after=see)
+                    if one.item is None
+                    else ModuleTap(one.module, see)
+                )
 
     def begin(self, batch: Batch) -> None:
-        schedule, spans = self._tapper.schedule, []
+        schedule, spans = self._block.schedule, []
         self._fired = [0] * len(self._inputs)
         self._reached = {i: at for i, at in self._reached.items() if i in schedule.requests}
         for request_id, span in schedule.spans(batch).items():
@@ -77,7 +86,7 @@ class RangeObserver:
             self._keep = slice(spans[0].start, spans[-1].stop)
         else:
             rows = np.concatenate([np.arange(span.start, span.stop) for span in spans])
-            self._keep = to_device(rows, self._tapper.device)
+            self._keep = to_device(rows, self._block.device)
 
     @torch.inference_mode()
     def routed(self, layer: int, hidden_states: torch.Tensor, ids: torch.Tensor) -> None:
@@ -95,7 +104,7 @@ class RangeObserver:
                 own = rows[:, one.channels.start : one.channels.stop]
                 moments.add_by_group(own, chosen.flatten(), picks)
 
-    def end(self, batch: Batch) -> None:
+    def end(self) -> None:
         for one, count in zip(self._inputs, self._fired, strict=True):
             if count != 1:
                 raise RuntimeError(
@@ -106,18 +115,17 @@ class RangeObserver:
 
     @torch.inference_mode()
     def _see(self, number: int, given: Any, named: dict[str, Any] | None = None) -> None:
-        one, batch = self._inputs[number], self._tapper.batch
-        assert batch is not None
+        one, count = self._inputs[number], self._block.padded_rows
         self._fired[number] += 1
         if self._keep is None:
             return
         tensor = (*as_items(given), *(named or {}).values())[one.item or 0]
-        rows = flat_rows(tensor, batch.padded_rows)
+        rows = flat_rows(tensor, count)
         width = len(one.channels) if one.is_shard else one.width
         if rows is None or rows.shape[1] != width or rows.element_size() < 2:
             found = tuple(getattr(tensor, "shape", ())), getattr(tensor, "dtype", type(tensor))
             raise RuntimeError(
-                f"{one.names[0]} was given {found}, not {batch.padded_rows} unquantized rows of "
+                f"{one.names[0]} was given {found}, not {count} unquantized rows of "
                 f"{width} channels. Leave its layer out of layers=."
             )
         own = rows if one.is_shard else rows[:, one.channels.start : one.channels.stop]

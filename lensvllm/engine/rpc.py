@@ -1,0 +1,49 @@
+"""The one method by which a client reaches workers, and how errors come back from it.
+
+An exception on one rank would leave the other ranks' replies unread, so errors travel as values.
+"""
+
+from __future__ import annotations
+
+import traceback
+from typing import Any
+
+from lensvllm import errors
+from lensvllm.errors import EngineError, HookError, LensError
+
+METHOD = "lensvllm_call"
+
+
+class EngineLostError(EngineError):
+    """vLLM itself failed."""
+
+
+def lost_engine(error: Exception) -> EngineLostError:
+    return EngineLostError(
+        f"vLLM's engine failed ({type(error).__name__}: {error}). If a worker has died, its "
+        "log says why, and the LLM must be built again."
+    )
+
+
+def as_value(error: Exception) -> dict[str, Any]:
+    frames = {"frames": error.frames} if isinstance(error, HookError) else {}
+    return {
+        **frames,
+        "error": str(error),
+        "kind": type(error).__name__,
+        "traceback": "".join(traceback.format_exception(error)),
+    }
+
+
+def worker_error(report: dict[str, Any], who: str) -> LensError:
+    """The error that a worker sent as a value."""
+    kind = getattr(errors, report["kind"], None)
+    if frames := report.get("frames"):
+        # Only this process has the source of a notebook's cells.
+        lines = traceback.format_list([traceback.FrameSummary(*frame) for frame in frames])
+        return HookError(f"{report['error']}\n{''.join(lines).rstrip()}")
+    if isinstance(kind, type) and issubclass(kind, LensError):
+        return kind(report["error"])
+    error = EngineError(f"{who} failed with {report['kind']}: {report['error']}")
+    error.__cause__ = RuntimeError(f"\n{report['traceback']}")
+    return error
