@@ -47,7 +47,7 @@ def aligned(size: int) -> int:
 
 
 def step_layout(fields: tuple[Field, ...], rows: int) -> tuple[dict[str, int], int]:
-    """Each field's offset in a block of so many rows, and the block's size."""
+    """Each field's offset in a step of so many rows, and the step's size."""
     offsets, size = {}, 0
     for field in fields:
         offsets[field.name] = size

@@ -1,6 +1,6 @@
-"""The spool: numbered segments, each a file of blocks and a log with a line for every step.
+"""The spool: numbered segments, each a file of rows and a log with a line for every step.
 
-A step's line is written after its block, so a reader that sees the line can trust the block.
+A step's line is written after its rows, so a reader that sees the line can trust them.
 """
 
 from __future__ import annotations
@@ -39,16 +39,16 @@ class SpoolWriter:
         self._segment = -1
         self._files: dict[str, int] = {}
         self._sizes: dict[int, dict[str, int]] = {}
-        self._block_bytes = self._reached = 0
+        self._step_bytes = self._reached = 0
         self._next_segment()
 
-    def begin(self, block_bytes: int) -> None:
-        if block_bytes:
+    def begin(self, step_bytes: int) -> None:
+        if step_bytes:
             # The store must still have room for the finished requests when this stops.
-            require_space(self._folder, block_bytes, reserves=2)
+            require_space(self._folder, step_bytes, reserves=2)
         if sum(self._sizes[self._segment].values()) >= SEGMENT_BYTES:
             self._next_segment()
-        self._block_bytes, self._reached = block_bytes, 0
+        self._step_bytes, self._reached = step_bytes, 0
 
     def write(self, offset: int, data: memoryview) -> None:
         _write_all(self._files["rows"], data, self._sizes[self._segment]["rows"] + offset)
@@ -57,9 +57,9 @@ class SpoolWriter:
     def end(self, entry: StepLog) -> None:
         sizes = self._sizes[self._segment]
         line = json.dumps({**entry, "offset": sizes["rows"]}).encode() + b"\n"
-        end = sizes["rows"] + self._block_bytes
-        if self._reached < self._block_bytes:
-            # A block that came in pieces lacks its last padding.
+        end = sizes["rows"] + self._step_bytes
+        if self._reached < self._step_bytes:
+            # A step that came in pieces lacks its last padding.
             os.ftruncate(self._files["rows"], end)
         _write_all(self._files["log"], memoryview(line), sizes["log"])
         self._sizes[self._segment] = {"rows": end, "log": sizes["log"] + len(line)}

@@ -19,7 +19,7 @@ ROW = np.dtype(
         ("step", "i8"),
         ("segment", "i4"),
         ("offset", "i8"),
-        ("block_rows", "i4"),
+        ("step_rows", "i4"),
         ("row", "i4"),
     ]
 )
@@ -36,18 +36,18 @@ class SpoolIndex:
         """Take in the steps logged since the last call, for the live requests, and return them."""
         entries = list(self._reader.new_entries())
         numbers: dict[str, int] = {}
-        blocks, owners = [], []
+        parts, owners = [], []
         for entry in entries:
             if entry["rows"]:
                 owner, rows = self._read_index(entry)
                 known = [numbers.setdefault(i, len(numbers)) for i in entry["request_ids"]]
                 # Rows past the last request are padding.
                 owners.append(np.array([*known, -1])[owner])
-                blocks.append(rows)
-        if blocks:
+                parts.append(rows)
+        if parts:
             owner = np.concatenate(owners)
             order = np.argsort(owner, kind="stable")
-            rows = np.concatenate(blocks)[order]
+            rows = np.concatenate(parts)[order]
             bounds = np.searchsorted(owner[order], np.arange(len(numbers) + 1))
             for request_id, (start, end) in zip(numbers, pairwise(bounds), strict=True):
                 if request_id in live and start < end:
@@ -68,16 +68,16 @@ class SpoolIndex:
         # Mapped pages count as memory, so segments stay mapped only for this call.
         segments: dict[int, mmap.mmap] = {}
         for start, end in pairwise([0, *breaks.tolist(), len(rows)] if fields else []):
-            _, _, _, segment, offset, block_rows, row = rows[start].item()
+            _, _, _, segment, offset, step_rows, row = rows[start].item()
             if segment not in segments:
                 with part_path(self._reader.folder, segment, "rows").open("rb") as file:
                     segments[segment] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            offsets, _ = step_layout(self.fields, block_rows)
+            offsets, _ = step_layout(self.fields, step_rows)
             for field in fields:
-                shape = field.slots, block_rows, field.width
+                shape = field.slots, step_rows, field.width
                 place = offset + offsets[field.name]
-                block = np.ndarray(shape, field.carrier, segments[segment], place)
-                values[field.name][start:end] = block[:, row : row + end - start].swapaxes(0, 1)
+                step = np.ndarray(shape, field.carrier, segments[segment], place)
+                values[field.name][start:end] = step[:, row : row + end - start].swapaxes(0, 1)
         return {field.name: field.decode(values[field.name]) for field in fields}
 
     def trim(self, live: Container[str]) -> None:
@@ -95,5 +95,5 @@ class SpoolIndex:
         rows = np.empty(count, ROW)
         rows["position"], rows["token_id"], rows["row"] = position, token_id, np.arange(count)
         rows["step"], rows["segment"] = entry["step"], entry["segment"]
-        rows["offset"], rows["block_rows"] = entry["offset"], count
+        rows["offset"], rows["step_rows"] = entry["offset"], count
         return owner, rows

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-Sink = Callable[[memoryview], None]
+Consumer = Callable[[memoryview], None]
 BUFFER_BYTES = 32 << 20
 RING_SLOTS = 4
 
@@ -23,8 +23,8 @@ class DirectTransfer:
     is_immediate = True
     """A buffer may be filled again as soon as it has been sent."""
 
-    def send(self, staged: torch.Tensor, sink: Sink) -> None:
-        sink(staged.cpu().numpy().data)
+    def send(self, staged: torch.Tensor, consumer: Consumer) -> None:
+        consumer(staged.cpu().numpy().data)
 
     def call(self, function: Callable[[], None]) -> None:
         function()
@@ -40,7 +40,7 @@ class RingTransfer:
     """Copies on a side stream into a ring of pinned buffers, which a thread empties.
 
     The model's stream never waits for a copy. When the ring is full, ``send`` waits.
-    After a sink raises, no later one runs, and every method but ``close`` raises that error.
+    After a consumer raises, no later one runs, and every method but ``close`` raises that error.
     """
 
     is_immediate = False
@@ -59,7 +59,7 @@ class RingTransfer:
         self._thread = threading.Thread(target=self._run, name="lensvllm-spool", daemon=True)
         self._thread.start()
 
-    def send(self, staged: torch.Tensor, sink: Sink) -> None:
+    def send(self, staged: torch.Tensor, consumer: Consumer) -> None:
         self._raise_error()
         slot = self._free.get()
         host, copied = slot[: len(staged)], None
@@ -72,14 +72,14 @@ class RingTransfer:
             copied = torch.cuda.Event(blocking=True)
             copied.record(self._stream)
         # The queue holds `staged`, so the allocator cannot hand it out while it is being copied.
-        self._work.put((lambda: sink(host.numpy().data), copied, slot, staged))
+        self._work.put((lambda: consumer(host.numpy().data), copied, slot, staged))
 
     def call(self, function: Callable[[], None]) -> None:
         self._raise_error()
         self._work.put((function, None, None, None))
 
     def drain(self) -> None:
-        """Wait until everything sent has reached its sink."""
+        """Wait until everything sent has reached its consumer."""
         self._work.join()
         self._raise_error()
 

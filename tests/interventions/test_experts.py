@@ -1,4 +1,4 @@
-"""Surgery on experts gives what the same change by hand gives in Transformers."""
+"""An intervention on experts gives what the same change by hand gives in Transformers."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Row assembly over random schedules, through the real stager and spool."""
+"""Row assembly over random schedules, through the real buffer and spool."""
 
 import random
 
@@ -23,11 +23,11 @@ class Pipeline:
     """Two stages of two layers. A row's values say whose it is and which write made it."""
 
     def __init__(self, folder, tokens="all"):
-        self.step, self.stagers, self.folders = 0, [], [folder / "0", folder / "1"]
+        self.step, self.buffers, self.folders = 0, [], [folder / "0", folder / "1"]
         for stage in self.folders:
             stage.mkdir()
             spool = SpoolWriter(stage)
-            self.stagers.append(StepBuffer(FIELDS, torch.device("cpu"), DirectTransfer(), spool))
+            self.buffers.append(StepBuffer(FIELDS, torch.device("cpu"), DirectTransfer(), spool))
         layout = Layout(("resid_post",), hidden=3, layers=(0, 1, 2, 3), tokens=tokens)
         indexes = [SpoolIndex(SpoolReader(stage), FIELDS) for stage in self.folders]
         self.assembler = Assembler(layout, indexes)
@@ -36,13 +36,13 @@ class Pipeline:
         """``rows`` are (request, position, token)."""
         names = list(dict.fromkeys(name for name, _, _ in rows))
         index = torch.tensor([(names.index(name), p, token) for name, p, token in rows])
-        for stage, stager in enumerate(self.stagers):
-            stager.begin(len(rows))
-            stager.put("index", 0, index)
+        for stage, buffer in enumerate(self.buffers):
+            buffer.begin(len(rows))
+            buffer.put("index", 0, index)
             for slot in range(2):
                 values = [(int(n), p, self.step * 4 + stage * 2 + slot) for n, p, _ in rows]
-                stager.put("resid_post", slot, torch.tensor(values))
-            stager.end({"step": self.step, "request_ids": names})
+                buffer.put("resid_post", slot, torch.tensor(values))
+            buffer.end({"step": self.step, "request_ids": names})
         self.step += 1
 
 

@@ -40,7 +40,7 @@ def spooled(folder, entry):
 @pytest.mark.parametrize("kind", TRANSFERS)
 def test_every_value_arrives_exactly_though_the_model_overwrites_it(device, kind, tmp_path):
     transfer, spool = TRANSFERS[kind](device), SpoolWriter(tmp_path)
-    stager, expected = StepBuffer(FIELDS, device, transfer, spool), []
+    buffer, expected = StepBuffer(FIELDS, device, transfer, spool), []
     torch.manual_seed(0)
     for rows, keep in [(9, None), (9, None), (1, None), (33, np.array([0, 7, 32])), (40, None)]:
         ids = torch.randint(1000, (rows, 3), device=device)
@@ -49,12 +49,12 @@ def test_every_value_arrives_exactly_though_the_model_overwrites_it(device, kind
         expected.append(
             [t.cpu().numpy()[:, kept] for t in (ids[None], (hidden + residual).float())]
         )
-        stager.begin(rows, keep)
+        buffer.begin(rows, keep)
         for slot in (3, 0, 4, 1, 2):
-            stager.put("stream", slot, hidden[slot], residual[slot])
+            buffer.put("stream", slot, hidden[slot], residual[slot])
             hidden[slot].zero_()
-        stager.put("ids", 0, ids)
-        stager.end({})
+        buffer.put("ids", 0, ids)
+        buffer.end({})
     transfer.drain()
     transfer.close()
     spool.close()
@@ -72,12 +72,12 @@ def test_a_step_that_fits_leaves_the_device_in_one_copy(tmp_path):
             super().send(staged, sink)
 
     transfer = Counting()
-    stager = StepBuffer(FIELDS, torch.device("cpu"), transfer, SpoolWriter(tmp_path))
-    stager.begin(8)
+    buffer = StepBuffer(FIELDS, torch.device("cpu"), transfer, SpoolWriter(tmp_path))
+    buffer.begin(8)
     for slot in range(5):
-        stager.put("stream", slot, torch.ones(8, 7))
-    stager.put("ids", 0, torch.ones(8, 3))
-    stager.end({})
+        buffer.put("stream", slot, torch.ones(8, 7))
+    buffer.put("ids", 0, torch.ones(8, 3))
+    buffer.end({})
     assert transfer.copies == 1
 
 
