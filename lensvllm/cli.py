@@ -7,6 +7,7 @@ import io
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,8 +87,8 @@ def _cost(arguments: argparse.Namespace) -> int:
 
 
 def _summary(trace: lensvllm.Trace) -> str:
-    """The repr, with the store's state in place of its suggestions for a notebook."""
-    lines = repr(trace).partition("\n  try ")[0].splitlines()
+    """The trace's summary, with the store's state in place of its suggestions for a notebook."""
+    summary = trace._summarize().without("try")
     requests, runs = trace.requests, trace.dataset.attrs.get("runs", [])
     prompts = f"{requests.prompt_index.nunique():,}, with {requests.prompt_tokens.sum():,} tokens"
     facts = {
@@ -95,7 +96,7 @@ def _summary(trace: lensvllm.Trace) -> str:
         "runs": f"{len(runs):,}, the last started {runs[-1].get('started')}" if runs else "",
         "state": "complete" if trace.complete else "incomplete",
     }
-    return "\n".join(lines + [f"  {name:<8} {fact}" for name, fact in facts.items() if fact])
+    return replace(summary, facts={**summary.facts, **facts}).text()
 
 
 def _layers(text: str) -> Any:

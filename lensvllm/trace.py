@@ -1,11 +1,13 @@
-"""``Trace``: a thin front for the store, the analyses and the views."""
+"""``Trace``: the object through which users reach the store, the analyses and the views."""
 
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,21 +19,32 @@ from lensvllm.analysis.activations.logit_lens import logit_lens
 from lensvllm.analysis.activations.pooling import pool
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.batches import MEMORY, Batches
+from lensvllm.analysis.rows.groups import By
 from lensvllm.analysis.rows.labelling import request_edits, token_edits
 from lensvllm.analysis.rows.select import select
 from lensvllm.analysis.rows.spans import Spans, span_edits
+from lensvllm.analysis.steps.costs import step_costs
 from lensvllm.errors import NoSuchRequestError, WrongTypeError
 from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
 from lensvllm.store.joined import JoinedSource
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
-from lensvllm.views.trace_views import Views
+from lensvllm.views.explorer.options import ExploreOptions, takes_options
+from lensvllm.views.run_cost import RunCost
+from lensvllm.views.summaries.render import Summarized, Summary
+from lensvllm.views.summaries.trace import summarize
+
+# These load on first use, so that recording and analysis never import plotly or ipywidgets.
+if TYPE_CHECKING:
+    from lensvllm.views.explorer.widget import Explorer, Widgets
+    from lensvllm.views.figures.accessor import Plots
 
 
-class Trace(Views):
+class Trace(Summarized):
     """Recorded rows and the requests they belong to. ``capture`` and ``open_trace`` make one.
 
     >>> trace = open_trace("run.zarr")                      # doctest: +SKIP
@@ -221,6 +234,7 @@ class Trace(Views):
         size: int = 4096,
         seed: int | None = 0,
         memory: int = MEMORY,
+        layers: Any = NOT_GIVEN,
     ) -> Batches:
         """One epoch of shuffled batches, each row once, holding about ``memory`` bytes at a time.
 
@@ -230,7 +244,7 @@ class Trace(Views):
         >>> batches = trace.select(special=False).batches(layer=12, seed=epoch)  # doctest: +SKIP
         >>> DataLoader(batches, batch_size=None, num_workers=4)                  # doctest: +SKIP
         """
-        return Batches(self._snapshot, site, layer, size, seed, memory)
+        return Batches(self._snapshot, site, one_spelling(layer, layers), size, seed, memory)
 
     def logit_lens(self, request: int, *, positions: slice | None = None) -> xr.Dataset:
         """One request's lens sites by ``position``, with ``lens_token_text`` for their ids.
@@ -266,6 +280,70 @@ class Trace(Views):
         """
         return Activations(self._snapshot)
 
+    def cost(
+        self, *, peak_flops: float | None = None, peak_bandwidth: float | None = None
+    ) -> RunCost:
+        """The run's FLOPs and bytes, step by step, against one device's peaks per second.
+
+        >>> trace.cost(peak_flops=989e12, peak_bandwidth=3.35e12).plot()  # doctest: +SKIP
+        """
+        snapshot = self._snapshot
+        return RunCost(snapshot, step_costs(snapshot, peak_flops, peak_bandwidth))
+
+    @property
+    def plot(self) -> Plots:
+        """Plotly figures.
+
+        >>> trace.plot.expert_utilization()  # doctest: +SKIP
+        """
+        from lensvllm.views.figures.accessor import Plots
+
+        return Plots(self._snapshot)
+
+    @property
+    def widgets(self) -> Widgets:
+        """The explorer's panels, each on its own.
+
+        >>> trace.widgets.text(layer=12, expert=7)  # doctest: +SKIP
+        """
+        from lensvllm.views.explorer.widget import Widgets
+
+        return Widgets(self._snapshot)
+
+    @takes_options(ExploreOptions)
+    def explore(self, **options: Any) -> Explorer:
+        """Linked panels: click a cell to read its tokens, and a token to follow it through layers.
+
+        ``panels`` names some of ``trace.widgets``. The other options say where to start: ``layer``,
+        ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``,
+        ``view``, ``head``, and ``by``, which colours each expert by the label that uses it most.
+
+        >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})  # doctest: +SKIP
+        """
+        from lensvllm.views.explorer.widget import explore
+
+        return explore(self._snapshot, **options)
+
+    def report(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        by: By = None,
+        title: str | None = None,
+        theme: str = "light",
+        interactive: bool = True,
+    ) -> Path:
+        """Write one self-contained HTML page about this trace, and return its path.
+
+        ``by`` defaults to the first label with 2 to 7 values. ``interactive=False`` draws static
+        figures, which saves the 5 MB of plotly. The page holds a sample of the prompts and outputs.
+
+        >>> trace.report("run.html", by="domain", theme="dark")  # doctest: +SKIP
+        """
+        from lensvllm.views.report.page import write_report
+
+        return write_report(self._snapshot, path, by, title, theme, interactive)
+
     def save(self, store: StoreLike, *, mode: str = "w-", progress: bool = True) -> Trace:
         """Copy this trace, or this selection, to a store of its own and return the copy.
 
@@ -283,6 +361,9 @@ class Trace(Views):
         >>> open_trace("run.zarr").verify()  # doctest: +SKIP
         """
         self._snapshot.stored.verify()
+
+    def _summarize(self) -> Summary:
+        return summarize(self._snapshot)
 
 
 def open_trace(store: StoreLike | Sequence[StoreLike]) -> Trace:

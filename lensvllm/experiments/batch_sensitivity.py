@@ -20,11 +20,12 @@ from lensvllm.engine.client.offline_llm.batcher import Answer, Batcher, engine_t
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.experiments.batch_sensitivity_result import BatchSensitivity, shortfalls
 from lensvllm.experiments.compare import Comparison, compare
-from lensvllm.experiments.sensitivity_report import BatchSensitivity, shortfalls
 from lensvllm.plan.arrays import integers
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.recording.capture import capture
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
@@ -60,6 +61,7 @@ def batch_sensitivity(
     others: Iterable[Any] | None = None,
     sites: str | Iterable[str] | None = None,
     layers: Layers = None,
+    layer: Layers = NOT_GIVEN,
 ) -> BatchSensitivity:
     """Run one prompt in batches of several sizes, and say whether and why its answer changes.
 
@@ -78,7 +80,7 @@ def batch_sensitivity(
 
     >>> print(batch_sensitivity(llm, "The future of AI is"))  # doctest: +SKIP
     """
-    client = Client(llm)
+    layers, client = one_spelling(layers, layer), Client(llm)
     if max_tokens is not None:
         max_tokens = at_least("max_tokens", max_tokens, 1)
     batcher = Batcher(client, params, max_tokens or (_MAX_TOKENS if params is None else None))

@@ -25,6 +25,7 @@ from lensvllm.plan.sites import ROUTER, SITES, resolve_sites
 from lensvllm.recording.capture import capture
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.trace import Trace
+from lensvllm.views.summaries.render import Summarized, Summary
 
 PROMPTS = (
     "The lighthouse keeper climbed the stairs each evening.",
@@ -39,7 +40,7 @@ _LOGIT_TOKENS = range(32, 64)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CheckResult:
+class CheckResult(Summarized):
     """What ``check`` returns. It is true if the check passed, and prints as a summary and table.
 
     >>> check(llm).layers.resid_post.max()  # doctest: +SKIP
@@ -58,13 +59,8 @@ class CheckResult:
     def __bool__(self) -> bool:
         return self.ok
 
-    def __repr__(self) -> str:
-        return f"{self.summary}\n\n{self.layers.to_string(float_format='{:.3g}'.format, na_rep='')}"
-
-    def _repr_html_(self) -> str:
-        from lensvllm.views.summaries.comparison import page
-
-        return page(self.summary.split("\n"), self.layers.reset_index(), len(self.layers))
+    def _summarize(self) -> Summary:
+        return Summary(sentences=self.summary.split("\n"), tables={"layers": self.layers})
 
 
 def check(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import xarray as xr
@@ -13,6 +13,11 @@ from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Div
 from lensvllm.errors import WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace
+from lensvllm.views.summaries.comparison import sentences
+from lensvllm.views.summaries.render import Summarized, Summary
+
+if TYPE_CHECKING:
+    from lensvllm.views.figures.canvas import Figure
 
 
 def compare(
@@ -51,10 +56,10 @@ def snapshot_of(trace: Any, asker: str) -> Snapshot:
     return trace._snapshot
 
 
-class Comparison:
+class Comparison(Summarized):
     """What ``compare`` returns. It prints as its ``summary``.
 
-    A name that ends in ``_b`` tells of ``b``; the plain one tells of ``a``.
+    Columns that end in ``_b`` come from the second trace; the others come from the first.
 
     >>> print(compare(a, b))  # doctest: +SKIP
     """
@@ -148,13 +153,11 @@ class Comparison:
 
         >>> print(comparison.summary)  # doctest: +SKIP
         """
-        from lensvllm.views.summaries.comparison import sentences
-
         return "\n".join(sentences(self._found))
 
     def plot(
         self, pair: int | None = None, *, site: str | None = None, theme: str | None = None
-    ) -> Any:
+    ) -> Figure:
         """Layer by token: one pair's error, with a dot on each flip.
 
         ``pair`` is a line of ``pairs``: by default the first whose tokens, or else values, differ.
@@ -170,11 +173,11 @@ class Comparison:
         self._found.require_routing("flips")
         return self._found.flips()
 
-    def __repr__(self) -> str:
-        return self.summary
-
-    def _repr_html_(self) -> str:
-        from lensvllm.views.summaries.comparison import page
-
-        is_telling = len(self._found.pairing.table) > 1 and not self.identical
-        return page(self.summary.split("\n"), self.pairs if is_telling else None)
+    def _summarize(self) -> Summary:
+        has_table = len(self._found.pairing.table) > 1 and not self.identical
+        return Summary(
+            sentences=self.summary.split("\n"),
+            tables={"pairs": self.pairs} if has_table else {},
+            html_only=["pairs"],
+            most_lines=10,
+        )

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -26,12 +25,16 @@ from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
 from lensvllm.trace import Trace
+from lensvllm.views.summaries.render import Summarized, Summary
+
+if TYPE_CHECKING:
+    from lensvllm.views.figures.canvas import Figure
 
 MOST_PASSES = 1000
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KnockOutResult:
+class KnockOutResult(Summarized):
     """What ``knock_out`` returns. It prints as its summary and table.
 
     >>> with intervene(llm, MaskExperts(result.masks["code"])):  # doctest: +SKIP
@@ -98,7 +101,7 @@ class KnockOutResult:
             )
         return "\n".join([*sentences, *_overlap_note(self.dataset.in_trace.values)])
 
-    def plot(self, *, theme: str | None = None) -> Any:
+    def plot(self, *, theme: str | None = None) -> Figure:
         """Each mask's increase of each domain's loss, beside the random masks', in plotly.
 
         >>> result.plot(theme="dark")  # doctest: +SKIP
@@ -113,15 +116,9 @@ class KnockOutResult:
         tokens, model = int(self.dataset.tokens.sum()), self.dataset.attrs["model"]
         return knock_out(self.table, np.array(controls), model, tokens, theme)
 
-    def __repr__(self) -> str:
-        return f"{self.summary}\n\n{self.table.to_string(float_format='{:.3f}'.format)}"
-
-    def _repr_html_(self) -> str:
-        from lensvllm.views.markup import NO_MATH
-
-        lines = "".join(f"<p>{html.escape(line)}</p>" for line in self.summary.split("\n"))
-        table = self.table.to_html(float_format="{:.3f}".format)
-        return f'<div class="{NO_MATH}">{lines}{table}</div>'
+    def _summarize(self) -> Summary:
+        sentences = self.summary.split("\n")
+        return Summary(sentences=sentences, tables={"losses": self.table}, float_format=".3f")
 
 
 def knock_out(

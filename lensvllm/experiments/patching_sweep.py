@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import html
 import math
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -27,8 +26,13 @@ from lensvllm.interventions.definitions import Patch
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.positions import Positions, check_positions, position_runs
 from lensvllm.plan.sites import SITES
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
+from lensvllm.views.summaries.render import Summarized, Summary
+
+if TYPE_CHECKING:
+    from lensvllm.views.figures.canvas import Figure
 
 MOST_CELLS = 100_000
 CELLS_PER_CALL = 512
@@ -37,7 +41,7 @@ _FRACTION_BITS = {"bfloat16": 7, "float16": 10}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PatchingResult:
+class PatchingResult(Summarized):
     """What ``patching_sweep`` returns. It prints as its summary.
 
     >>> sweep.recovered.sel(position=9).to_series()  # doctest: +SKIP
@@ -79,7 +83,7 @@ class PatchingResult:
             )
         return "\n".join(lines)
 
-    def plot(self, *, theme: str | None = None) -> Any:
+    def plot(self, *, theme: str | None = None) -> Figure:
         """Layer by token: the share of the gap that each patch recovers, as a plotly figure.
 
         >>> sweep.plot(theme="dark")  # doctest: +SKIP
@@ -88,13 +92,8 @@ class PatchingResult:
 
         return patching(self.recovered, self.patched, self.clean, self.corrupted, theme)
 
-    def __repr__(self) -> str:
-        return self.summary
-
-    def _repr_html_(self) -> str:
-        from lensvllm.views.markup import NO_MATH
-
-        return f'<pre class="{NO_MATH}">{html.escape(self.summary)}</pre>'
+    def _summarize(self) -> Summary:
+        return Summary(sentences=self.summary.split("\n"))
 
 
 def patching_sweep(
@@ -108,6 +107,7 @@ def patching_sweep(
     positions: Positions = None,
     metric: Callable[[np.ndarray], Any] | None = None,
     progress: bool = True,
+    layer: Layers = NOT_GIVEN,
 ) -> PatchingResult:
     """Run the corrupted prompt once for each layer and position, with the clean value put in there.
 
@@ -130,7 +130,7 @@ def patching_sweep(
     ... # doctest: +SKIP
     >>> sweep.plot()  # doctest: +SKIP
     """
-    client = Client(llm)
+    layers, client = one_spelling(layers, layer), Client(llm)
     good, bad = prompt_ids(client, clean, "clean"), prompt_ids(client, corrupted, "corrupted")
     vocabulary = engine_vocabulary(client.engine)
     texts = vocabulary.texts(good), vocabulary.texts(bad)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from typing import Any
 
+from lensvllm.errors import WrongTypeError
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.positions import Positions
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 
 Requests = int | Iterable[int] | None
 
@@ -28,10 +30,16 @@ class Intervention:
     requests: Requests = None
     positions: Positions = None
 
-    def __post_init__(self) -> None:
-        # An intervention can be used again, and a generator cannot.
+    # Interventions that have no layers pass no alias.
+    def __post_init__(self, layer_alias: Layers = NOT_GIVEN) -> None:  # noqa: RUF033
         for field in fields(self):
-            object.__setattr__(self, field.name, _lasting(getattr(self, field.name)))
+            value = getattr(self, field.name)
+            if field.name in ("layer", "layers"):
+                value = one_spelling(value, layer_alias, default=field.default)
+            if value is NOT_GIVEN:
+                raise WrongTypeError(f"{type(self).__name__} needs {field.name}=.")
+            # An intervention can be used again, and a generator cannot.
+            object.__setattr__(self, field.name, _lasting(value))
 
     def __repr__(self) -> str:
         given = (
@@ -52,12 +60,13 @@ class Steer(Intervention):
     >>> Steer(12, happy - sad, scale=0.2, match_norm=True)  # doctest: +SKIP
     """
 
-    layer: Layers
-    vector: Any
+    layer: Layers = NOT_GIVEN
+    vector: Any = NOT_GIVEN
     scale: float = 1.0
     _: KW_ONLY
     site: str = "resid_post"
     match_norm: bool = False
+    layers: InitVar[Layers] = NOT_GIVEN
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,13 +80,14 @@ class Ablate(Intervention):
     >>> Ablate(slice(None), direction=refusal)                # doctest: +SKIP
     """
 
-    layer: Layers
+    layer: Layers = NOT_GIVEN
     site: str | None = None
     _: KW_ONLY
     head: int | Iterable[int] | None = None
     neuron: int | Iterable[int] | None = None
     mean: Any = None
     direction: Any = None
+    layers: InitVar[Layers] = NOT_GIVEN
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,13 +103,14 @@ class Patch(Intervention):
     """
 
     source: Any
-    layer: Layers
+    layer: Layers = NOT_GIVEN
     site: str | None = None
     _: KW_ONLY
     source_requests: Requests = None
     source_positions: Positions = None
     head: int | Iterable[int] | None = None
     neuron: int | Iterable[int] | None = None
+    layers: InitVar[Layers] = NOT_GIVEN
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -156,6 +167,7 @@ class ForceRouting(Intervention):
     source_requests: Requests = None
     source_positions: Positions = None
     weights: bool = False
+    layer: InitVar[Layers] = NOT_GIVEN
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -176,6 +188,8 @@ class Hook(Intervention):
     fn: Callable[[Any], Any]
     site: str = "resid_post"
     layers: Layers = None
+    _: KW_ONLY
+    layer: InitVar[Layers] = NOT_GIVEN
 
 
 def _lasting(value: Any) -> Any:

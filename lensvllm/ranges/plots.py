@@ -6,28 +6,29 @@ from collections.abc import Callable
 
 import numpy as np
 
-from lensvllm.analysis import arguments
 from lensvllm.errors import UsageError
 from lensvllm.ranges import measures
 from lensvllm.store.ranges import RangeTable
+from lensvllm.views.arguments import require_few_channels
+from lensvllm.views.captions import base_name
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import count, for_plotly
+from lensvllm.views.summaries.render import Summarized, Summary
 from lensvllm.views.theme import resolve_theme
 
-MOST_CHANNELS = 64
 
-
-class RangePlots:
+class RangePlots(Summarized):
     """Plain plotly figures of activation ranges.
 
-    >>> measures.plot.outlier_channels("q_proj")  # doctest: +SKIP
+    >>> ranges.plot.outlier_channels("q_proj")  # doctest: +SKIP
     """
 
     def __init__(self, table: Callable[[], RangeTable]) -> None:
         self._table = table
 
-    def __repr__(self) -> str:
-        return "ranges.plot.outlier_channels()  The channels that stand highest above the median."
+    def _summarize(self) -> Summary:
+        meaning = "The channels that stand highest above the median."
+        return Summary(facts={"ranges.plot.outlier_channels()": meaning})
 
     def outlier_channels(
         self, name: str | None = None, n: int = 24, *, theme: str | None = None
@@ -37,21 +38,17 @@ class RangePlots:
         An ending such as ``"q_proj"`` gives a row for each layer, and the whole name of a layer's
         experts a row for each expert. The default is each layer's first projection.
 
-        >>> measures.plot.outlier_channels("mlp.down_proj", n=12)  # doctest: +SKIP
+        >>> ranges.plot.outlier_channels("mlp.down_proj", n=12)  # doctest: +SKIP
         """
         table, colours = self._table(), resolve_theme(theme)
-        if arguments.at_least("n", n, 1) > MOST_CHANNELS:
-            raise UsageError(
-                f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
-                "ranges.absmax(name) has them all."
-            )
+        require_few_channels(n, "ranges.absmax(name)")
         if not table.attributes["rows"] or not table.inputs:
             raise UsageError("There is nothing to show. Call llm.generate inside the block.")
         found = measures.peaks_by_row(table, measures.first_kind(table) if name is None else name)
         ratios, row = measures.over_median(found.to_numpy()), str(found.dims[0])
         order = np.argsort(-np.nan_to_num(ratios).max(0), kind="stable")[:n]
         ratios, rows = ratios[:, order], found[row].to_numpy().tolist()
-        model = for_plotly(table.attributes["model"].rstrip("/").rpartition("/")[2], 40)
+        model = for_plotly(base_name(table.attributes["model"]))
         subtitle = f"{model} · {count(table.attributes['rows'], 'token')} · absolute maxima"
         if row == "expert" and (unseen := int((~found["observed"]).sum())):
             subtitle += f" · blank: {count(unseen, 'expert')} that saw no token"
@@ -68,11 +65,6 @@ class RangePlots:
             **canvas.on_log_scale(ratios.clip(1), colours, "Times median", height),
         )
         return figure.update_layout(
-            xaxis={
-                "title": "Channel, largest first",
-                "type": "category",
-                "dtick": 1,
-                "tickangle": -90 if len(order) > 24 else 0,
-            },
+            xaxis=canvas.channel_axis(len(order)),
             yaxis=canvas.layer_axis(rows, height, row.title()),
         )

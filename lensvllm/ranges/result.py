@@ -1,23 +1,27 @@
-"""``Ranges``: a thin front for the store, the analysis and the figure of activation ranges."""
+"""``Ranges``: what ``activation_ranges`` yields and ``open_ranges`` returns."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import xarray as xr
 
 from lensvllm.errors import UnsupportedError, UsageError, warn
-from lensvllm.ranges import measures as analysis
+from lensvllm.ranges import measures
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.range_files import write_ranges
 from lensvllm.store.ranges import RangeTable
-from lensvllm.views.markup import count, visible
+from lensvllm.views.markup import count
+from lensvllm.views.summaries.render import Summarized, Summary
+
+if TYPE_CHECKING:
+    from lensvllm.ranges.plots import RangePlots
 
 
-class Ranges:
+class Ranges(Summarized):
     """Statistics of each input channel of a model's linear layers, by the checkpoint's names.
 
     A name may be shortened to any ending that is unique. A layer's experts share one name, whose
@@ -31,7 +35,7 @@ class Ranges:
         self._table = table
 
     @property
-    def plot(self) -> Any:
+    def plot(self) -> RangePlots:
         """Plotly figures.
 
         >>> ranges.plot.outlier_channels("q_proj")  # doctest: +SKIP
@@ -68,7 +72,7 @@ class Ranges:
 
     def __getitem__(self, name: str) -> xr.Dataset:
         """All statistics of one projection. Where ``observed`` is false, they are NaN."""
-        return analysis.dataset(self._table(), name)
+        return measures.dataset(self._table(), name)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -79,7 +83,7 @@ class Ranges:
     def __contains__(self, name: Any) -> bool:
         table = self._table()
         try:
-            return len(analysis.matching(table, name)) == 1
+            return len(measures.matching(table, name)) == 1
         except UsageError:
             return False
 
@@ -133,7 +137,7 @@ class Ranges:
 
         >>> ranges.table.nlargest(5, "ratio")  # doctest: +SKIP
         """
-        return analysis.summary(self._table())
+        return measures.summary(self._table())
 
     def act_scales(self) -> dict[str, Any]:
         """SmoothQuant's dictionary: for each projection, ``absmax`` as a float32 torch vector.
@@ -153,10 +157,10 @@ class Ranges:
         unseen: list[str] = []
         for whole, stacked in table.inputs.items():
             for name, one in (
-                analysis.each_expert(stacked) if stacked.expert_name else [(whole, stacked)]
+                measures.each_expert(stacked) if stacked.expert_name else [(whole, stacked)]
             ):
                 if one.count:
-                    scales[name] = torch.from_numpy(analysis.absmax(one))
+                    scales[name] = torch.from_numpy(measures.absmax(one))
                 else:
                     unseen.append(name)
         if unseen:
@@ -166,21 +170,20 @@ class Ranges:
             )
         return scales
 
-    def save(self, store: StoreLike, *, mode: str = "w-") -> None:
-        """Write a zarr store for ``open_ranges``. ``mode="w"`` replaces ranges, and nothing else.
+    def save(self, store: StoreLike, *, mode: str = "w-") -> Ranges:
+        """Write a zarr store for ``open_ranges``, and return the copy.
+
+        ``mode="w"`` replaces ranges, and nothing else.
 
         >>> ranges.save("ranges.zarr")  # doctest: +SKIP
         """
-        write_ranges(self._table(), Location.parse(store), mode)
-
-    def __repr__(self) -> str:
         table = self._table()
-        attributes, inputs = table.attributes, table.inputs
-        lines = [
-            f"Activation ranges of {visible(attributes['model'])}: "
-            f"{count(len(inputs), 'projection')}, {count(attributes['rows'], 'row')} "
-            f"(tokens={attributes['tokens']!r})"
-        ]
+        write_ranges(table, Location.parse(store), mode)
+        return Ranges(lambda: table)
+
+    def _summarize(self) -> Summary:
+        table = self._table()
+        attributes, inputs, lines = table.attributes, table.inputs, []
         by_layer = {one.layer: one.count for one in inputs.values() if one.expert_name}
         if counts := [int(seen) for layer in by_layer.values() for seen in layer]:
             lines.append(f"  {counts.count(0):,} of {len(counts):,} experts saw no row")
@@ -193,4 +196,6 @@ class Ranges:
                 f"Try ranges.absmax({next(iter(inputs))!r}), ranges.table or "
                 "ranges.plot.outlier_channels()."
             )
-        return "\n".join(lines)
+        size = f"{count(len(inputs), 'projection')}, {count(attributes['rows'], 'row')}"
+        title = f"Activation ranges of {attributes['model']}"
+        return Summary(title, f"{size} (tokens={attributes['tokens']!r})", sentences=lines)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import html
-import textwrap
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +19,11 @@ from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import GROUPS, SITES
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
+from lensvllm.views.summaries.render import Summarized, Summary
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Description:
+class Description(Summarized):
     """What ``describe`` returns. It prints a group of sites, such as ``lens``, as one line.
 
     >>> describe(llm).sites.query("available")  # doctest: +SKIP
@@ -40,29 +38,17 @@ class Description:
     modules: pd.DataFrame
     """Like ``sites``, for each module whose output can be named as one. It is not printed."""
 
-    def __repr__(self) -> str:
-        width = max(map(len, self.facts.index))
-        summary = "\n".join(f"{name:{width}}  {value}" for name, value in self.facts.items())
+    def _summarize(self) -> Summary:
         sizes, reasons = self._folded()
-        width = max(map(len, sizes), default=4)
-        table = [f"{'site':{width}}  bytes a token"]
-        table += [f"{site:{width}}  {size:13,}" for site, size in sizes.items()]
-        absent = [
-            textwrap.fill(f"No {sites}: {why}", 100, subsequent_indent="  ")
-            for sites, why in reasons.items()
-        ]
-        parts = summary, "\n".join(table), "\n".join(absent), self.workers.to_string()
-        return "\n\n".join(filter(None, parts))
-
-    def _repr_html_(self) -> str:
-        sizes, reasons = self._folded()
-        sites = {site: f"{size:,} bytes a token" for site, size in sizes.items()}
-        sites |= {f"No {names}": why for names, why in reasons.items()}
-        tables = _table(self.facts.items()) + _table(sites.items()) + self.workers.to_html()
-        return f"<div class='tex2jax_ignore mathjax_ignore'>{tables}</div>"
+        sites = pd.Series(sizes, name="bytes a token").map("{:,}".format)
+        return Summary(
+            facts=self.facts.to_dict(),
+            tables={"sites": sites.rename_axis("site").to_frame(), "workers": self.workers},
+            notes=[f"No {names}: {why}" for names, why in reasons.items()],
+        )
 
     def _folded(self) -> tuple[dict[str, int], dict[str, str]]:
-        """Sizes of what is offered and reasons for what is not. A group of one fate is one line."""
+        """The available sites' sizes, and why others are not. Like sites of a group are merged."""
         sizes: dict[str, int] = defaultdict(int)
         refused: dict[str, dict[str, None]] = defaultdict(dict)
         alike = (g for g, sites in GROUPS.items() if self.sites.why_not[[*sites]].nunique() == 1)
@@ -73,14 +59,6 @@ class Description:
             else:
                 sizes[groups.get(site, site)] += size
         return sizes, {", ".join(sites): f"{why.rstrip('.')}." for why, sites in refused.items()}
-
-
-def _table(rows: Iterable[tuple[Any, Any]]) -> str:
-    cells = (
-        f"<tr><th>{name}</th><td style='text-align:left'>{html.escape(str(value))}</td></tr>"
-        for name, value in rows
-    )
-    return f"<table>{''.join(cells)}</table>"
 
 
 def describe(llm: Any) -> Description:

@@ -1,4 +1,4 @@
-"""Refusals that views share. Each says what to do instead."""
+"""The checks of arguments that views share. Each error says what to do instead."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from lensvllm.analysis.activations.vectors import vectors
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.layers import format_layers
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.summaries.trace import row_count
+from lensvllm.views.captions import row_count
 
+MOST_CHANNELS = 64
 Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 
@@ -33,6 +34,14 @@ def require_site(snapshot: Snapshot, site: str | tuple[str, ...], view: str) -> 
     """Raise unless the site, or each of several, was recorded, for at least one row."""
     require_rows(snapshot)
     arguments.require(snapshot, view, *(site if isinstance(site, tuple) else [site]))
+
+
+def require_few_channels(n: int, all_of_them: str) -> None:
+    if arguments.at_least("n", n, 1) > MOST_CHANNELS:
+        raise UsageError(
+            f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
+            f"{all_of_them} has them all."
+        )
 
 
 def vector_layers(snapshot: Snapshot, site: str, view: str, layered: bool = True) -> list[int]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import base64
+import io
 import math
-import struct
-import zlib
 from collections.abc import Sequence
 
 import numpy as np
+from PIL import Image
 
 from lensvllm.views.markup import for_html
 
@@ -43,9 +43,11 @@ def points(xs: Sequence[float] | np.ndarray, ys: Sequence[float] | np.ndarray) -
 
 def picture(rgba: np.ndarray, x: float, y: float, width: float, height: float) -> str:
     """A (row, column, 4) array stretched over a box: far smaller than a rectangle a cell."""
+    png = io.BytesIO()
+    Image.fromarray(rgba).save(png, "PNG")
     return element(
         "image",
-        href=data_url("image/png", _png(rgba)),
+        href=data_url("image/png", png.getvalue()),
         x=x,
         y=y,
         width=width,
@@ -121,18 +123,3 @@ def _attribute(value: object) -> str:
     if isinstance(value, int):
         return text
     return for_html(text, len(text) * 6 + 1)
-
-
-def _png(rgba: np.ndarray) -> bytes:
-    height, width, _ = rgba.shape
-    # Each line starts with its filter, 0 for none.
-    lines = np.pad(rgba.reshape(height, -1), ((0, 0), (1, 0)))
-    chunks = {
-        b"IHDR": struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0),
-        b"IDAT": zlib.compress(lines.tobytes()),
-        b"IEND": b"",
-    }
-    return b"\x89PNG\r\n\x1a\n" + b"".join(
-        struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        for kind, data in chunks.items()
-    )

@@ -23,7 +23,21 @@ _MOST_PASSES = 16
 _TOLERANCE = 1e-5
 
 
-def pca(snapshot: Snapshot, layer: Any, components: int, site: str, normalize: bool) -> xr.Dataset:
+def pca(
+    snapshot: Snapshot,
+    layer: int | None = None,
+    components: int = 2,
+    *,
+    site: str = "resid_post",
+    normalize: bool = False,
+) -> xr.Dataset:
+    """One layer's principal components, from all selected rows.
+
+    The variables are ``projection`` (token, component), ``direction`` (component, hidden),
+    ``explained`` (component) and ``center``. ``normalize`` first scales each row to length 1.
+
+    >>> trace.select(position=slice(1, None)).activations.pca(layer=12)  # doctest: +SKIP
+    """
     rows = vectors(snapshot, "pca()", site, layer)
     if rows.ndim > 2:
         if rows.shape[1] > 1:

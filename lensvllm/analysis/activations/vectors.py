@@ -14,7 +14,9 @@ from lensvllm.analysis import arguments
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 
@@ -51,7 +53,19 @@ def layer_dims(rows: xr.DataArray) -> dict[str, np.ndarray]:
     return {str(dim): rows[dim].values for dim in rows.dims[1:-1]}
 
 
-def norms(snapshot: Snapshot, site: str, layer: Any, by: By) -> xr.DataArray:
+def norms(
+    snapshot: Snapshot,
+    site: str = "resid_post",
+    *,
+    layer: Layers = None,
+    by: By = None,
+    layers: Layers = NOT_GIVEN,
+) -> xr.DataArray:
+    """Lazy (token, layer): each vector's Euclidean length. With ``by``, each group's mean.
+
+    >>> trace.activations.norms(by="position")  # doctest: +SKIP
+    """
+    layer = one_spelling(layer, layers)
     rows = vectors(snapshot, "norms()", site, layer, by_head=True)
     meaning = f"The Euclidean length of {site}"
     if by is None:
@@ -61,7 +75,15 @@ def norms(snapshot: Snapshot, site: str, layer: Any, by: By) -> xr.DataArray:
     return groups.array(means, layer_dims(rows), "norm", f"{meaning} (mean)", math.nan)
 
 
-def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.DataArray:
+def layer_similarity(
+    snapshot: Snapshot, site: str = "resid_post", *, center: bool = False, by: By = None
+) -> xr.DataArray:
+    """(layer, other_layer): the mean over tokens of the cosine between two layers' vectors.
+
+    ``center`` first subtracts each layer's mean over all selected rows.
+
+    >>> trace.activations.layer_similarity(center=True)  # doctest: +SKIP
+    """
     rows = vectors(snapshot, "layer_similarity()", site)
     if rows.ndim == 2:
         raise UsageError(f"{site} has no layers to compare. Give site='resid_post'.")
@@ -77,7 +99,16 @@ def layer_similarity(snapshot: Snapshot, site: str, center: bool, by: By) -> xr.
     )
 
 
-def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
+def outlier_channels(
+    snapshot: Snapshot, site: str = "resid_post", *, above: float = 6.0
+) -> xr.Dataset:
+    """(layer, hidden): each channel's ``rms``, its ``ratio`` to the median one, and ``peak``.
+
+    ``outlier`` marks ratios of at least ``above``. ``peak_request`` and ``peak_position``
+    say where the largest magnitude lies.
+
+    >>> trace.activations.outlier_channels().to_dataframe().query("outlier")  # doctest: +SKIP
+    """
     rows = vectors(snapshot, "outlier_channels()", site, by_head=True)
     above = arguments.factor("above", above)
     found = reduce(_Channels.merge, each_block(_Channels.of, rows.variable, np.arange(len(rows))))
@@ -100,8 +131,25 @@ def outlier_channels(snapshot: Snapshot, site: str, above: float) -> xr.Dataset:
 
 
 def project(
-    snapshot: Snapshot, direction: Any, layer: Any, site: str, cosine: bool, by: By
+    snapshot: Snapshot,
+    direction: Any,
+    layer: Layers = None,
+    *,
+    site: str = "resid_post",
+    cosine: bool = False,
+    by: By = None,
+    layers: Layers = NOT_GIVEN,
 ) -> xr.DataArray:
+    """Lazy (token, layer): each vector's signed length along a direction, or the ``cosine``.
+
+    The direction is one vector or one for each layer, and is scaled to length 1. One that
+    carries a ``layer`` coordinate gives the default layers. With ``by``, each group's mean.
+
+    >>> means = trace.pool().groupby("domain").mean()                    # doctest: +SKIP
+    >>> direction = means.sel(domain="code") - means.sel(domain="prose")  # doctest: +SKIP
+    >>> trace.activations.project(direction, by="domain")                # doctest: +SKIP
+    """
+    layer = one_spelling(layer, layers)
     arguments.require(snapshot, "project()", site)
     dim = snapshot.layout.site(site).layer_dim
     if layer is None and isinstance(direction, xr.DataArray) and dim in direction.coords:

@@ -14,25 +14,35 @@ from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing
 from lensvllm.analysis.rows.blockwise import sum_groups, sum_rows
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
-from lensvllm.plan.layers import format_layers
+from lensvllm.plan.layers import Layers, format_layers
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 _FEWER = "Give layer=, one layer or a few."
 
 
-def coactivation(snapshot: Snapshot, layer: Any, by: By) -> xr.DataArray:
+def coactivation(
+    snapshot: Snapshot, layer: Layers = None, by: By = None, *, layers: Layers = NOT_GIVEN
+) -> xr.DataArray:
+    """(moe_layer, expert, other_expert): N(both) / N(expert); chance is (k - 1)/(E - 1).
+
+    It is NaN on the diagonal and for an expert that no token visits.
+
+    >>> trace.experts.coactivation(layer=12)  # doctest: +SKIP
+    """
+    layer = one_spelling(layer, layers)
     arguments.require(snapshot, "coactivation()", "expert_ids")
     experts, chosen = snapshot.layout.experts, snapshot.layout.top_k
-    layers = arguments.layer_numbers(snapshot, "moe_layer", layer)
-    arguments.require_room("coactivation()", [len(layers), experts, experts], _FEWER)
-    groups = Groups.of(snapshot, by, [len(layers), experts, experts])
-    work = partial(_pair_counts, experts, [(i, i) for i in range(len(layers))], chosen)
-    together = groups.sum(work, routing(snapshot, "expert_ids", layers))
+    numbers = arguments.layer_numbers(snapshot, "moe_layer", layer)
+    arguments.require_room("coactivation()", [len(numbers), experts, experts], _FEWER)
+    groups = Groups.of(snapshot, by, [len(numbers), experts, experts])
+    work = partial(_pair_counts, experts, [(i, i) for i in range(len(numbers))], chosen)
+    together = groups.sum(work, routing(snapshot, "expert_ids", numbers))
     shares = ratio(together, np.diagonal(together, axis1=2, axis2=3)[..., None])
     shares[..., range(experts), range(experts)] = np.nan
     result = groups.array(
         shares,
-        {**expert_dims(snapshot, layers), "other_expert": range(experts)},
+        {**expert_dims(snapshot, numbers), "other_expert": range(experts)},
         "coactivation",
         "Of the tokens that visit expert, the share that also visit other_expert",
         (chosen - 1) / max(experts - 1, 1),
@@ -40,7 +50,23 @@ def coactivation(snapshot: Snapshot, layer: Any, by: By) -> xr.DataArray:
     return result.squeeze("moe_layer") if arguments.is_integer(arguments.plain(layer)) else result
 
 
-def transitions(snapshot: Snapshot, layer: Any, to: Any, first: bool, by: By) -> xr.DataArray:
+def transitions(
+    snapshot: Snapshot,
+    layer: Layers = None,
+    by: By = None,
+    *,
+    to: int | None = None,
+    first: bool = False,
+    layers: Layers = NOT_GIVEN,
+) -> xr.DataArray:
+    """(moe_layer, expert, next_expert): where an expert's tokens go next; chance is k/E.
+
+    The next layer is the next recorded one, or ``to``. ``first`` follows only each token's
+    heaviest expert; chance is then 1/E.
+
+    >>> trace.experts.transitions(layer=12)  # doctest: +SKIP
+    """
+    layer = one_spelling(layer, layers)
     arguments.require(snapshot, "transitions()", "expert_ids")
     experts, slots = snapshot.layout.experts, 1 if first else snapshot.layout.top_k
     sources, targets = _layer_pairs(snapshot, layer, to)
@@ -61,7 +87,13 @@ def transitions(snapshot: Snapshot, layer: Any, to: Any, first: bool, by: By) ->
     return result.squeeze("moe_layer") if arguments.is_integer(arguments.plain(layer)) else result
 
 
-def repetition(snapshot: Snapshot, by: By) -> xr.Dataset:
+def repetition(snapshot: Snapshot, by: By = None) -> xr.Dataset:
+    """(moe_layer): how often consecutive tokens share the ``first_expert``, or ``any_expert``.
+
+    Chance is 1/E and 1 - C(E - k, k)/C(E, k).
+
+    >>> trace.experts.repetition().to_dataframe()  # doctest: +SKIP
+    """
     arguments.require(snapshot, "repetition()", "expert_ids")
     layout, rows = snapshot.layout, snapshot.rows
     groups = Groups.of(snapshot, by, [2, len(layout.moe_layers)])

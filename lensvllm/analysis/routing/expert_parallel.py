@@ -20,7 +20,17 @@ _STRATEGIES = ("linear", "round_robin")
 _GROUPS_AT_ONCE = 256
 
 
-def rank_load(snapshot: Snapshot, ranks: int | None, placement: Any, by: By) -> xr.DataArray:
+def rank_load(
+    snapshot: Snapshot, ranks: int | None = None, placement: Any = None, by: By = None
+) -> xr.DataArray:
+    """(moe_layer, rank): the (token, expert) pairs that each expert-parallel rank would get.
+
+    ``placement`` is ``"linear"`` (the default) or ``"round_robin"``, as in vLLM; each
+    expert's rank, of shape (expert) or (moe_layer, expert); or a dict of each rank's experts,
+    in which the copies of an expert share its load evenly.
+
+    >>> trace.experts.rank_load(ranks=8, placement="round_robin")  # doctest: +SKIP
+    """
     groups, loads = _loads(snapshot, "rank_load()", ranks, placement, by)
     return groups.array(
         loads,
@@ -31,7 +41,16 @@ def rank_load(snapshot: Snapshot, ranks: int | None, placement: Any, by: By) -> 
     )
 
 
-def balancedness(snapshot: Snapshot, ranks: int | None, placement: Any, by: By) -> xr.DataArray:
+def balancedness(
+    snapshot: Snapshot, ranks: int | None = None, placement: Any = None, by: By = None
+) -> xr.DataArray:
+    """The ranks' mean load over their largest, each summed over layers; chance tends to 1.
+
+    Ranks wait for each other in every step, so ``by="step"`` is what an engine would feel.
+    ``attrs["noise"]`` is about what random routing gives for this many tokens.
+
+    >>> trace.experts.balancedness(ranks=8, by="step").mean()  # doctest: +SKIP
+    """
     groups, loads = _loads(snapshot, "balancedness()", ranks, placement, by)
     excess = random_excess(snapshot, loads.shape[-1], groups.tokens)
     return groups.array(

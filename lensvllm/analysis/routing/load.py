@@ -15,14 +15,24 @@ from lensvllm.errors import WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 
 
-def counts(snapshot: Snapshot, by: By, weighted: bool) -> xr.DataArray:
+def counts(snapshot: Snapshot, by: By = None, weighted: bool = False) -> xr.DataArray:
+    """(moe_layer, expert): how many tokens visit each expert, or the sum of their weights.
+
+    >>> trace.experts.counts(by="role")  # doctest: +SKIP
+    """
     groups, sums = _visits(snapshot, "counts()", by, weighted)
     meaning = "The sum of the expert's weights" if weighted else "How many tokens visit the expert"
     chance = groups.per_group(sums.mean((1, 2)))
     return groups.array(sums, expert_dims(snapshot), "counts", meaning, chance)
 
 
-def utilization(snapshot: Snapshot, by: By, weighted: bool) -> xr.DataArray:
+def utilization(snapshot: Snapshot, by: By = None, weighted: bool = False) -> xr.DataArray:
+    """(moe_layer, expert): the share of tokens that visit each expert; chance is k/E.
+
+    ``weighted`` gives the expert's share of the layer's mixing weight; chance is 1/E.
+
+    >>> trace.experts.utilization(by="domain").sel(domain="code")  # doctest: +SKIP
+    """
     groups, sums = _visits(snapshot, "utilization()", by, weighted)
     layout = snapshot.layout
     if weighted:
@@ -34,7 +44,11 @@ def utilization(snapshot: Snapshot, by: By, weighted: bool) -> xr.DataArray:
     return groups.array(shares, expert_dims(snapshot), "utilization", meaning, chance)
 
 
-def dead(snapshot: Snapshot, by: By, below: float) -> pd.DataFrame:
+def dead(snapshot: Snapshot, by: By = None, *, below: float = 0.0) -> pd.DataFrame:
+    """One line for each expert that no token visits, or at most ``below`` times chance.
+
+    >>> trace.experts.dead(below=0.05)  # doctest: +SKIP
+    """
     below = factor("below", below)
     table = _table(snapshot, "dead()", by)
     table = table[table["lift"] <= below].sort_values("lift", kind="stable")
@@ -42,7 +56,11 @@ def dead(snapshot: Snapshot, by: By, below: float) -> pd.DataFrame:
     return table.reset_index(drop=True)
 
 
-def overloaded(snapshot: Snapshot, by: By, above: float) -> pd.DataFrame:
+def overloaded(snapshot: Snapshot, by: By = None, *, above: float = 2.0) -> pd.DataFrame:
+    """One line for each expert with at least ``above`` times the mean load, busiest first.
+
+    >>> trace.experts.overloaded(above=3)  # doctest: +SKIP
+    """
     above = factor("above", above)
     table = _table(snapshot, "overloaded()", by)
     table = table[table["lift"] >= above].sort_values("lift", ascending=False, kind="stable")
@@ -50,7 +68,13 @@ def overloaded(snapshot: Snapshot, by: By, above: float) -> pd.DataFrame:
     return table.reset_index(drop=True)
 
 
-def max_violation(snapshot: Snapshot, by: By) -> xr.DataArray:
+def max_violation(snapshot: Snapshot, by: By = None) -> xr.DataArray:
+    """(moe_layer): MaxVio, (largest load - mean load) / mean load; chance tends to 0.
+
+    ``attrs["noise"]`` is about what random routing gives for this many tokens.
+
+    >>> trace.experts.max_violation(by="domain")  # doctest: +SKIP
+    """
     groups, sums = _visits(snapshot, "max_violation()", by, False)
     layout = snapshot.layout
     return groups.array(

@@ -22,7 +22,14 @@ from lensvllm.store.snapshot import Snapshot
 _TIE = 1e-6
 
 
-def scores(snapshot: Snapshot, raw: bool) -> xr.DataArray:
+def scores(snapshot: Snapshot, *, raw: bool = False) -> xr.DataArray:
+    """Lazy (token, moe_layer, expert): the scores whose top k are ``expert_ids``.
+
+    They follow the layer's own rule, with its bias added and -inf in the groups left out.
+    ``raw`` leaves out bias and groups, and gives the scores that weights are taken from.
+
+    >>> trace.experts.scores().sel(moe_layer=3).isel(token=0).compute()  # doctest: +SKIP
+    """
     rules = _rules(snapshot, "scores()")
     logits = snapshot.dataset["router_logits"]
     function = partial(_each_layer, RoutingRule.scores if raw else _ranking, rules)
@@ -37,18 +44,34 @@ def scores(snapshot: Snapshot, raw: bool) -> xr.DataArray:
     return result.rename("scores")
 
 
-def entropy(snapshot: Snapshot, by: By) -> xr.DataArray:
+def entropy(snapshot: Snapshot, by: By = None) -> xr.DataArray:
+    """Lazy (token, moe_layer): the entropy of the normalized scores, in nats, at most ln E.
+
+    With ``by``, each group's mean.
+
+    >>> trace.experts.entropy(by="domain")  # doctest: +SKIP
+    """
     meaning = "The entropy of the router's normalized scores over all experts, in nats"
     chance = math.log(max(snapshot.layout.experts, 1))
     return _by_token(snapshot, by, _entropy, "entropy", meaning, chance)
 
 
-def margin(snapshot: Snapshot, by: By) -> xr.DataArray:
+def margin(snapshot: Snapshot, by: By = None) -> xr.DataArray:
+    """Lazy (token, moe_layer): the k-th score minus the next; 0 is a tie.
+
+    With ``by``, each group's mean.
+
+    >>> (trace.experts.margin() < 1e-3).mean("token").compute()  # doctest: +SKIP
+    """
     meaning = "The score of the last expert chosen minus that of the first one left out"
     return _by_token(snapshot, by, _margin, "margin", meaning, 0.0)
 
 
-def agreement(snapshot: Snapshot, by: By) -> xr.DataArray:
+def agreement(snapshot: Snapshot, by: By = None) -> xr.DataArray:
+    """(moe_layer): the share of tokens for which ``scores()`` reproduces ``expert_ids``.
+
+    >>> trace.experts.agreement().min()  # doctest: +SKIP
+    """
     require(snapshot, "agreement()", "expert_ids")
     rules, layout = _rules(snapshot, "agreement()"), snapshot.layout
     groups = Groups.of(snapshot, by, [len(rules)])
@@ -62,7 +85,13 @@ def agreement(snapshot: Snapshot, by: By) -> xr.DataArray:
     )
 
 
-def balance_loss(snapshot: Snapshot, by: By) -> xr.DataArray:
+def balance_loss(snapshot: Snapshot, by: By = None) -> xr.DataArray:
+    """(moe_layer): the load-balance loss E * sum(f * P); chance is 1.
+
+    f is the share of first choices, and P the mean of the scores normalized over all experts.
+
+    >>> trace.experts.balance_loss().mean()  # doctest: +SKIP
+    """
     require(snapshot, "balance_loss()", "expert_ids")
     rules, layout = _rules(snapshot, "balance_loss()"), snapshot.layout
     groups = Groups.of(snapshot, by, [2, len(rules), layout.experts])

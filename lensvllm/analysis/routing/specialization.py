@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-from statistics import NormalDist
 
 import numpy as np
 import xarray as xr
@@ -21,8 +20,23 @@ _MOST_RESAMPLED = 1 << 32
 
 
 def specialization(
-    snapshot: Snapshot, by: By, confidence: float, resamples: int, seed: int
+    snapshot: Snapshot,
+    by: By = None,
+    *,
+    confidence: float = 0.95,
+    resamples: int = 1000,
+    seed: int = 0,
 ) -> xr.Dataset:
+    """(by, moe_layer, expert): the share of each group's tokens that visit the expert.
+
+    The variables are ``specialization`` (chance is k/E), its bootstrap interval over prompts
+    ``low`` and ``high`` (NaN for a single prompt), and ``lift``, the multiple of chance.
+    ``contrast``, with ``contrast_low`` and ``contrast_high``, is the share minus the other
+    groups' mean: it tells a specialist from an expert that every token visits.
+
+    >>> table = trace.experts.specialization("domain").to_dataframe()  # doctest: +SKIP
+    >>> table.loc["code"].nlargest(5, "contrast_low")                  # doctest: +SKIP
+    """
     arguments.require(snapshot, "specialization()", "expert_ids")
     if isinstance(by, type(None) | list | tuple) and not by:
         raise UsageError(
@@ -122,11 +136,11 @@ def _small_sample_factor(count: int, confidence: float) -> float:
 
     Resampling understates the variance by (n - 1)/n, and takes it as known, with z in place of t.
     """
-    # Student's t is sqrt(df) tan(angle), where the angle has a density of cos^(df - 1).
-    angles = np.linspace(0, math.pi / 2, 1 << 14)
-    area = np.append(0, (np.cos(angles[:-1] + angles[1] / 2) ** (count - 2)).cumsum())
-    t = math.sqrt(count - 1) * math.tan(np.interp(confidence, area / area[-1], angles))
-    return math.sqrt(count / (count - 1)) * t / NormalDist().inv_cdf((1 + confidence) / 2)
+    from scipy import special
+
+    level = (1 + confidence) / 2
+    t, z = special.stdtrit(count - 1, level), special.ndtri(level)
+    return float(math.sqrt(count / (count - 1)) * t / z)
 
 
 def _interval(

@@ -15,17 +15,35 @@ from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.analysis.rows.groups import By, Column, Groups
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.errors import UsageError
+from lensvllm.plan.layers import Layers
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 _COORDINATES = {"input": "token_id", "next": "next_token_id"}
 
 
 def vocabulary_specialization(
-    snapshot: Snapshot, layer: Any, of: str, n: int, min_count: int, token_ids: Any, by: By
+    snapshot: Snapshot,
+    layer: Layers = None,
+    *,
+    of: str = "input",
+    n: int = 500,
+    min_count: int = 5,
+    token_ids: Any = None,
+    by: By = None,
+    layers: Layers = NOT_GIVEN,
 ) -> xr.DataArray:
+    """(token_id, moe_layer, expert): the share of a token's rows that visit the expert.
+
+    ``of`` is ``"input"`` or ``"next"``. It covers the ``n`` most frequent tokens with at
+    least ``min_count`` rows, or the given ``token_ids``. Chance is k/E.
+
+    >>> trace.experts.vocabulary_specialization(layer=-1, of="next")  # doctest: +SKIP
+    """
+    layer = one_spelling(layer, layers)
     arguments.require(snapshot, "vocabulary_specialization()", "expert_ids")
     layout = snapshot.layout
-    layers = arguments.layer_numbers(snapshot, "moe_layer", layer)
+    numbers = arguments.layer_numbers(snapshot, "moe_layer", layer)
     ids = _token_ids(snapshot, of)
     chosen = _frequent(ids, n, min_count) if token_ids is None else _given(ids, token_ids)
     groups = Groups.of(snapshot, by)
@@ -34,15 +52,15 @@ def vocabulary_specialization(
     column = Column(False, pd.Index(chosen).get_indexer(ids), chosen)
     arguments.require_room(
         "vocabulary_specialization()",
-        [len(chosen), len(layers), layout.experts],
+        [len(chosen), len(numbers), layout.experts],
         "Give a smaller n=, or one layer=.",
     )
-    groups = groups.split("token_id", column, [len(layers), layout.experts])
+    groups = groups.split("token_id", column, [len(numbers), layout.experts])
     if not groups.tokens.any():
         raise UsageError(f"None of these tokens has a value for by={by!r}. Select labelled rows.")
     result = groups.array(
-        groups.per_token(visits(snapshot, groups, layers=layers)),
-        expert_dims(snapshot, layers),
+        groups.per_token(visits(snapshot, groups, layers=numbers)),
+        expert_dims(snapshot, numbers),
         "vocabulary_specialization",
         f"The share of the rows with this {of} token that visit the expert",
         layout.top_k / layout.experts,
@@ -53,8 +71,21 @@ def vocabulary_specialization(
 
 
 def top_tokens(
-    snapshot: Snapshot, layer: int, expert: int, n: int, of: str, order: str
+    snapshot: Snapshot,
+    layer: int,
+    expert: int,
+    n: int = 10,
+    *,
+    of: str = "input",
+    order: str = "evidence",
 ) -> pd.DataFrame:
+    """The tokens that an expert serves most: ``visits`` of their ``tokens`` rows, a ``share``.
+
+    ``order`` is ``"visits"``, ``"share"`` or ``"evidence"``, the lower end of the share's
+    95% interval, which favours neither common tokens nor ones seen once.
+
+    >>> trace.experts.top_tokens(layer=12, expert=7)  # doctest: +SKIP
+    """
     arguments.require(snapshot, "top_tokens()", "expert_ids")
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
     expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
@@ -82,8 +113,21 @@ def top_tokens(
 
 
 def examples(
-    snapshot: Snapshot, layer: int, expert: int, n: int, context: int, distinct: str | None
+    snapshot: Snapshot,
+    layer: int,
+    expert: int,
+    n: int = 10,
+    *,
+    context: int = 8,
+    distinct: str | None = None,
 ) -> pd.DataFrame:
+    """The rows that give an expert the most weight, as ``before``, ``text`` and ``after``.
+
+    ``context`` counts the tokens on each side. ``distinct`` keeps only the strongest row for
+    each value of a name, such as ``"token_id"`` or ``"request"``.
+
+    >>> trace.experts.examples(layer=12, expert=7, distinct="token_id")  # doctest: +SKIP
+    """
     arguments.require(snapshot, "examples()", "expert_ids", "expert_weights")
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
     expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)

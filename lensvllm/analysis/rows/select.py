@@ -16,6 +16,7 @@ from lensvllm.analysis.arguments import in_slice, layer_numbers, listed, plain, 
 from lensvllm.analysis.rows.groups import Column
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.sites import SITES
+from lensvllm.plan.spellings import one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 _HINTS = {
@@ -92,6 +93,8 @@ def _with_layers(snapshot: Snapshot, conditions: dict[str, Any]) -> Snapshot:
     """Takes the conditions on layers out of ``conditions`` and applies them."""
     changes: dict[str, Any] = {}
     for dim, other in (("layer", "moe_layer"), ("moe_layer", "layer")):
+        if f"{dim}s" in conditions and f"{dim}s" not in snapshot.labels:
+            conditions[dim] = one_spelling(conditions.get(dim), conditions.pop(f"{dim}s"), dim)
         if dim not in conditions:
             continue
         if not recorded_layers(snapshot, dim):

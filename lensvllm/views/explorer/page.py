@@ -18,8 +18,8 @@ _CHART = re.compile(r'<svg class="lens-chart".*?viewBox="0 0 (\d+).*?aria-label=
 
 
 @cache
-def asset(name: str) -> str:
-    return (files("lensvllm.views") / "static" / name).read_text("utf-8")
+def asset(name: str, package: str = "lensvllm.views.explorer") -> str:
+    return (files(package) / "static" / name).read_text("utf-8")
 
 
 def frame(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,31 +14,13 @@ from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import one_of, require_rows, require_site, whole_number
 from lensvllm.views.explorer.colorings import ExpertLens, Lens, Sample
+from lensvllm.views.explorer.options import Focus, PanelOptions
 from lensvllm.views.explorer.passages import Corpus
 from lensvllm.views.explorer.value_colorings import NORM, Lenses, ValueLens
 
 PAGE_ROWS = 480
 PAGE_PASSAGES = 6
 MOST_COMPARED = 7
-
-
-@dataclass(frozen=True)
-class Focus:
-    """Where the explorer looks. ``None`` lets it choose."""
-
-    view: str | None = None
-    layer: int | None = None
-    column: int | None = None
-    """An expert, a channel, or the place of another column of the heatmap."""
-    by: str | None = None
-    """A label, to colour each expert by the value that uses it most."""
-    filters: Mapping[str, Any] = field(default_factory=dict)
-    request: int | None = None
-    page: int = 0
-    token: tuple[int, int] | None = None
-    """A request and a position."""
-    head: int | None = None
-    """The head whose attention colours the text."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,15 +72,15 @@ class Scene:
         )
         page = 0 if changes.keys() & reorders and "page" not in changes else focus.page
         focus = Focus(
-            name,
-            one_of("layer", layer, lens.layers, f"the {name} view"),
-            int(column),
-            None if focus.by is None else self._by(focus.by),
-            dict(focus.filters),
-            None if focus.request is None else self._request(focus.request),
-            max(whole_number("page", page), 0),
-            None if token is None else self._token(token),
-            None if focus.head is None else self._head(focus.head),
+            view=name,
+            layer=one_of("layer", layer, lens.layers, f"the {name} view"),
+            column=int(column),
+            by=None if focus.by is None else self._by(focus.by),
+            filters=dict(focus.filters),
+            request=None if focus.request is None else self._request(focus.request),
+            page=max(whole_number("page", page), 0),
+            token=None if token is None else self._token(token),
+            head=None if focus.head is None else self._head(focus.head),
         )
         return replace(self, focus=focus)
 
@@ -209,7 +191,7 @@ class Scene:
             others = [name for name, one in self.lenses.items() if isinstance(one, ValueLens)]
             name = lens.name if lens else next(iter(others), "resid_post")
             changes = {"view": name, "column": changes.pop("channel")} | changes
-        known = [*(item.name for item in fields(Focus)), "expert", "channel"]
+        known = [option.name for option in fields(PanelOptions)]
         for name in changes.keys() - set(known):
             hint = did_you_mean(name, known)
             if name in self.corpus.fields:

@@ -8,21 +8,23 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anywidget
 import traitlets
 
+from lensvllm.analysis.accessor import Accessor
 from lensvllm.errors import LensError, UsageError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_site
 from lensvllm.views.explorer import page
+from lensvllm.views.explorer.options import Focus, PanelOptions, takes_options
 from lensvllm.views.explorer.panels import PANELS
 from lensvllm.views.explorer.panels.controls import caption, controls
 from lensvllm.views.explorer.panels.parts import faint
-from lensvllm.views.explorer.state import Focus, Scene
+from lensvllm.views.explorer.state import Scene
 from lensvllm.views.markup import for_html
+from lensvllm.views.summaries.render import Summarized, Summary, list_methods
 
 
 class Explorer(anywidget.AnyWidget):
@@ -49,6 +51,7 @@ class Explorer(anywidget.AnyWidget):
         )
         self.on_msg(self._on_click)
 
+    @takes_options(PanelOptions)
     def show(self, **changes: Any) -> None:
         """Move as a click would. It takes the options of ``trace.explore``.
 
@@ -116,10 +119,7 @@ def explore(
     asked = list(panels) if isinstance(panels, list | tuple) else asked
     for name in asked:
         if not isinstance(name, str) or name not in PANELS:
-            raise UsageError(
-                f"There is no panel {name!r}.{did_you_mean(name, PANELS)} "
-                f"The panels are {', '.join(PANELS)}."
-            )
+            raise UsageError(_no_such_panel(name))
     if "expert" in options:
         require_site(snapshot, "expert_ids", "expert=")
     scene = Scene.open(snapshot, **options)
@@ -130,31 +130,38 @@ def explore(
     return Explorer(scene, list(dict.fromkeys(asked)) or fitting)
 
 
-class Widgets:
+def _no_such_panel(name: object) -> str:
+    hint = did_you_mean(name, PANELS)
+    return f"There is no panel {name!r}.{hint} The panels are {', '.join(PANELS)}."
+
+
+def _panel(name: str) -> Callable[..., Explorer]:
+    def open_panel(self: Widgets, **options: Any) -> Explorer:
+        return explore(self._snapshot, name, **options)
+
+    open_panel.__doc__ = PANELS[name].draw.__doc__
+    return open_panel
+
+
+class Widgets(Accessor, Summarized):
     """Each panel of the explorer on its own. They take the options of ``trace.explore``.
 
     >>> trace.widgets.text(layer=12, expert=7)  # doctest: +SKIP
     """
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    heatmap = takes_options(PanelOptions)(_panel("heatmap"))
+    text = takes_options(PanelOptions)(_panel("text"))
+    attention = takes_options(PanelOptions)(_panel("attention"))
+    detail = takes_options(PanelOptions)(_panel("detail"))
+    token_routing = takes_options(PanelOptions)(_panel("token_routing"))
+    logit_lens = takes_options(PanelOptions)(_panel("logit_lens"))
+    token_activations = takes_options(PanelOptions)(_panel("token_activations"))
 
-    def __getattr__(self, name: str) -> Callable[..., Explorer]:
-        if name not in PANELS:
-            raise AttributeError(
-                f"There is no panel {name!r}.{did_you_mean(name, PANELS)} "
-                f"The panels are {', '.join(PANELS)}."
-            )
-        open_panel = partial(explore, self._snapshot, name)
-        open_panel.__doc__ = PANELS[name].draw.__doc__
-        return open_panel
+    # Hidden from type checkers, which would otherwise accept any name.
+    if not TYPE_CHECKING:
 
-    def __dir__(self) -> list[str]:
-        return list(PANELS)
+        def __getattr__(self, name: str) -> None:
+            raise AttributeError(_no_such_panel(name))
 
-    def __repr__(self) -> str:
-        width = max(map(len, PANELS)) + 2
-        return "\n".join(
-            f"trace.widgets.{name + '()':<{width}}  {panel.draw.__doc__}"
-            for name, panel in PANELS.items()
-        )
+    def _summarize(self) -> Summary:
+        return list_methods("trace.widgets", Widgets)

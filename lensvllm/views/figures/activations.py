@@ -9,22 +9,19 @@ import pandas as pd
 import plotly.graph_objects as go
 import xarray as xr
 
-from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.rows.groups import By, Groups
-from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
-from lensvllm.views.arguments import by_layer, one_of, vector_layers
+from lensvllm.views.arguments import by_layer, one_of, require_few_channels, vector_layers
+from lensvllm.views.captions import row_noun
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
 from lensvllm.views.markup import count, for_plotly, percent, token_name
-from lensvllm.views.summaries.trace import row_noun
 from lensvllm.views.theme import Theme, resolve_theme
 
 MOST_COLOURS = 7
 MOST_POINTS = 4000
-MOST_CHANNELS = 64
 
 
 def norms(
@@ -112,11 +109,7 @@ def outlier_channels(
     >>> trace.select(position=slice(1, None)).plot.outlier_channels(n=12)  # doctest: +SKIP
     """
     layers, colours = vector_layers(snapshot, site, "outlier_channels"), resolve_theme(theme)
-    if arguments.at_least("n", n, 1) > MOST_CHANNELS:
-        raise UsageError(
-            f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
-            "trace.activations.outlier_channels() has them all."
-        )
+    require_few_channels(n, "trace.activations.outlier_channels()")
     found = by_layer(Activations(snapshot).outlier_channels(site))
     order = np.argsort(-found["ratio"].fillna(np.inf).max("layer").to_numpy(), kind="stable")[:n]
     found, height = found.isel({found["rms"].dims[-1]: order}), canvas.rows_height(len(layers))
@@ -136,12 +129,7 @@ def outlier_channels(
         **canvas.on_log_scale(found["ratio"].to_numpy().clip(1), colours, "Times median", height),
     )
     return figure.update_layout(
-        xaxis={
-            "title": "Channel, largest first",
-            "type": "category",
-            "dtick": 1,
-            "tickangle": -90 if len(order) > 24 else 0,
-        },
+        xaxis=canvas.channel_axis(len(order)),
         yaxis=canvas.layer_axis(layers, height),
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import plotly.graph_objects as go
@@ -11,6 +11,7 @@ import xarray as xr
 
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
+from lensvllm.views.captions import row_count, row_noun, short_name
 from lensvllm.views.figures.static_svg import with_still
 from lensvllm.views.markup import (
     cell_word,
@@ -19,12 +20,11 @@ from lensvllm.views.markup import (
     for_plotly,
     percent,
 )
-from lensvllm.views.summaries.trace import row_count, row_noun, short_name
 from lensvllm.views.theme import FONT, Theme, chance_ceiling
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 140, 84, 56
 
-Figure = go.Figure
+Figure: TypeAlias = go.Figure
 
 
 def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> go.Figure:
@@ -105,6 +105,11 @@ def whole_axis(numbers: Sequence[int] | np.ndarray, title: str, most: int = 16) 
     """An axis of experts or layers, which has no tick between two of them."""
     ticks = [int(n) for n in numbers[:: svg.stride(len(numbers), most)]]
     return {"title": {"text": title}, "tickvals": ticks, "tickangle": 0}
+
+
+def channel_axis(count: int) -> dict[str, Any]:
+    angle = -90 if count > 24 else 0
+    return {"title": "Channel, largest first", "type": "category", "dtick": 1, "tickangle": angle}
 
 
 def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarray) -> None:

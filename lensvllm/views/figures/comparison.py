@@ -11,9 +11,9 @@ from lensvllm.analysis.comparing.divergence import Divergence
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.views.arguments import whole_number
+from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, token_name
-from lensvllm.views.summaries.comparison import quoted, side_names
 from lensvllm.views.theme import Theme, resolve_theme
 
 MOST_COLUMNS = 256
@@ -110,7 +110,7 @@ def _flips(
 
 
 def _notes(found: Divergence, line: int, values: np.ndarray, flips: bool, run: int) -> list[str]:
-    own, other = side_names(found)
+    own, other = side_names(found.a, found.b)
     notes = [f"{own or 'a'} against {other or 'b'}"] * bool(own or other)
     if not (values > 0).any():
         notes.append("no difference")

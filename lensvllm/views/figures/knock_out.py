@@ -7,6 +7,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lensvllm.errors import UsageError
+from lensvllm.views.captions import base_name
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import columns, count, for_plotly, shorten
 from lensvllm.views.theme import resolve_theme
@@ -33,7 +34,7 @@ def knock_out(
     ]
     names = np.array([for_plotly(name) for name in plain])
     subtitle = (
-        f"{for_plotly(model.rstrip('/').rpartition('/')[2], 40)} · "
+        f"{for_plotly(base_name(model))} · "
         f"{count(tokens, 'held-out token')} · lines span one standard error over prompts each way"
     )
     figure = canvas.new_figure(

@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from lensvllm.views import svg
+from lensvllm.views.captions import base_name
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, tail, token_name
 from lensvllm.views.theme import resolve_theme
@@ -25,7 +26,7 @@ def patching(
     rows, shares = patched[dim].values.tolist(), recovered.values
     height = canvas.rows_height(len(rows), 20)
     subtitle = (
-        f"{for_plotly(about['model'].rstrip('/').rpartition('/')[2], 40)} · "
+        f"{for_plotly(base_name(about['model']))} · "
         f"{for_plotly(about['metric'])}: {svg.number(clean)} clean, "
         f"{svg.number(corrupted)} corrupted"
     )

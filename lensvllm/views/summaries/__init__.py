@@ -1,1 +1,1 @@
-"""The reprs of results."""
+"""The reprs of results. Nothing in here imports a plotting library."""

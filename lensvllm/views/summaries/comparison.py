@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Divergence
-from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import NO_MATH, count, for_html, percent, shorten, visible
-from lensvllm.views.summaries.trace import model_name
+from lensvllm.views.captions import quoted, side_names
+from lensvllm.views.markup import count, percent
 
-_SHOWN_PAIRS = 10
 _NOT_OF_THE_CHOICE = ("n", "max_tokens", "logprobs", "prompt_logprobs", "detokenize")
 
 
@@ -23,61 +20,13 @@ def sentences(found: Divergence) -> list[str]:
     return [sentence for part in parts for sentence in part(found)]
 
 
-def page(paragraphs: Iterable[str], table: pd.DataFrame | None, most: int = _SHOWN_PAIRS) -> str:
-    """Sentences above the head of a table, as HTML."""
-    body = "".join(f"<p>{for_html(text, 2000)}</p>" for text in paragraphs)
-    if table is not None:
-        cells = table.head(most).astype(object).map(_cell)
-        body += cells.to_html(index=False, border=0)
-        body += f"<p>… and {len(table) - most:,} more.</p>" * (len(table) > most)
-    return f'<div class="{NO_MATH}">{body}</div>'
-
-
-def side_names(found: Divergence) -> tuple[str, str]:
-    """For each trace, what tells it from the other; empty if nothing recorded does."""
-    own, other = map(_traits, (found.a, found.b))
-    telling = [name for name in own if own[name] != other[name]]
-    if "model" in telling and "revision" in telling:
-        telling.remove("revision")
-    first, second = (", ".join(side[n] for n in telling if side[n]) for side in (own, other))
-    return first, second
-
-
-def quoted(text: str) -> str:
-    return f'"{shorten(visible(text), 40)}"'
-
-
 def place(difference: Difference) -> str:
     layer = "" if difference.layer is None else f" of layer {difference.layer}"
     return f"{difference.site}{layer}"
 
 
-def _cell(value: object) -> str:
-    if pd.isna(value):  # type: ignore[call-overload]
-        return ""
-    return f"{value:.3g}" if isinstance(value, float) else visible(value)
-
-
-def _traits(snapshot: Snapshot) -> dict[str, str]:
-    attributes, parallel = snapshot.attributes, snapshot.attributes.get("parallel") or {}
-    ranks = [
-        f"{n} parallel {parallel[n]}" for n in ("tensor", "pipeline") if parallel.get(n, 1) > 1
-    ]
-    changes = len(attributes.get("interventions") or ())
-    return {
-        "model": shorten(model_name(snapshot).rstrip("/").rpartition("/")[2], 40),
-        "revision": str(attributes.get("revision") or "")[:8],
-        "library": attributes.get("library", "vLLM"),
-        "dtype": attributes.get("dtype") or "",
-        "quantization": attributes.get("quantization") or "",
-        "parallel": ", ".join(ranks),
-        "interventions": count(changes, "intervention") * bool(changes),
-        "replay": "replayed" * ("replay_of" in attributes),
-    }
-
-
 def _scope(found: Divergence) -> Iterator[str]:
-    names = zip("ab", side_names(found), strict=True)
+    names = zip("ab", side_names(found.a, found.b), strict=True)
     a, b = (f"{letter} ({name})" if name else letter for letter, name in names)
     pairs = len(found.pairing.table)
     yield (

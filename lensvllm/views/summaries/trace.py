@@ -1,8 +1,6 @@
-"""A trace's repr. It reads only the small tables, and imports no plotting library."""
+"""A trace's repr. It reads only the small tables."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,122 +10,57 @@ from lensvllm.disk import format_bytes
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.routing import MASKED
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import NO_MATH, count, for_html, shorten, visible
+from lensvllm.views.captions import model_name, row_count
+from lensvllm.views.markup import count, shorten
 from lensvllm.views.summaries.interventions import changes
+from lensvllm.views.summaries.render import Fact, Summary
 
 _SHOWN_REQUESTS = 3
 _SHOWN_VALUES = 5
 _SHOWN_SITES = 32
-_FAINT = "opacity:.65"
-_CELL = "text-align:left;vertical-align:top;padding:2px 14px 2px 0;border:0"
-_CODE = "font-family:var(--jp-code-font-family,monospace);font-size:12px"
 
 
-def text(snapshot: Snapshot) -> str:
-    """What the trace holds and what to try next, as plain text.
-
-    >>> print(text(snapshot))  # doctest: +SKIP
-    <Trace of ibm-granite/granite-3.1-1b-a400m-instruct: 24 requests, 1,210 rows>
-    """
-    sections = {
-        **{name: [(value, "")] for name, value in facts(snapshot).items()},
-        "sites": [(name, shape) for name, shape, _ in _sites(snapshot)],
+def summarize(snapshot: Snapshot) -> Summary:
+    """What the trace holds, and what to try next."""
+    contents: dict[str, Fact] = {
+        "sites": _sites(snapshot),
         "changes": changes(snapshot),
         "labels": _labels(snapshot),
-        "note": [(note, "") for note in notes(snapshot)],
+        "requests": _first_requests(snapshot),
         "try": [(call, f"# {why}") for call, why in _suggestions(snapshot)],
     }
-    lines = [f"<Trace of {visible(model_name(snapshot))}: {size(snapshot)}>"]
-    for heading, pairs in sections.items():
-        width = max((len(left) for left, _ in pairs), default=0)
-        for place, (left, right) in enumerate(pairs):
-            line = f"  {'' if place else heading:<8} {left:<{width}}  {right}"
-            lines.append(visible(line).rstrip())
-    return "\n".join(lines)
-
-
-def html(snapshot: Snapshot, *, in_notebook: bool = True) -> str:
-    """The same for a page. Its styles are inline, because notebook viewers drop style sheets.
-
-    >>> IPython.display.HTML(html(snapshot))  # doctest: +SKIP
-    """
-    known = facts(snapshot)
-    if not in_notebook:
-        # A page goes to other people, to whom this machine's paths mean nothing.
-        del known["store"]
-    sections = {name: for_html(value) for name, value in known.items()} | {
-        "sites": _grid(_sites(snapshot)),
-        "changes": _grid(changes(snapshot)),
-        "labels": _grid(_labels(snapshot)),
-        "requests": _grid(_first_requests(snapshot) if in_notebook else []),
-        "try": _grid(_suggestions(snapshot) if in_notebook else []),
-    }
-    rows = "".join(
-        f'<tr style="background:none"><td style="{_CELL};{_FAINT}">{name}</td>'
-        f'<td style="{_CELL}">{body}</td></tr>'
-        for name, body in sections.items()
-        if body
-    )
-    warnings = "".join(
-        '<div style="border-left:3px solid #e69f00;padding:2px 8px;margin:4px 0">'
-        f"{for_html(note)}</div>"
-        for note in notes(snapshot)
-    )
-    heading = (
-        f'<div style="font-size:14px;margin-bottom:4px"><b>Trace of '
-        f'{for_html(model_name(snapshot))}</b> <span style="{_FAINT}">· {size(snapshot)}</span>'
-        "</div>"
-    )
-    return (
-        f'<div class="{NO_MATH}" style="font-size:13px;line-height:1.5">'
-        f"{heading if in_notebook else ''}{warnings}{_table(rows)}</div>"
+    return Summary(
+        f"Trace of {model_name(snapshot)}",
+        f"{count(len(snapshot.requests), 'request')}, {count(row_count(snapshot), 'row')}",
+        warnings=_warnings(snapshot),
+        facts={**_facts(snapshot), **contents},
+        html_only=["requests"],
+        in_brackets=True,
     )
 
 
-def model_name(snapshot: Snapshot) -> str:
-    return str(snapshot.attributes.get("model", "an unnamed model"))
+def routing_rules(snapshot: Snapshot) -> str:
+    rules = "; ".join(dict.fromkeys(map(str, snapshot.rules.values())))
+    return f"layers {format_layers(snapshot.layout.moe_layers)}: {rules}"
 
 
-def short_name(snapshot: Snapshot) -> str:
-    """For a caption, which must not pass a changed model off as the plain one."""
-    name = shorten(model_name(snapshot).rstrip("/").rpartition("/")[2], 40)
-    applied = snapshot.requests.get("interventions")
-    return name + ", with interventions" * (applied is not None and bool((applied != "").any()))
-
-
-def row_noun(snapshot: Snapshot) -> str:
-    return "request mean" if snapshot.layout.pooled else "token"
-
-
-def row_count(snapshot: Snapshot) -> int:
-    return int(snapshot.requests["rows"].sum())
-
-
-def size(snapshot: Snapshot) -> str:
-    return f"{count(len(snapshot.requests), 'request')}, {count(row_count(snapshot), 'row')}"
-
-
-def facts(snapshot: Snapshot) -> dict[str, str]:
+def _facts(snapshot: Snapshot) -> dict[str, str]:
     layout = snapshot.layout
     volume = format_bytes(row_count(snapshot) * layout.bytes_per_token)
     settings = [snapshot.attributes.get(name) for name in ("dtype", "quantization")]
-    rules = "; ".join(dict.fromkeys(map(str, snapshot.rules.values())))
-    known = {
+    return {
         "store": snapshot.stored.place,
         "rows": "one a request, the mean over " * layout.pooled
         + f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
         + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),
         "layers": format_layers(layout.layers) if layout.layers else "",
-        "routing": f"layers {format_layers(layout.moe_layers)}: {rules}"
-        if layout.moe_layers
-        else "",
+        "routing": routing_rules(snapshot) if layout.moe_layers else "",
         "along": shorten(", ".join(map(str, layout.coordinates.get("direction", ()))), 80),
     }
-    return {name: value for name, value in known.items() if value}
 
 
-def notes(snapshot: Snapshot) -> list[str]:
+def _warnings(snapshot: Snapshot) -> list[str]:
     """What a reader must know before trusting the numbers."""
     found = []
     if not snapshot.attributes.get("complete", True):
@@ -230,22 +163,3 @@ def _suggestions(snapshot: Snapshot) -> list[tuple[str, str]]:
     if not snapshot.labels:
         calls.append(("trace.label(domain=[...])", "one value a request, for by= and select()"))
     return [*calls, ("trace.dataset", "every row, as a lazy xarray.Dataset")]
-
-
-def _grid(lines: Sequence[Sequence[str]]) -> str:
-    styles = (_CODE, "", _FAINT)
-    rows = "".join(
-        '<tr style="background:none">'
-        + "".join(
-            f'<td style="{_CELL};padding:0 14px 0 0;{style}">{for_html(cell)}</td>'
-            for cell, style in zip(line, styles, strict=False)
-        )
-        + "</tr>"
-        for line in lines
-    )
-    return _table(rows) if rows else ""
-
-
-def _table(rows: str) -> str:
-    style = "border-collapse:collapse;margin:0;font-size:inherit;table-layout:auto;color:inherit"
-    return f'<table style="{style}">{rows}</table>'

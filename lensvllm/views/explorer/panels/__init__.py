@@ -12,7 +12,7 @@ from typing import Literal
 
 from lensvllm.analysis.activations.attention import NEEDED as FOR_ATTENTION
 from lensvllm.analysis.activations.logit_lens import NEEDED as FOR_THE_LENS
-from lensvllm.views.explorer.panels import attention, detail, logit_lens, overview, text, token
+from lensvllm.views.explorer.panels import attention, detail, heatmap, logit_lens, text, token
 from lensvllm.views.explorer.state import Scene
 
 
@@ -29,7 +29,7 @@ class Panel:
 
 
 PANELS = {
-    "heatmap": Panel(overview.heatmap, "main"),
+    "heatmap": Panel(heatmap.heatmap, "main"),
     "text": Panel(text.text, "main"),
     "attention": Panel(attention.attention, "main", FOR_ATTENTION),
     "detail": Panel(detail.detail, "side"),

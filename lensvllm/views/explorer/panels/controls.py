@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.views.captions import short_name
 from lensvllm.views.explorer.panels.parts import faint, sets
 from lensvllm.views.explorer.state import Scene
 from lensvllm.views.markup import count, for_html
-from lensvllm.views.summaries.trace import short_name
 from lensvllm.views.svg import element
 
 _TITLES = {"generated": "tokens"}

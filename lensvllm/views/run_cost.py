@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
-from lensvllm.analysis.steps.costs import StepCosts, step_costs
-from lensvllm.cost.sheet import Sheet
+from lensvllm.analysis.steps.costs import StepCosts
 from lensvllm.cost.units import format_amount
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.markup import count, percent, visible
-from lensvllm.views.summaries.trace import model_name
+from lensvllm.views.captions import model_name
+from lensvllm.views.markup import count, percent
+from lensvllm.views.summaries.render import Summarized, Summary
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 
-class RunCost:
+class RunCost(Summarized):
     """A run's FLOPs and bytes over its time on the device. What cannot be known is NaN.
 
     >>> cost = trace.cost()                                 # doctest: +SKIP
@@ -67,13 +67,7 @@ class RunCost:
 
         return timeline(self._snapshot, self._costs, theme)
 
-    def __repr__(self) -> str:
-        return self._sheet().text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet().html()
-
-    def _sheet(self) -> Sheet:
+    def _summarize(self) -> Summary:
         costs, steps, setup = self._costs, self._costs.steps, self._costs.setup
         decode = steps[steps["phase"] == "decode"]
         sizes = {"tensor": setup.tensor_parallel, "pipeline": setup.pipeline_parallel}
@@ -101,15 +95,11 @@ class RunCost:
         if costs.model.experts and setup.expert_ranks > 1 and math.isfinite(self.imbalance):
             facts["imbalance"] = f"the busiest rank has {self.imbalance:.2f} times the mean load"
         title = f"Cost of a run of {model_name(self._snapshot)}"
-        facts = {name: visible(fact) for name, fact in facts.items()}
-        return Sheet(visible(title), facts, _readable(self.phases), list(map(visible, self.notes)))
+        tables = {"phases": _readable(self.phases)}
+        return Summary(title, facts=facts, tables=tables, notes=self.notes)
 
     def _origin(self, peak: str) -> str:
         return "measured" if peak in self._costs.measured else "given"
-
-
-def run_cost(snapshot: Snapshot, peak_flops: Any, peak_bandwidth: Any) -> RunCost:
-    return RunCost(snapshot, step_costs(snapshot, peak_flops, peak_bandwidth))
 
 
 def _mean_imbalance(steps: pd.DataFrame) -> float:

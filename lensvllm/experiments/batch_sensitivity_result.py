@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from lensvllm.errors import UsageError
 from lensvllm.experiments.compare import Comparison
 from lensvllm.trace import Trace
-from lensvllm.views.summaries.comparison import page, place, quoted
+from lensvllm.views.captions import quoted
+from lensvllm.views.summaries.comparison import place
+from lensvllm.views.summaries.render import Summarized, Summary
+
+if TYPE_CHECKING:
+    from lensvllm.views.figures.canvas import Figure
 
 SAMPLING, RUN, BATCH, CACHE = "sampling", "run to run", "batch size", "prefix cache"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class BatchSensitivity:
+class BatchSensitivity(Summarized):
     """What ``batch_sensitivity`` returns. It prints as its ``summary`` and ``runs``.
 
     >>> batch_sensitivity(llm, "The future of AI is").causes  # doctest: +SKIP
@@ -83,7 +88,7 @@ class BatchSensitivity:
         remedies = [f"Remedy: {remedy}" for remedy in self.remedies]
         return "\n".join([*findings, *shortfalls(self.runs), *remedies])
 
-    def plot(self, batch_size: int | None = None, *, theme: str | None = None) -> Any:
+    def plot(self, batch_size: int | None = None, *, theme: str | None = None) -> Figure:
         """One size's error by layer and token: by default the smallest batch that differs.
 
         >>> result.plot(batch_size=20)  # doctest: +SKIP
@@ -96,12 +101,9 @@ class BatchSensitivity:
             raise UsageError(f"batch_size={batch_size!r} was not run. Choose one of {sizes}.")
         return self.comparisons[batch_size].plot(theme=theme)
 
-    def __repr__(self) -> str:
-        table = self.runs.drop(columns="output").astype(object).fillna("")
-        return f"{self.summary}\n\n{table.to_string(index=False, float_format='{:.2g}'.format)}"
-
-    def _repr_html_(self) -> str:
-        return page(self.summary.split("\n"), self.runs.drop(columns="output"), len(self.runs))
+    def _summarize(self) -> Summary:
+        runs = self.runs.drop(columns="output")
+        return Summary(sentences=self.summary.split("\n"), tables={"runs": runs})
 
     def _of(self, *names: str) -> pd.DataFrame:
         return self.runs[self.runs["run"].isin(names)]

@@ -11,17 +11,17 @@ from lensvllm.cost.architecture import COMPONENTS, read_architecture
 from lensvllm.cost.config import load_config
 from lensvllm.cost.counting import Ledger, expected_experts
 from lensvllm.cost.precision import read_precision
-from lensvllm.cost.sheet import Sheet
 from lensvllm.cost.units import format_amount, format_parameters
 from lensvllm.cost.work import Work, decode, prefill
 from lensvllm.errors import UsageError
 from lensvllm.plan.arrays import is_integer
+from lensvllm.views.summaries.render import Summarized, Summary
 
 _LARGEST = 10**9
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class CostEstimate:
+class CostEstimate(Summarized):
     """What ``estimate_cost`` returns. Its numbers are the whole model's, for the whole batch.
 
     >>> cost = estimate_cost("openai-community/gpt2", input_len=99, output_len=9)  # doctest: +SKIP
@@ -44,13 +44,10 @@ class CostEstimate:
     """The same for one of ``tensor_parallel`` devices, with its copies of what cannot be split."""
     notes: list[str]
     """What was assumed or left out for this model."""
-    _sheet: Sheet = field(kw_only=True)
+    _summary: Summary = field(kw_only=True)
 
-    def __repr__(self) -> str:
-        return self._sheet.text()
-
-    def _repr_html_(self) -> str:
-        return self._sheet.html()
+    def _summarize(self) -> Summary:
+        return self._summary
 
 
 def estimate_cost(
@@ -109,8 +106,9 @@ def estimate_cost(
     if ranks > 1:
         lines.loc[f"each of {ranks} devices"] = share.sum()
         facts["each device"] = _memory(share.sum())
-    sheet = Sheet(f"Cost of {config.name}", facts, _readable(lines), notes)
-    return CostEstimate(**totals, components=whole, per_device=share, notes=notes, _sheet=sheet)
+    tables = {"components": _readable(lines).rename_axis(None)}
+    summary = Summary(f"Cost of {config.name}", facts=facts, tables=tables, notes=notes)
+    return CostEstimate(**totals, components=whole, per_device=share, notes=notes, _summary=summary)
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -7,6 +7,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import LensWarning, StorePermissionError, UsageError, WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_rows
+from lensvllm.views.captions import model_name, row_noun
 from lensvllm.views.explorer import page
 from lensvllm.views.explorer.colorings import ExpertLens, strengths
-from lensvllm.views.explorer.panels import overview, parts, text
+from lensvllm.views.explorer.panels import heatmap, parts, text
 from lensvllm.views.explorer.passages import Corpus
 from lensvllm.views.explorer.state import Scene
 from lensvllm.views.figures.accessor import Plots
@@ -31,7 +33,7 @@ from lensvllm.views.figures.activations import MOST_COLOURS
 from lensvllm.views.figures.groups import require_few
 from lensvllm.views.figures.static_svg import to_svg
 from lensvllm.views.markup import count, for_html
-from lensvllm.views.summaries import trace
+from lensvllm.views.summaries.trace import routing_rules, summarize
 from lensvllm.views.svg import element
 from lensvllm.views.theme import resolve_theme
 
@@ -46,13 +48,7 @@ _POLICY = (
 
 
 def write_report(
-    snapshot: Snapshot,
-    path: str | os.PathLike[str],
-    *,
-    by: By = None,
-    title: str | None = None,
-    theme: str = "light",
-    interactive: bool = True,
+    snapshot: Snapshot, path: Any, by: By, title: str | None, theme: str, interactive: bool
 ) -> Path:
     """See ``Trace.report``."""
     target, colours = _target(path), resolve_theme(theme)
@@ -65,10 +61,13 @@ def write_report(
         fields = sorted(corpus.fields.values(), key=lambda field: field.codes.min() < 0)
         few = [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
         by = next((name for name in few if name in snapshot.labels), None)
-    heading = for_html(trace.model_name(snapshot) if title is None else title)
+    heading = for_html(model_name(snapshot) if title is None else title)
+    summary = summarize(snapshot)
+    # A page goes to other people, to whom this machine's paths mean nothing.
+    facts = replace(summary.without("store", "requests", "try"), title="", subtitle="")
     body = [
-        f"<h1>{heading}</h1><p>{trace.size(snapshot)} · made with lensvllm {__version__}</p>",
-        trace.html(snapshot, in_notebook=False),
+        f"<h1>{heading}</h1><p>{summary.subtitle} · made with lensvllm {__version__}</p>",
+        facts.html(),
         "" if scene is None else _explorer(scene),
     ]
     for name, note, figures in _sections(corpus, scene, by, theme):
@@ -82,7 +81,7 @@ def write_report(
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f'<meta name="viewport" content="width=device-width"><title>{heading}</title>'
-        f"<style>{palette}{page.asset('panels.css')}{page.asset('report.css')}</style>"
+        f"<style>{palette}{page.asset('panels.css')}{page.asset('report.css', __package__)}</style>"
         + (f"<script>{get_plotlyjs()}</script>" if interactive else "")
         + f"</head><body>{''.join(body)}</body></html>\n"
     )
@@ -100,7 +99,7 @@ def _sections(
         figures += [plot.load(theme=theme), plot.routing_map(theme=theme)]
         if layout.top_k > 1:
             figures.append(plot.coactivation(scene.cell[0], theme=theme))
-        yield "Routing", for_html(trace.facts(snapshot)["routing"].capitalize()), figures
+        yield "Routing", for_html(routing_rules(snapshot).capitalize()), figures
     if set(logit_lens.NEEDED) <= set(layout.sites):
         note = "Each layer's stream, read through the model's own final norm and head."
         yield "Logit lens", note, [plot.logit_lens(theme=theme)]
@@ -119,7 +118,7 @@ def _activations(corpus: Corpus, site: str, by: By, theme: str) -> tuple[str, li
     layout = corpus.snapshot.layout
     budget = min(_ACTIVATION_BYTES // layout.site_bytes(site), _ACTIVATION_ROWS)
     rows = corpus.sample(corpus.mask({}), budget)
-    amount = count(len(rows), trace.row_noun(corpus.snapshot))
+    amount = count(len(rows), row_noun(corpus.snapshot))
     note = f"From {'a sample of ' * (len(rows) < corpus.size)}{amount}."
     plot = _plots_of(corpus, rows)
     figures = [plot.outlier_channels(site=site, theme=theme)]
@@ -170,7 +169,7 @@ def _explorer(scene: Scene) -> str:
     }
     shown = f"{len(numbers):,} of {count(len(corpus.owners), 'passage')}, strongest first"
     panels = {
-        "heatmap": overview.heatmap(scene),
+        "heatmap": heatmap.heatmap(scene),
         "text": parts.head(f"{parts.cell_name(lens, *scene.cell)} in the text", shown)
         + text.passages(scene, numbers.tolist(), linked=False)
         + text.key(scene),
@@ -180,7 +179,7 @@ def _explorer(scene: Scene) -> str:
     return (
         f"<h2>Explore</h2><p>{advice}</p>{page.frame(list(panels), panels)}"
         + element("script", _inert(json.dumps(data)), id="lens-data", type="application/json")
-        + f"<script>{page.asset('pointer.js')}{page.asset('report.js')}</script>"
+        + f"<script>{page.asset('pointer.js')}{page.asset('report.js', __package__)}</script>"
     )
 
 
