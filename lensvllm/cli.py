@@ -31,8 +31,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
     llm = build_engine(arguments.model, {"max_model_len": 256} | dict(arguments.engine))
     results = list(check_machine(llm))
-    for passed, sentence in results:
-        print(f"{'Passed' if passed else 'FAILED'}: {sentence}")
+    print("\n".join(sentence for _, sentence in results))
     return int(not all(passed for passed, _ in results))
 
 

@@ -20,7 +20,7 @@ MOST_CELLS = 1 << 25
 """The largest table that a measure builds: 256 MiB of float64."""
 
 
-def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
+def require(snapshot: Snapshot, caller: str, *sites: str) -> None:
     """Raise unless the trace has these sites and at least one row."""
     recorded = snapshot.layout.sites
     missing = [site for site in sites if not isinstance(site, str) or site not in recorded]
@@ -33,13 +33,13 @@ def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
         if reduced := [name for name in recorded if name.startswith(f"{site}_")]:
             is_vector = is_activation(snapshot.layout.site(reduced[0])) and len(sites) == 1
             raise UsageError(
-                f"{asker} needs every row of {site}, and this trace holds only {reduced[0]}. "
+                f"{caller} needs every row of {site}, and this trace holds only {reduced[0]}. "
                 + (f"Give site={reduced[0]!r}" if is_vector else "Read that in trace.dataset")
                 + ", or capture again without pool= and project=."
             )
         if SITES[site].is_routing and not snapshot.layout.moe_layers:
             raise UsageError(
-                f"{asker} needs routing, and this trace of {snapshot.attributes.get('model')} "
+                f"{caller} needs routing, and this trace of {snapshot.attributes.get('model')} "
                 f"holds only {listed(recorded)}. A dense model has no experts: use "
                 "trace.activations. For an MoE model, capture again with sites='router'."
             )
@@ -47,12 +47,12 @@ def require(snapshot: Snapshot, asker: str, *sites: str) -> None:
         kept = [name for name in recorded if name in SITES]
         wanted = dict.fromkeys("lens" if name in GROUPS["lens"] else name for name in missing)
         raise UsageError(
-            f"{asker} needs {site}, which was not recorded: this trace holds "
+            f"{caller} needs {site}, which was not recorded: this trace holds "
             f"{listed(recorded)}. Capture again with sites={[*kept, *wanted]!r}."
         )
     if not snapshot.rows.sizes["token"]:
         raise UsageError(
-            f"{asker} needs rows, and this trace has none (it was captured with "
+            f"{caller} needs rows, and this trace has none (it was captured with "
             f"tokens={snapshot.layout.tokens!r} and has {len(snapshot.requests)} requests). "
             "Generate inside the capture block, or keep more rows with tokens='all'."
         )
@@ -68,11 +68,11 @@ def is_activation(site: Site) -> bool:
     return last in ("hidden", "neuron", "head_dim") or last.startswith("channel_")
 
 
-def require_tokens(snapshot: Snapshot, asker: str) -> None:
+def require_tokens(snapshot: Snapshot, caller: str) -> None:
     """Raise if each row is a request's mean, which only lies at its last token."""
     if snapshot.layout.pooled:
         raise UsageError(
-            f"{asker} needs a row for each token, and this trace was captured with pool='mean': "
+            f"{caller} needs a row for each token, and this trace was captured with pool='mean': "
             "a row is the mean of a whole request. Work with requests and their labels, as in "
             "trace.pool(), or capture again without pool=."
         )
@@ -100,6 +100,13 @@ def rows_of(snapshot: Snapshot, request: int, positions: Any) -> xr.Dataset:
     if positions is None:
         return rows
     return rows.isel(token=places_in(rows["position"].values, positions, request))
+
+
+def row_at(snapshot: Snapshot, request: int, position: int) -> int | None:
+    """The row of a token, if it is selected."""
+    span = snapshot.row_span(request)
+    found = np.flatnonzero(snapshot.rows["position"].values[span] == position)
+    return int(span.start + found[0]) if len(found) else None
 
 
 def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:

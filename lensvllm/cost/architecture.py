@@ -49,7 +49,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Experts:
+class RoutedExperts:
     """One layer's routed experts."""
 
     count: int
@@ -70,7 +70,7 @@ class Architecture:
     weights: list[Weight]
     """All that every row uses, so neither embeddings, head nor routed experts."""
     attention: list[Attention]
-    experts: dict[int, Experts]
+    experts: dict[int, RoutedExperts]
     notes: list[str]
 
 
@@ -98,7 +98,7 @@ def read_architecture(whole: Config) -> Architecture:
         if mixture.top_k > mixture.experts:
             raise c.refusal(f"it chooses {mixture.top_k} of {mixture.experts} experts")
         each = _mlp("experts", hidden, mixture.width, True, mixture.bias)
-        experts[layer] = Experts(mixture.experts, mixture.top_k, each)
+        experts[layer] = RoutedExperts(mixture.experts, mixture.top_k, each)
         weights += _around_experts(hidden, mixture)
     if c.get("num_nextn_predict_layers") or c.get("num_mtp_layers"):
         notes.append("Layers for multi-token prediction are not counted.")
@@ -222,7 +222,11 @@ def _around_experts(hidden: int, mixture: Mixture) -> Iterator[Weight]:
 
 
 def _summary(
-    c: Config, traits: Traits, window: int | None, slides: list[bool], experts: dict[int, Experts]
+    c: Config,
+    traits: Traits,
+    window: int | None,
+    slides: list[bool],
+    experts: dict[int, RoutedExperts],
 ) -> str:
     heads = f"{c.size('num_attention_heads')} heads"
     parts = [

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.cost.architecture import Architecture, Experts, Weight
+from lensvllm.cost.architecture import Architecture, RoutedExperts, Weight
 from lensvllm.cost.precision import Precision
 from lensvllm.cost.work import Work
 from lensvllm.errors import UsageError
@@ -17,13 +17,13 @@ from lensvllm.errors import UsageError
 ByComponent = dict[str, Any]
 
 
-def expected_experts(layer: Experts, rows: Any, already: Any = 0) -> Any:
+def expected_experts(layer: RoutedExperts, rows: Any, already: Any = 0) -> Any:
     """How many experts are in use once so many more rows have each chosen at random."""
     return layer.count - (layer.count - already) * (1 - layer.top_k / layer.count) ** rows
 
 
 @dataclass(frozen=True)
-class Ledger:
+class CostModel:
     """Every figure is one device's, of ``ranks`` that share the model by tensor parallelism."""
 
     model: Architecture

@@ -20,7 +20,7 @@ _THREAD_SETTINGS = ("OMP_", "GOMP_", "KMP_", "MKL_NUM_", "OPENBLAS_NUM_")
 _SMALLEST_PEAK = 1e6
 
 
-class NoProbeError(Exception):
+class NoPeaksError(Exception):
     """Says why the peaks cannot be measured here."""
 
 
@@ -39,27 +39,27 @@ def given_peak(name: str, value: Any, example: str) -> float | None:
 def measured_peaks(device: str, hardware: str | None, dtype: str) -> tuple[float, float]:
     """FLOP/s and bytes/s, if this machine has the ``hardware`` that a trace names."""
     if not hardware:
-        raise NoProbeError(f"the trace does not say which {device} device it ran on")
+        raise NoPeaksError(f"the trace does not say which {device} device it ran on")
     if device == "cpu":
         found = {"hardware": hardware_name(device)}
-        found = _probe(device, dtype, hardware) if found["hardware"] == hardware else found
+        found = _run_benchmark(device, dtype, hardware) if found["hardware"] == hardware else found
     else:
-        found = _probe(device, dtype, hardware) if find_spec("torch") else {"hardware": ""}
+        found = _run_benchmark(device, dtype, hardware) if find_spec("torch") else {"hardware": ""}
     if found["hardware"] != hardware:
         here = found["hardware"] or f"no {device} device that torch can use"
-        raise NoProbeError(f"the trace ran on {hardware}, and this machine has {here}")
+        raise NoPeaksError(f"the trace ran on {hardware}, and this machine has {here}")
     return float(found["flops"]), float(found["bandwidth"])
 
 
-def _probe(*arguments: str) -> dict[str, Any]:
+def _run_benchmark(*arguments: str) -> dict[str, Any]:
     # In this process, CUDA would keep memory for good, and no engine could be forked afterwards.
     command = [sys.executable, "-P", "-m", "lensvllm.cost.measure_peaks", *arguments]
     env = {name: v for name, v in os.environ.items() if not name.startswith(_THREAD_SETTINGS)}
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE, env=env)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise NoProbeError(f"the probe did not run to its end ({type(error).__name__})") from None
+        raise NoPeaksError(f"the probe did not run to its end ({type(error).__name__})") from None
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise NoProbeError(f"the probe failed ({reason[:200]})")
+        raise NoPeaksError(f"the probe failed ({reason[:200]})")
     return dict(json.loads(done.stdout.strip().rpartition("\n")[2]))

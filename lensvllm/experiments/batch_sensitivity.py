@@ -35,12 +35,12 @@ _MAX_TOKENS = 32
 
 
 @dataclass
-class _Run:
+class _BatchRun:
     name: str
     answers: list[Answer]
     """The whole batch. The prompt's copies come first."""
     copies: int
-    baseline: _Run | None = None
+    baseline: _BatchRun | None = None
     """A run of the same size is held against copy by copy; another, by its first copy."""
     first_request: int = 0
     captured: dict[str, Any] = field(default_factory=dict)
@@ -93,12 +93,14 @@ def batch_sensitivity(
     is_unseeded = batcher.params.temperature > 0 and batcher.params.seed is None
     seed = 0 if is_unseeded else batcher.params.seed
 
-    def run(name: str, size: int, baseline: _Run | None = None, salt: str | None = None) -> _Run:
+    def run(
+        name: str, size: int, baseline: _BatchRun | None = None, salt: str | None = None
+    ) -> _BatchRun:
         batch = [ids, *islice(cycle(company or [ids]), size - 1)]
         answers = batcher.run(batch, None if name == "unseeded" else seed, salt)
-        return _Run(name, answers, 1 if company else size, baseline)
+        return _BatchRun(name, answers, 1 if company else size, baseline)
 
-    def each_size(name: str, control: str) -> list[_Run]:
+    def each_size(name: str, control: str) -> list[_BatchRun]:
         first = run(name, sizes[0])
         runs = [first, *(run(name, size, first) for size in sizes[1:])]
         return [*runs, run(control, sizes[-1], runs[-1])]
@@ -159,7 +161,7 @@ def _usual_sites(facts: ModelFacts) -> list[str]:
     return (possible or ["resid_post"]) + ["logprobs"] * (not facts.problem("top_logprobs"))
 
 
-def _compare_captured(trace: Trace, runs: list[_Run]) -> dict[int, Comparison]:
+def _compare_captured(trace: Trace, runs: list[_BatchRun]) -> dict[int, Comparison]:
     """Label the trace, and give each run its measures."""
     sizes = [len(run.answers) for run in runs]
     trace.label(
@@ -183,7 +185,7 @@ def _compare_captured(trace: Trace, runs: list[_Run]) -> dict[int, Comparison]:
     return comparisons
 
 
-def _line(run: _Run, prompt_length: int) -> dict[str, Any]:
+def _line(run: _BatchRun, prompt_length: int) -> dict[str, Any]:
     copies, partners = run.answers[: run.copies], (run.baseline or run).answers
     changes, drift = [], 0.0
     for place, copy in run.pairs():

@@ -136,11 +136,11 @@ def _lacking_in(
     """The sites that cannot be held against the reference, each with the reason."""
     lacking, routed = {}, [site for site in sites if site in SITES and SITES[site].is_routing]
     try:
-        probed = reference_sites(reference, [0, 0], routing=bool(routed and facts.rules))
+        shown = reference_sites(reference, [0, 0], routing=bool(routed and facts.rules))
     except UnsupportedError as error:
         lacking, routed = dict.fromkeys(routed, str(error).split(". ")[0]), []
-        probed = reference_sites(reference, [0, 0], routing=False)
-    theirs = (*probed["resid_post"].shape[1:], len(probed.get("moe_layer", ())))
+        shown = reference_sites(reference, [0, 0], routing=False)
+    theirs = (*shown["resid_post"].shape[1:], len(shown.get("moe_layer", ())))
     if theirs != (ours := (facts.layer_count, facts.hidden, len(facts.rules) * bool(routed))):
         raise UsageError(
             f"The reference has (layers, width, MoE layers) = {theirs}, and the engine {ours}. "

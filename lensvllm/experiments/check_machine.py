@@ -26,9 +26,12 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
     def logprobs() -> np.ndarray:
         return next_token_logprobs(run_greedy(client, [PROMPTS[0]], _NEW_TOKENS)[0])
 
+    def verdict(passed: bool, sentence: str) -> tuple[bool, str]:
+        return passed, f"{'Passed' if passed else 'FAILED'}: {sentence}"
+
     before = logprobs()
     result = check(llm, sites=_SITES)
-    yield result.ok, result.summary.removeprefix("Passed: ").removeprefix("FAILED: ")
+    yield result.ok, result.summary
 
     options: dict[str, Any] = {"sites": "embed", "tokens": "prompt", "progress": False}
     with capture(llm, **options) as plain:
@@ -41,13 +44,17 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
         logprobs()
     gap = np.linalg.norm(moved.pool("embed").to_numpy() - rows.mean(0) - vector)
     error = float(gap / np.linalg.norm(vector))
-    yield (
+    yield verdict(
         error < _ROUNDING and bool(moved.steps["eager"].all()),
         f"steering, and a mean taken in the worker, are off by {error:.2g}.",
     )
 
     cost = plain.steps["seconds"]
-    yield bool((cost > 0).all()), f"{len(cost)} steps were timed, at {cost.sum():.3g} s in all."
+    yield verdict(
+        bool((cost > 0).all()), f"{len(cost)} steps were timed, at {cost.sum():.3g} s in all."
+    )
 
     drift = float(np.abs(logprobs() - before).max())
-    yield drift < 1e-3, f"afterwards, the engine's log-probabilities have moved by {drift:.2g}."
+    yield verdict(
+        drift < 1e-3, f"afterwards, the engine's log-probabilities have moved by {drift:.2g}."
+    )

@@ -47,11 +47,11 @@ def compare(
     return Comparison(Divergence(*snapshots, pairs, sites, tolerance))
 
 
-def snapshot_of(trace: Any, asker: str) -> Snapshot:
+def snapshot_of(trace: Any, caller: str) -> Snapshot:
     if not isinstance(trace, Trace):
         raise WrongTypeError(
-            f"{asker} needs a Trace, and got a {type(trace).__name__}. Pass what capture() yields, "
-            "open_trace(path), or trace.select(request=...) for some of its requests."
+            f"{caller} needs a Trace, and got a {type(trace).__name__}. Pass what capture() "
+            "yields, open_trace(path), or trace.select(request=...) for some of its requests."
         )
     return trace._snapshot
 
@@ -174,7 +174,7 @@ class Comparison(Summarized):
         return self._found.flips()
 
     def _summarize(self) -> Summary:
-        has_table = len(self._found.pairing.table) > 1 and not self.identical
+        has_table = len(self._found.matching.table) > 1 and not self.identical
         return Summary(
             sentences=self.summary.split("\n"),
             tables={"pairs": self.pairs} if has_table else {},

@@ -9,7 +9,7 @@ import pandas as pd
 
 from lensvllm.cost.architecture import COMPONENTS, read_architecture
 from lensvllm.cost.config import load_config
-from lensvllm.cost.counting import Ledger, expected_experts
+from lensvllm.cost.counting import CostModel, expected_experts
 from lensvllm.cost.precision import read_precision
 from lensvllm.cost.units import format_amount, format_parameters
 from lensvllm.cost.work import Work, decode, prefill
@@ -84,7 +84,7 @@ def estimate_cost(
     precision = read_precision(config, dtype, kv_cache_dtype, quantization)
     job = batch, input_len, output_len, built.window
     phases = {"prefill": prefill(*job), "decode": decode(*job)}
-    whole, share = (_table(Ledger(built, precision, n), phases, batch) for n in (1, ranks))
+    whole, share = (_table(CostModel(built, precision, n), phases, batch) for n in (1, ranks))
     whole = whole.astype({"parameters": "int64", "active_parameters": "int64"})
 
     notes = built.notes + precision.notes
@@ -117,21 +117,21 @@ def _whole(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _table(ledger: Ledger, phases: dict[str, Work], batch: int) -> pd.DataFrame:
+def _table(costs: CostModel, phases: dict[str, Work], batch: int) -> pd.DataFrame:
     rows = sum(work.tokens for work in phases.values()) // batch
     columns = {
-        "parameters": ledger.parameters(),
-        "active_parameters": ledger.parameters(active=True),
-        "weight_bytes": ledger.weight_bytes(),
-        "kv_cache_bytes": {"attention": batch * ledger.cache_bytes(rows)},
+        "parameters": costs.parameters(),
+        "active_parameters": costs.parameters(active=True),
+        "weight_bytes": costs.weight_bytes(),
+        "kv_cache_bytes": {"attention": batch * costs.cache_bytes(rows)},
     }
     for phase, work in phases.items():
         read = {
             number: work.passes * expected_experts(layer, work.tokens / max(work.passes, 1))
-            for number, layer in ledger.model.experts.items()
+            for number, layer in costs.model.experts.items()
         }
-        columns[f"{phase}_flops"] = ledger.flops(work)
-        columns[f"{phase}_bytes"] = ledger.bytes(work, read)
+        columns[f"{phase}_flops"] = costs.flops(work)
+        columns[f"{phase}_bytes"] = costs.bytes(work, read)
     table = {name: [float(of.get(part, 0)) for part in COMPONENTS] for name, of in columns.items()}
     return pd.DataFrame(table, pd.Index(COMPONENTS, name="component"))
 

@@ -234,12 +234,12 @@ def _held_out(client: Client, held_out: Any) -> tuple[list[str], list[list[int]]
 def _in_trace(trace: Trace, vocabulary: Vocabulary, prompts: list[list[int]]) -> np.ndarray:
     """By text, so that a chat template around a prompt, or another tokenization, hides nothing."""
     requests = trace.requests.query("rows > 0")
-    corpus, found = "\0".join(requests["prompt"] + requests["output"]), []
+    recorded, found = "\0".join(requests["prompt"] + requests["output"]), []
     for ids in prompts:
         # The special tokens that a tokenizer puts around a text are not in the stored text.
         plain = np.flatnonzero(~vocabulary.is_special(np.array(ids)))
         text = vocabulary.decode(ids[plain[0] : plain[-1] + 1]).strip() if len(plain) else ""
-        found.append(bool(text) and text in corpus)
+        found.append(bool(text) and text in recorded)
     return np.array(found)
 
 

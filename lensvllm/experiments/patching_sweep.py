@@ -137,15 +137,15 @@ def patching_sweep(
     first = _first_difference(good, bad, *texts)
     columns, facts = _positions(positions, len(good)), discover(client)
     require_site(facts, "logits", (None,), "read")
-    gauge, places = _Gauge(client, facts, answers, metric), _places(facts, site, layers)
+    runner, places = _MetricRunner(client, facts, answers, metric), _places(facts, site, layers)
     if len(places) * len(columns) > MOST_CELLS:
         raise UsageError(
             f"{len(places)} layers by {len(columns):,} positions is more than the limit of "
             f"{MOST_CELLS:,} cells. Narrow the sweep with layers= or positions=."
         )
-    ends = gauge.final_streams([good, bad], [])
-    high, low = gauge.measure(ends)
-    prediction = vocabulary.texts([gauge.check_gap(ends, high, low)])[0]
+    ends = runner.final_streams([good, bad], [])
+    high, low = runner.measure(ends)
+    prediction = vocabulary.texts([runner.check_gap(ends, high, low)])[0]
     names, numbered = [name for name, _ in places], [n for _, n in places if n is not None]
     with capture(llm, sites=names, layers=numbered or None, progress=False) as source:
         read_prompts(client, [good])
@@ -163,8 +163,8 @@ def patching_sweep(
                 Patch(source, places[row][1], names[row], positions=columns[at], requests=request)
                 for request, (row, at) in enumerate(batch)
             ]
-            streams = gauge.final_streams([bad] * len(batch), patches)
-            values[tuple(zip(*batch, strict=True))] = gauge.measure(streams)
+            streams = runner.final_streams([bad] * len(batch), patches)
+            values[tuple(zip(*batch, strict=True))] = runner.measure(streams)
             bar.update(len(batch))
     dim = str(SITES[site].layer_dim) if numbered else "site"
     coordinates = {
@@ -173,13 +173,13 @@ def patching_sweep(
         "token_text": ("position", [texts[0][position] for position in columns]),
         "corrupted_text": ("position", [texts[1][position] for position in columns]),
     }
-    about = {"model": client.model, "site": site, "metric": gauge.name, "prediction": prediction}
+    about = {"model": client.model, "site": site, "metric": runner.name, "prediction": prediction}
     return PatchingResult(
         xr.DataArray(values, coordinates, (dim, "position"), "patched", about), high, low
     )
 
 
-class _Gauge:
+class _MetricRunner:
     """Runs prompts, and takes the metric of their next tokens' logits."""
 
     def __init__(self, client: Client, facts: ModelFacts, answers: Any, metric: Any) -> None:

@@ -16,7 +16,11 @@ from lensvllm.recording.saved_sink import SavedSink
 
 
 class Intervened:
-    """What ``intervene`` yields."""
+    """What ``intervene`` yields.
+
+    >>> with intervene(llm, Hook(keep_norms)) as block:  # doctest: +SKIP
+    ...     llm.generate(prompts)
+    """
 
     def __init__(self, saved: SavedSink) -> None:
         self._saved = saved

@@ -1,1 +1,1 @@
-"""Figures, widgets and reports. Each takes a ``Snapshot``; plotly and ipywidgets stay in here."""
+"""Figures, the explorer, reprs and the report. Only this package imports plotly and anywidget."""

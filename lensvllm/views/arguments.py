@@ -69,7 +69,7 @@ def whole_number(name: str, value: Any) -> int:
     return int(value)
 
 
-def one_of(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
+def number_among(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
     """``value`` if it is among the ascending numbers ``held``; -1 is the last of them."""
     number = whole_number(name, value)
     if -len(held) <= number < 0:

@@ -10,7 +10,7 @@ from lensvllm.views.markup import percent, shorten, token_name
 MOST_CANDIDATES = 5
 
 
-def reading(lens: xr.Dataset) -> list[list[list[str]]]:
+def hover_lines(lens: xr.Dataset) -> list[list[list[str]]]:
     """For each layer and position, lines of plain text: the candidates, and the real next token."""
     lens = lens.isel(candidate=slice(MOST_CANDIDATES)).transpose("layer", "position", ...)
     arrays = {str(name): values.values for name, values in lens.variables.items()}

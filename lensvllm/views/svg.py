@@ -1,4 +1,4 @@
-"""The few SVG pieces from which panels and stills of figures are drawn."""
+"""The few SVG pieces from which panels and static figures are drawn."""
 
 from __future__ import annotations
 

@@ -74,6 +74,10 @@ def test_changing_a_result_changes_nothing_that_is_read_later():
     assert "1 of 2 experts saw no row\n  ranges.missing names 1" in repr(ranges)
 
 
+def test_save_returns_the_copy_as_a_traces_does(tmp_path):
+    assert make().save(tmp_path / "r.zarr").table.equals(make().table)
+
+
 def test_the_summary_passes_over_unobserved_experts():
     lines = make().table[["absmax", "peak_channel", "ratio"]]
     assert lines.iloc[0].tolist() == [40, 0, 20]

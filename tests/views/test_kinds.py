@@ -159,7 +159,7 @@ def test_interventions_are_told_in_words_and_masked_experts_are_not_runners_up(l
     assert ["with interventions" in title for title in titles] == [True, False]
     facets = trace.plot.expert_utilization("interventions").layout.annotations
     assert [facet.text for facet in facets] == ["unchanged", "under 0,1", "under 1,2,3"]
-    assert trace.explore(filters={"interventions": ""})._scene.size == trace.requests.rows[1]
+    assert trace.explore(filters={"interventions": ""})._state.size == trace.requests.rows[1]
 
     experts = trace.select(request=0, moe_layer=1).experts
     assert np.isposinf(experts.margin()).all()

@@ -100,7 +100,7 @@ def test_the_attention_panel_accounts_for_keys_outside_its_window_and_stays_smal
     tips = [e["data-tip"] for e in panel(late, "attention").having("data-tip")]
     assert "Head 0: 93% to (463 more)" in tips
     assert "e · position 499 · 0.2%" in tips
-    assert len(late._still()) < 1.1 * len(early._still()) < 40_000
+    assert len(late._static_html()) < 1.1 * len(early._static_html()) < 40_000
 
 
 def test_a_refusal_shows_in_the_panel_and_the_report_and_spares_the_rest(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import xarray as xr
 from lensvllm.analysis import arguments
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.analysis.rows.groups import By, Groups, ratio
+from lensvllm.analysis.rows.per_row import layer_dims, per_row
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
@@ -21,21 +21,21 @@ from lensvllm.store.snapshot import Snapshot
 
 
 def vectors(
-    snapshot: Snapshot, asker: str, site: str, layer: Any = None, by_head: bool = False
+    snapshot: Snapshot, caller: str, site: str, layer: Any = None, by_head: bool = False
 ) -> xr.DataArray:
     """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
-    arguments.require(snapshot, asker, site)
+    arguments.require(snapshot, caller, site)
     kind = snapshot.layout.site(site)
     if not arguments.is_activation(kind):
         is_routing = site in ROUTER
         raise UsageError(
-            f"{asker} takes an activation site, such as site='resid_post', and {site} "
+            f"{caller} takes an activation site, such as site='resid_post', and {site} "
             + ("is routing: see trace.experts." if is_routing else "holds no vectors of channels.")
             + f" Read it as trace.dataset[{site!r}]." * (not is_routing)
         )
     if len(kind.vector_dims) > 1 and not by_head:
         raise UsageError(
-            f"{asker} takes one vector a token and layer, and {site} has one for each head. Use "
+            f"{caller} takes one vector a token and layer, and {site} has one for each head. Use "
             f"trace.activations.norms() or outlier_channels(), or trace.dataset[{site!r}]."
         )
     rows = snapshot.rows[site]
@@ -46,11 +46,6 @@ def vectors(
     layer = arguments.plain(layer)
     layers = arguments.layer_numbers(snapshot, dim, layer)
     return rows.sel({dim: layers[0] if arguments.is_integer(layer) else layers})
-
-
-def layer_dims(rows: xr.DataArray) -> dict[str, np.ndarray]:
-    """The labels of all dimensions between the token and the channel: layers, and any heads."""
-    return {str(dim): rows[dim].values for dim in rows.dims[1:-1]}
 
 
 def norms(
@@ -68,11 +63,7 @@ def norms(
     layer = one_spelling(layer, layers)
     rows = vectors(snapshot, "norms()", site, layer, by_head=True)
     meaning = f"The Euclidean length of {site}"
-    if by is None:
-        return by_token(snapshot, rows, _lengths, "norm", meaning, math.nan)
-    groups = Groups.of(snapshot, by, rows.shape[1:-1])
-    means = groups.mean(_lengths, rows.variable)
-    return groups.array(means, layer_dims(rows), "norm", f"{meaning} (mean)", math.nan)
+    return per_row(snapshot, rows, vector_lengths, by, "norm", meaning, math.nan)
 
 
 def layer_similarity(
@@ -158,38 +149,7 @@ def project(
     unit = _unit_direction(direction, rows, dim)
     name = "cosine" if cosine else "projection"
     meaning = f"The {name} of {site} {'with' if cosine else 'on'} the unit direction"
-    function = partial(_projections, cosine)
-    if by is None:
-        return by_token(snapshot, rows, function, name, meaning, 0.0, unit)
-    groups = Groups.of(snapshot, by, rows.shape[1:-1])
-    means = groups.mean(partial(function, unit=unit), rows.variable)
-    return groups.array(means, layer_dims(rows), name, f"{meaning} (mean)", 0.0)
-
-
-def by_token(
-    snapshot: Snapshot,
-    rows: xr.DataArray,
-    function: Callable[..., np.ndarray],
-    name: str,
-    meaning: str,
-    chance: float,
-    *others: np.ndarray,
-) -> xr.DataArray:
-    """Lazily, a function of each vector and of ``others``, which have one for each layer."""
-    lazy = snapshot.chunked(rows.to_dataset())[str(rows.name)]
-    values = xr.apply_ufunc(
-        function,
-        lazy.variable,
-        *(xr.Variable(rows.dims[1:], other) for other in others),
-        input_core_dims=[rows.dims[-1:]] * (1 + len(others)),
-        dask="parallelized",
-        output_dtypes=[np.float64],
-    )
-    result = (
-        lazy.isel({rows.dims[-1]: 0}, drop=True).copy(data=values.data, deep=False).rename(name)
-    )
-    result.attrs = {"description": meaning, "chance": chance}
-    return result
+    return per_row(snapshot, rows, partial(_projections, cosine), by, name, meaning, 0.0, unit)
 
 
 def _unit_direction(direction: Any, rows: xr.DataArray, dim: str | None) -> np.ndarray:
@@ -214,20 +174,20 @@ def _unit_direction(direction: Any, rows: xr.DataArray, dim: str | None) -> np.n
             f"The direction has shape {values.shape}, and {rows.name} needs {' or '.join(shapes)}: "
             "one vector, or one for each layer."
         )
-    lengths = _lengths(values)[..., None]
+    lengths = vector_lengths(values)[..., None]
     if not (np.isfinite(lengths) & (lengths > 0)).all():
         raise UsageError("The direction is zero, or holds NaN or infinity. Give one with a length.")
     return np.broadcast_to(values / lengths, rows.shape[1:])
 
 
-def _lengths(block: np.ndarray) -> np.ndarray:
+def vector_lengths(block: np.ndarray) -> np.ndarray:
     # In float64, because the square of a large activation overflows float32.
     return np.sqrt(np.einsum("...h,...h->...", block, block, dtype=np.float64))
 
 
 def unit_vectors(block: np.ndarray) -> np.ndarray:
     """Each vector at length 1; a zero vector stays zero."""
-    lengths = _lengths(block)[..., None]
+    lengths = vector_lengths(block)[..., None]
     return block / np.where(lengths == 0, 1, lengths)
 
 
@@ -239,7 +199,7 @@ def _cosines(origin: np.ndarray | None, block: np.ndarray) -> np.ndarray:
 
 def _projections(cosine: bool, block: np.ndarray, unit: np.ndarray) -> np.ndarray:
     products = np.einsum("...h,...h->...", block, unit, dtype=np.float64)
-    return ratio(products, _lengths(block)) if cosine else products
+    return ratio(products, vector_lengths(block)) if cosine else products
 
 
 class _Channels(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import recorded_layers, require_room
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
@@ -25,7 +26,7 @@ _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
 @dataclass(frozen=True)
-class Shared:
+class SharedSites:
     sites: list[str]
     rows: tuple[xr.Dataset, xr.Dataset]
     """Either trace's lazy rows, narrowed to the layers and labels that both have."""
@@ -33,7 +34,7 @@ class Shared:
     """The sites that only one trace has, or that the two have in no common layer."""
 
 
-def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> Shared:
+def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
     common: dict[Any, Any] = {
         dim: a.rows.indexes[dim].intersection(b.rows.indexes[dim]).tolist()
         for dim in _LABELLED
@@ -55,10 +56,10 @@ def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> Shared:
     for site in sites:
         _require_alike(a, b, site, *(one[site] for one in rows))
     every = dict.fromkeys((*a.layout.sites, *b.layout.sites))
-    return Shared(sites, rows, [site for site in every if site not in both and asked is None])
+    return SharedSites(sites, rows, [site for site in every if site not in both and asked is None])
 
 
-def site_errors(shared: Shared, site: str, rows: tuple[np.ndarray, np.ndarray]) -> xr.Variable:
+def site_errors(shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]) -> xr.Variable:
     """The error of each compared row, in each layer if the site has layers."""
     whole = shared.rows[0][site]
     dims = [dim for dim in whole.dims if dim in ("token", "layer", "moe_layer")]
@@ -110,15 +111,11 @@ def _absolute(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _relative(a: np.ndarray, b: np.ndarray, kept: int = 2) -> np.ndarray:
     a, b = (values.reshape(*values.shape[:kept], -1) for values in (a, b))
-    gap, size = _length(_absolute(a, b)), _length(a)
+    gap, size = vector_lengths(_absolute(a, b)), vector_lengths(a)
     if not np.isfinite(size).all():
-        size = _length(np.where(np.isfinite(a), a, 0))
+        size = vector_lengths(np.where(np.isfinite(a), a, 0))
     # However small a difference is, it must not round to none.
     return np.where(gap > 0, np.maximum(gap / np.maximum(size, 1e-30), _SMALLEST), 0)
-
-
-def _length(vectors: np.ndarray) -> np.ndarray:
-    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors, dtype=np.float64))
 
 
 def _share_replaced(a: np.ndarray, b: np.ndarray) -> np.ndarray:

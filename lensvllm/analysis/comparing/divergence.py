@@ -12,7 +12,7 @@ import xarray as xr
 
 from lensvllm.analysis.arguments import factor
 from lensvllm.analysis.comparing.differences import lacking, shared_sites, site_errors
-from lensvllm.analysis.comparing.matching import pair_up
+from lensvllm.analysis.comparing.matching import match_rows
 from lensvllm.analysis.routing import scores
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.errors import UsageError
@@ -70,13 +70,13 @@ class Divergence:
     def __init__(self, a: Snapshot, b: Snapshot, pairs: Any, sites: Any, tolerance: Any) -> None:
         self.a, self.b, self.tolerance = a, b, factor("tolerance", tolerance)
         self.has_given_pairs = pairs is not None
-        self.pairing = pairing = pair_up(a, b, pairs)
+        self.matching = matching = match_rows(a, b, pairs)
         self.shared = shared = shared_sites(a, b, sites)
-        variables = {site: site_errors(shared, site, pairing.rows) for site in shared.sites}
+        variables = {site: site_errors(shared, site, matching.rows) for site in shared.sites}
         coordinates: dict[str, Any] = {
-            name: ("token", a.rows[name].to_numpy()[pairing.rows[0]]) for name in _COORDINATES
+            name: ("token", a.rows[name].to_numpy()[matching.rows[0]]) for name in _COORDINATES
         }
-        coordinates["request_b"] = "token", pairing.table["request_b"].to_numpy()[pairing.pair]
+        coordinates["request_b"] = "token", matching.table["request_b"].to_numpy()[matching.pair]
         dims = {str(dim) for one in variables.values() for dim in one.dims[1:]}
         coordinates |= {dim: shared.rows[0][dim].to_numpy() for dim in sorted(dims)}
         self.errors = xr.Dataset(variables, coordinates)
@@ -101,7 +101,7 @@ class Divergence:
     def first_rows(self) -> dict[int, int]:
         """For each pair that differs, the first compared row that does."""
         rows = np.flatnonzero(self.differs)
-        pairs, first = np.unique(self.pairing.pair[rows], return_index=True)
+        pairs, first = np.unique(self.matching.pair[rows], return_index=True)
         return dict(zip(pairs.tolist(), rows[first].tolist(), strict=True))
 
     def difference(self, row: int) -> Difference:
@@ -121,7 +121,7 @@ class Divergence:
     @cached_property
     def changes(self) -> dict[int, ChangedToken]:
         """For each pair whose tokens differ, the first that does."""
-        table = self.pairing.table[self.pairing.table["position"] >= 0]
+        table = self.matching.table[self.matching.table["position"] >= 0]
         columns = {name: table[name].tolist() for name in table}
         generated = np.ones(len(table), bool)
         for snapshot, side in ((self.a, ""), (self.b, "_b")):
@@ -140,7 +140,7 @@ class Divergence:
         """Whether a request has more tokens than its partner."""
         lengths = ["prompt_tokens", "output_tokens"]
         own, other = (
-            one.requests.loc[self.pairing.table[name], lengths].sum(axis=1)
+            one.requests.loc[self.matching.table[name], lengths].sum(axis=1)
             for one, name in ((self.a, "request"), (self.b, "request_b"))
         )
         return not np.array_equal(own, other)
@@ -149,13 +149,13 @@ class Divergence:
     def flipped(self) -> np.ndarray:
         """By compared row and MoE layer, whether the two used other experts."""
         if "expert_ids" not in self.errors:
-            return np.zeros((len(self.pairing.pair), 0), bool)
+            return np.zeros((len(self.matching.pair), 0), bool)
         return self.errors["expert_ids"].to_numpy() > 0
 
-    def require_routing(self, asker: str) -> None:
+    def require_routing(self, caller: str) -> None:
         if "expert_ids" not in self.errors:
             raise UsageError(
-                f"{asker} needs expert_ids, and only {', '.join(self.shared.sites)} were "
+                f"{caller} needs expert_ids, and only {', '.join(self.shared.sites)} were "
                 "compared. For an MoE model, capture both traces with 'router' among the sites."
             )
 
@@ -172,7 +172,7 @@ class Divergence:
         table = {name: self.errors[name].to_numpy()[rows[line]] for name in names}
         layers = self.errors["moe_layer"].to_numpy()
         table["layer"] = layers[column]
-        places = [at[rows] for at in self.pairing.rows]
+        places = [at[rows] for at in self.matching.rows]
         sides = zip(self.shared.rows, places, strict=True)
         inputs = [one["expert_ids"].variable[at] for one, at in sides]
         swaps = [swap for block in each_block(_swaps, *inputs) for swap in block][:most]
@@ -185,7 +185,7 @@ class Divergence:
 
     @cached_property
     def pairs(self) -> pd.DataFrame:
-        pair, table = self.pairing.pair, self.pairing.table[["request", "request_b"]].copy()
+        pair, table = self.matching.pair, self.matching.table[["request", "request_b"]].copy()
         table["rows"] = np.bincount(pair, minlength=len(table))
         worst = self.errors[self.main_site].to_numpy().reshape(len(pair), -1)
         table["error"] = pd.Series(np.fmax.reduce(worst, axis=1)).groupby(pair).max()

@@ -17,7 +17,7 @@ from lensvllm.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Pairing:
+class Matching:
     table: pd.DataFrame
     """A line a pair: ``request``, ``request_b``, and the first ``position`` at which the two have
     other tokens, with those as ``token_id`` and ``token_id_b``; -1 if there is none."""
@@ -27,7 +27,7 @@ class Pairing:
     """For each compared row, its place along ``token`` in either trace."""
 
 
-def pair_up(a: Snapshot, b: Snapshot, pairs: Any) -> Pairing:
+def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
     """The rows that both traces hold, for as long as a pair's tokens agree."""
     _require_same_pooling(a, b)
     numbers = _same_numbers(a, b) if pairs is None else _given_pairs(a, b, pairs)
@@ -57,7 +57,7 @@ def pair_up(a: Snapshot, b: Snapshot, pairs: Any) -> Pairing:
     pair = np.repeat(np.arange(len(lines)), list(map(len, rows_a)))
     if not len(pair):
         raise _no_common_row(a, b, table)
-    return Pairing(table, pair, (np.concatenate(rows_a), np.concatenate(rows_b)))
+    return Matching(table, pair, (np.concatenate(rows_a), np.concatenate(rows_b)))
 
 
 def shared_start(ids: Any, ids_b: Any) -> int:

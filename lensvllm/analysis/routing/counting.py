@@ -39,10 +39,10 @@ def visits(
     """(group, layer, expert): how many rows visit the expert, or the sum of their weights."""
     sites = ("expert_ids", "expert_weights") if weighted else ("expert_ids",)
     inputs = [routing(snapshot, site, layers) for site in sites]
-    return groups.sum(partial(tally, snapshot.layout.experts), *inputs)
+    return groups.sum(partial(count_visits, snapshot.layout.experts), *inputs)
 
 
-def tally(
+def count_visits(
     experts: int, codes: np.ndarray, groups: int, ids: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
     """``visits`` for one block."""

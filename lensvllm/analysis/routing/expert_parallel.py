@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import arguments
-from lensvllm.analysis.routing.counting import routing, tally
+from lensvllm.analysis.routing.counting import count_visits, routing
 from lensvllm.analysis.routing.load import random_excess
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
@@ -63,10 +63,10 @@ def balancedness(
 
 
 def _loads(
-    snapshot: Snapshot, asker: str, ranks: int | None, placement: Any, by: By
+    snapshot: Snapshot, caller: str, ranks: int | None, placement: Any, by: By
 ) -> tuple[Groups, np.ndarray]:
-    arguments.require(snapshot, asker, "expert_ids")
-    shares = _shares(snapshot, asker, ranks, placement)
+    arguments.require(snapshot, caller, "expert_ids")
+    shares = _shares(snapshot, caller, ranks, placement)
     groups = Groups.of(snapshot, by, [len(shares), shares.shape[-1]])
     loads = groups.sum(partial(_block_loads, shares), routing(snapshot, "expert_ids"))
     return groups, loads.astype(np.int64) if np.isin(shares, (0, 1)).all() else loads
@@ -78,18 +78,18 @@ def _block_loads(shares: np.ndarray, codes: np.ndarray, groups: int, ids: np.nda
     for first in range(0, groups, _GROUPS_AT_ONCE):
         count = min(_GROUPS_AT_ONCE, groups - first)
         own = slice(None) if count == groups else (codes >= first) & (codes < first + count)
-        visits = tally(shares.shape[1], codes[own] - first, count, ids[own])
+        visits = count_visits(shares.shape[1], codes[own] - first, count, ids[own])
         loads.append((visits.swapaxes(0, 1) @ shares).swapaxes(0, 1))
     return np.concatenate(loads)
 
 
-def _shares(snapshot: Snapshot, asker: str, ranks: int | None, placement: Any) -> np.ndarray:
+def _shares(snapshot: Snapshot, caller: str, ranks: int | None, placement: Any) -> np.ndarray:
     """(layer, expert, rank): the part of the expert's tokens that the rank computes."""
     layers, experts = snapshot.layout.shape("router_logits")
     if ranks is not None and arguments.at_least("ranks", ranks, 1) > experts:
         raise UsageError(f"ranks={ranks} is more than the {experts} experts. Give fewer.")
     if placement is None or isinstance(placement, str):
-        placement = _by_strategy(asker, experts, ranks, placement or "linear")
+        placement = _by_strategy(caller, experts, ranks, placement or "linear")
     if isinstance(placement, Mapping):
         copies = _from_lists(placement, experts, ranks)
     else:
@@ -99,11 +99,11 @@ def _shares(snapshot: Snapshot, asker: str, ranks: int | None, placement: Any) -
     return np.broadcast_to(shares, (layers, experts, shares.shape[-1]))
 
 
-def _by_strategy(asker: str, experts: int, ranks: int | None, strategy: str) -> np.ndarray:
+def _by_strategy(caller: str, experts: int, ranks: int | None, strategy: str) -> np.ndarray:
     """Each expert's rank, as vLLM's ``expert_placement_strategy`` gives it."""
     arguments.one_of("placement", strategy, _STRATEGIES)
     if ranks is None:
-        raise UsageError(f"{asker} needs the expert-parallel size, as in ranks=8, or placement=.")
+        raise UsageError(f"{caller} needs the expert-parallel size, as in ranks=8, or placement=.")
     round_robin = np.arange(experts) % ranks
     return round_robin if strategy == "round_robin" else np.sort(round_robin)
 

@@ -97,18 +97,18 @@ def random_excess(snapshot: Snapshot, bins: int, tokens: np.ndarray) -> np.ndarr
     return largest * np.sqrt(np.where(tokens > 0, variance, np.nan))
 
 
-def _visits(snapshot: Snapshot, asker: str, by: By, weighted: bool) -> tuple[Groups, np.ndarray]:
+def _visits(snapshot: Snapshot, caller: str, by: By, weighted: bool) -> tuple[Groups, np.ndarray]:
     if not isinstance(weighted, bool | np.bool_):
         raise WrongTypeError(
             f"weighted={weighted!r} must be True or False. Several names go in a list: by=[...]."
         )
-    require(snapshot, asker, "expert_ids", *(["expert_weights"] if weighted else []))
+    require(snapshot, caller, "expert_ids", *(["expert_weights"] if weighted else []))
     groups = Groups.of(snapshot, by, snapshot.layout.shape("router_logits"))
     return groups, visits(snapshot, groups, weighted)
 
 
-def _table(snapshot: Snapshot, asker: str, by: By) -> pd.DataFrame:
-    groups, sums = _visits(snapshot, asker, by, False)
+def _table(snapshot: Snapshot, caller: str, by: By) -> pd.DataFrame:
+    groups, sums = _visits(snapshot, caller, by, False)
     layout = snapshot.layout
     array = groups.array(sums, expert_dims(snapshot), "visits", "", layout.top_k / layout.experts)
     table = array.to_series().reset_index()

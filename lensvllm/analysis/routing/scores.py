@@ -10,9 +10,10 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis.arguments import require
-from lensvllm.analysis.routing.counting import check_ids, routing, tally
+from lensvllm.analysis.routing.counting import check_ids, count_visits, routing
 from lensvllm.analysis.rows.blockwise import sum_rows
 from lensvllm.analysis.rows.groups import By, Groups
+from lensvllm.analysis.rows.per_row import per_row
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.routing import SCORINGS, RoutingRule
@@ -53,7 +54,10 @@ def entropy(snapshot: Snapshot, by: By = None) -> xr.DataArray:
     """
     meaning = "The entropy of the router's normalized scores over all experts, in nats"
     chance = math.log(max(snapshot.layout.experts, 1))
-    return _by_token(snapshot, by, _entropy, "entropy", meaning, chance)
+    function = partial(_each_layer, _entropy, _rules(snapshot, "entropy()"))
+    return per_row(
+        snapshot, snapshot.rows["router_logits"], function, by, "entropy", meaning, chance
+    )
 
 
 def margin(snapshot: Snapshot, by: By = None) -> xr.DataArray:
@@ -64,7 +68,8 @@ def margin(snapshot: Snapshot, by: By = None) -> xr.DataArray:
     >>> (trace.experts.margin() < 1e-3).mean("token").compute()  # doctest: +SKIP
     """
     meaning = "The score of the last expert chosen minus that of the first one left out"
-    return _by_token(snapshot, by, _margin, "margin", meaning, 0.0)
+    function = partial(_each_layer, _margin, _rules(snapshot, "margin()"))
+    return per_row(snapshot, snapshot.rows["router_logits"], function, by, "margin", meaning, 0.0)
 
 
 def agreement(snapshot: Snapshot, by: By = None) -> xr.DataArray:
@@ -106,41 +111,20 @@ def balance_loss(snapshot: Snapshot, by: By = None) -> xr.DataArray:
     )
 
 
-def _rules(snapshot: Snapshot, asker: str) -> list[RoutingRule]:
-    require(snapshot, asker, "router_logits")
+def _rules(snapshot: Snapshot, caller: str) -> list[RoutingRule]:
+    require(snapshot, caller, "router_logits")
     layers, rules = snapshot.layout.moe_layers, snapshot.rules
     unknown = [n for n in layers if n not in rules or rules[n].scoring not in SCORINGS]
     if unknown:
         others = [n for n in layers if n not in unknown]
         raise UsageError(
-            f"{asker} needs the formula that turns logits into scores, and it is unknown for MoE "
+            f"{caller} needs the formula that turns logits into scores, and it is unknown for MoE "
             f"layers {format_layers(unknown)} of this model. "
             + (f"Select the others with trace.select(moe_layer={others}). " if others else "")
             + "trace.dataset.router_logits has the raw values, and the measures of expert_ids, "
             "such as utilization(), need no formula."
         )
     return [rules[layer] for layer in layers]
-
-
-def _by_token(
-    snapshot: Snapshot,
-    by: By,
-    measure: Callable[..., np.ndarray],
-    name: str,
-    meaning: str,
-    chance: float,
-) -> xr.DataArray:
-    function = partial(_each_layer, measure, _rules(snapshot, f"{name}()"))
-    if by is not None:
-        layers = snapshot.layout.moe_layers
-        groups = Groups.of(snapshot, by, [len(layers)])
-        means = groups.mean(function, routing(snapshot, "router_logits"))
-        return groups.array(means, {"moe_layer": layers}, name, f"{meaning} (mean)", chance)
-    logits = snapshot.dataset["router_logits"]
-    values = logits.data.map_blocks(function, drop_axis=2, meta=np.empty((0, 0)))
-    result = logits.isel(expert=0, drop=True).copy(data=values, deep=False).rename(name)
-    result.attrs = {"description": meaning, "chance": chance}
-    return result
 
 
 def _each_layer(
@@ -186,7 +170,7 @@ def _loss_terms(
     logits: np.ndarray,
     ids: np.ndarray,
 ) -> np.ndarray:
-    firsts = tally(rules[0].experts, codes, groups, ids[:, :, :1])
+    firsts = count_visits(rules[0].experts, codes, groups, ids[:, :, :1])
     shares = _each_layer(
         lambda rule, layer: sum_rows(codes, groups, _probabilities(rule, layer)), rules, logits
     )

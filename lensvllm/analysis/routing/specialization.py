@@ -10,7 +10,7 @@ import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.analysis.routing.counting import expert_dims, visits
-from lensvllm.analysis.rows.groups import By, Column, Groups, ratio
+from lensvllm.analysis.rows.groups import By, CodedValues, Groups, ratio
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 
@@ -63,9 +63,9 @@ def specialization(
         share[group] = sums[own].sum(0) / groups.tokens[group]
         if prompts[group] > 1:
             bounds = _interval(sums[own], units.tokens[own], confidence, resamples, random)
-            stretch = _small_sample_factor(own.stop - own.start, confidence)
+            widening = _small_sample_factor(own.stop - own.start, confidence)
             low[group], high[group] = np.clip(
-                share[group] + stretch * (bounds - share[group]), 0, 1
+                share[group] + widening * (bounds - share[group]), 0, 1
             )
     chance, dims = layout.top_k / layout.experts, expert_dims(snapshot)
     contrast, contrast_low, contrast_high = _against_the_others(share, low, high)
@@ -112,7 +112,7 @@ def _units(
 
     The tokens of a prompt, and its samples, are not independent, so they stay together.
     """
-    prompt = Column.read(snapshot, "prompt_index").along_rows(snapshot)
+    prompt = CodedValues.read(snapshot, "prompt_index").along_rows(snapshot)
     kept = groups.codes >= 0
     pairs, pair_of_row = np.unique(
         groups.codes[kept] * len(prompt.values) + prompt.codes[kept], return_inverse=True

@@ -12,7 +12,7 @@ import xarray as xr
 from lensvllm.analysis import arguments
 from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing, visits
 from lensvllm.analysis.rows.blockwise import each_row
-from lensvllm.analysis.rows.groups import By, Column, Groups
+from lensvllm.analysis.rows.groups import By, CodedValues, Groups
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import Layers
@@ -49,7 +49,7 @@ def vocabulary_specialization(
     groups = Groups.of(snapshot, by)
     if "token_id" in groups.coords:
         raise UsageError("by='token_id' is not needed: the result already has that dimension.")
-    column = Column(False, pd.Index(chosen).get_indexer(ids), chosen)
+    column = CodedValues(False, pd.Index(chosen).get_indexer(ids), chosen)
     arguments.require_room(
         "vocabulary_specialization()",
         [len(chosen), len(numbers), layout.experts],
@@ -132,7 +132,11 @@ def examples(
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
     expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
     context, layout = arguments.at_least("context", context, 0), snapshot.layout
-    keys = None if distinct is None else Column.read(snapshot, distinct).along_rows(snapshot).codes
+    keys = (
+        None
+        if distinct is None
+        else CodedValues.read(snapshot, distinct).along_rows(snapshot).codes
+    )
     inputs = [routing(snapshot, site, [layer]) for site in ("expert_ids", "expert_weights")]
     work = partial(_weights_of, layout.experts, expert)
     weights, slots, means = each_row(work, *inputs).T

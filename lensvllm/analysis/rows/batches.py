@@ -113,7 +113,7 @@ class Batches:
             yield batch
 
     def _rows_between(self, start: int, stop: int) -> np.ndarray:
-        """The stored rows, ascending, in a stretch of the shuffled chunks."""
+        """The stored rows, ascending, in a range of the shuffled chunks."""
         places = np.arange(start, stop)
         chunks = self._stream.searchsorted(places, "right") - 1
         rows = np.sort(self._chunk_starts[chunks] + places - self._stream[chunks])

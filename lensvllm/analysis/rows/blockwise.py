@@ -16,7 +16,7 @@ from dask.system import CPU_COUNT
 from lensvllm.store.schema import SHARD_BYTES, rows_within
 
 T = TypeVar("T")
-Rows = xr.Variable | np.ndarray
+RowValues = xr.Variable | np.ndarray
 """Values whose first dimension is ``token``: a lazy site, or a small array in memory."""
 
 LONGEST_BLOCK = 1 << 13
@@ -26,7 +26,7 @@ _LONGEST_WAVE = 4096
 _MOST_THREADS = 8
 
 
-def each_block(work: Callable[..., T], *inputs: Rows) -> Iterator[T]:
+def each_block(work: Callable[..., T], *inputs: RowValues) -> Iterator[T]:
     """``work`` on each block of the inputs, in the order of the rows, on the active scheduler.
 
     A task reads its own block, so reading cannot run ahead of the work. Tasks go out in waves
@@ -47,12 +47,12 @@ def each_block(work: Callable[..., T], *inputs: Rows) -> Iterator[T]:
             yield results.pop(0)
 
 
-def each_row(work: Callable[..., np.ndarray], *inputs: Rows) -> np.ndarray:
+def each_row(work: Callable[..., np.ndarray], *inputs: RowValues) -> np.ndarray:
     """The results of ``work``, which has a small one for each row, joined."""
     return np.concatenate(list(each_block(work, *inputs)))
 
 
-def _read_and_work(work: Callable[..., T], inputs: Sequence[Rows]) -> T:
+def _read_and_work(work: Callable[..., T], inputs: Sequence[RowValues]) -> T:
     return work(
         *(
             rows.compute(scheduler="synchronous").values if isinstance(rows, xr.Variable) else rows
@@ -62,7 +62,7 @@ def _read_and_work(work: Callable[..., T], inputs: Sequence[Rows]) -> T:
 
 
 def sum_groups(
-    work: Callable[..., np.ndarray], codes: np.ndarray, count: int, *inputs: Rows
+    work: Callable[..., np.ndarray], codes: np.ndarray, count: int, *inputs: RowValues
 ) -> np.ndarray:
     """The sum over blocks of ``work(codes, groups, *blocks)``, which has a line for each group.
 
@@ -94,14 +94,3 @@ def sum_rows(codes: np.ndarray, groups: int, values: np.ndarray) -> np.ndarray:
     order = np.argsort(codes, kind="stable")
     runs = np.split(order, np.searchsorted(codes[order], np.arange(1, groups)))
     return np.stack([values[run].sum(0, np.float64) for run in runs])
-
-
-def summed(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    """The ``work`` for ``sum_groups`` that adds up a function of each row."""
-    return partial(_apply_and_sum, function)
-
-
-def _apply_and_sum(
-    function: Callable[..., np.ndarray], codes: np.ndarray, groups: int, *blocks: np.ndarray
-) -> np.ndarray:
-    return sum_rows(codes, groups, function(*blocks))

@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis.arguments import require_room, require_tokens
-from lensvllm.analysis.rows.blockwise import Rows, sum_groups, summed
+from lensvllm.analysis.rows.blockwise import RowValues, sum_groups, sum_rows
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
 from lensvllm.store.snapshot import Snapshot
 
@@ -27,7 +27,7 @@ def names(snapshot: Snapshot) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Column:
+class CodedValues:
     """The values of one name, for each request or for each row."""
 
     per_request: bool
@@ -37,7 +37,7 @@ class Column:
     """Distinct and ascending."""
 
     @classmethod
-    def read(cls, snapshot: Snapshot, name: str) -> Column:
+    def read(cls, snapshot: Snapshot, name: str) -> CodedValues:
         known, requests = names(snapshot), snapshot.requests
         if name not in known:
             raise UsageError(
@@ -55,14 +55,14 @@ class Column:
         dtype = snapshot.labels[name].values.dtype if name in snapshot.labels else None
         return cls(per_request, codes, np.asarray(values, dtype))
 
-    def along_rows(self, snapshot: Snapshot) -> Column:
+    def along_rows(self, snapshot: Snapshot) -> CodedValues:
         """For each row, and with only the values that some row has."""
         if not self.per_request:
             return self
         rows = snapshot.requests["rows"].to_numpy()
         used = np.unique(self.codes[(rows > 0) & (self.codes >= 0)])
         codes = np.where(self.codes < 0, -1, np.searchsorted(used, self.codes))
-        return Column(False, np.repeat(codes, rows), self.values[used])
+        return CodedValues(False, np.repeat(codes, rows), self.values[used])
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,9 @@ class Groups:
         """``cells`` is the shape of one group's result, so that too large a table is refused."""
         groups = cls(np.zeros(snapshot.rows.sizes["token"], np.int64), {})
         for name in _names_in(by):
-            groups = groups.split(name, Column.read(snapshot, name).along_rows(snapshot), cells)
+            groups = groups.split(
+                name, CodedValues.read(snapshot, name).along_rows(snapshot), cells
+            )
         unlabelled = int((groups.codes < 0).sum())
         if unlabelled == len(groups.codes):
             raise UsageError(
@@ -92,7 +94,7 @@ class Groups:
             )
         return cls(groups.codes, groups.coords, unlabelled)
 
-    def split(self, name: str, column: Column, cells: Sequence[int]) -> Groups:
+    def split(self, name: str, column: CodedValues, cells: Sequence[int]) -> Groups:
         """With one more dimension."""
         coords = {**self.coords, name: column.values}
         require_room(
@@ -118,12 +120,13 @@ class Groups:
         """How many rows each group has."""
         return np.bincount(self.codes + 1, minlength=self.count + 1)[1:]
 
-    def sum(self, work: Callable[..., np.ndarray], *inputs: Rows) -> np.ndarray:
+    def sum(self, work: Callable[..., np.ndarray], *inputs: RowValues) -> np.ndarray:
         return sum_groups(work, self.codes, self.count, *inputs)
 
-    def mean(self, function: Callable[..., np.ndarray], *inputs: Rows) -> np.ndarray:
+    def mean(self, function: Callable[..., np.ndarray], *inputs: RowValues) -> np.ndarray:
         """Each group's mean of a function of the rows."""
-        return self.per_token(self.sum(summed(function), *inputs))
+        sums = self.sum(lambda codes, n, *blocks: sum_rows(codes, n, function(*blocks)), *inputs)
+        return self.per_token(sums)
 
     def per_token(self, sums: np.ndarray) -> np.ndarray:
         return ratio(sums, self.tokens.reshape(-1, *[1] * (sums.ndim - 1)))

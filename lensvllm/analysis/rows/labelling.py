@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.arguments import is_integer, plain, require_tokens
+from lensvllm.analysis.arguments import is_integer, plain, require_tokens, row_at
 from lensvllm.analysis.rows.groups import names
 from lensvllm.analysis.rows.select import along_rows
 from lensvllm.errors import UsageError, WrongTypeError
@@ -56,7 +56,7 @@ def token_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
         if isinstance(given, xr.DataArray):
             given = along_rows(snapshot, given, f"The label {name!r}")
         if isinstance(given, Mapping):
-            rows = np.array([_row_at(snapshot, name, key) for key in given], np.int64)
+            rows = np.array([_keyed_row(snapshot, name, key) for key in given], np.int64)
             values = _values(name, list(given.values()), len(rows))
         else:
             values = _values(name, given, count)
@@ -152,16 +152,14 @@ def _values(name: str, given: Any, count: int) -> np.ndarray:
     return values
 
 
-def _row_at(snapshot: Snapshot, name: str, key: Any) -> int:
+def _keyed_row(snapshot: Snapshot, name: str, key: Any) -> int:
     if not (isinstance(key, tuple) and len(key) == 2 and all(map(is_integer, key))):
         raise WrongTypeError(
             f"The keys of label {name!r} must be (request, position) pairs, not {key!r}."
         )
     request, position = key
-    if request in snapshot.requests.index:
-        span = snapshot.row_span(request)
-        for row in np.flatnonzero(snapshot.rows["position"].values[span] == position):
-            return int(span.start + row)
+    if request in snapshot.requests.index and (row := row_at(snapshot, *key)) is not None:
+        return row
     raise UsageError(
         f"The label {name!r} has a value for request {request}, position {position}, and this "
         "trace has no such row. trace.dataset.request and .position list its rows."

@@ -13,7 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis.arguments import in_slice, layer_numbers, listed, plain, recorded_layers
-from lensvllm.analysis.rows.groups import Column
+from lensvllm.analysis.rows.groups import CodedValues
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.sites import SITES
 from lensvllm.plan.spellings import one_spelling
@@ -49,7 +49,7 @@ def select(snapshot: Snapshot, /, *, where: Any = None, **conditions: Any) -> Sn
                 "result, or pick rows with a mask, such as "
                 "where=(trace.dataset.expert_ids.sel(moe_layer=3) == 7).any('slot')."
             )
-        column = Column.read(snapshot, name)
+        column = CodedValues.read(snapshot, name)
         matches = _matches(snapshot, name, condition, column)[column.codes]
         if not matches.any():
             raise _nothing_matches(name, condition, column)
@@ -128,7 +128,7 @@ def _mask(snapshot: Snapshot, where: Any) -> np.ndarray:
     return mask
 
 
-def _matches(snapshot: Snapshot, name: str, condition: Any, column: Column) -> np.ndarray:
+def _matches(snapshot: Snapshot, name: str, condition: Any, column: CodedValues) -> np.ndarray:
     """For each of the column's values, and last for having none, whether it is asked for."""
     values, condition = column.values, plain(condition)
     if callable(condition):
@@ -187,10 +187,10 @@ def _refuse_typos(snapshot: Snapshot, name: str, wanted: list[Any]) -> None:
     else:
         return
     for value in pd.Index(wanted).difference(pd.Index(known)).tolist():
-        raise _nothing_matches(name, value, Column(True, np.empty(0), np.sort(known)))
+        raise _nothing_matches(name, value, CodedValues(True, np.empty(0), np.sort(known)))
 
 
-def _nothing_matches(name: str, condition: Any, column: Column) -> UsageError:
+def _nothing_matches(name: str, condition: Any, column: CodedValues) -> UsageError:
     values = column.values.tolist()
     if not values:
         truth = f"nothing here has a value for {name}."

@@ -12,8 +12,8 @@ from lensvllm.analysis.rows.groups import ratio
 from lensvllm.analysis.steps.routing import StepRouting, step_routing
 from lensvllm.cost.architecture import COMPONENTS, Architecture, read_architecture
 from lensvllm.cost.config import Config
-from lensvllm.cost.counting import Ledger, expected_experts
-from lensvllm.cost.peaks import NoProbeError, given_peak, measured_peaks
+from lensvllm.cost.counting import CostModel, expected_experts
+from lensvllm.cost.peaks import NoPeaksError, given_peak, measured_peaks
 from lensvllm.cost.precision import read_precision
 from lensvllm.cost.work import Work
 from lensvllm.errors import UnsupportedError, UsageError
@@ -25,7 +25,7 @@ _SUMMED = ["steps", "tokens", "seconds", "flops", "bytes"]
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineSetup:
     """What must be the same in all of a store's captures, for their steps to be added up."""
 
     device: str
@@ -38,7 +38,7 @@ class Setup:
     kv_cache_dtype: str
 
     @classmethod
-    def of(cls, run: dict[str, Any]) -> Setup:
+    def of(cls, run: dict[str, Any]) -> EngineSetup:
         engine, parallel = run["engine"], run["parallel"]
         placement = None if parallel.get("rebalanced") else parallel.get("placement")
         sizes = parallel["tensor"], parallel["pipeline"], parallel["expert"]
@@ -61,11 +61,11 @@ class StepCosts:
     components: pd.DataFrame
     model: Architecture
     precision: str
-    setup: Setup
+    setup: EngineSetup
     peak_flops: float
     peak_bandwidth: float
     measured: list[str]
-    """The peaks that come from the probe."""
+    """The peaks that were measured, not given."""
     notes: list[str]
 
     def rates(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -91,8 +91,8 @@ def step_costs(selection: Snapshot, peak_flops: Any, peak_bandwidth: Any) -> Ste
     # A step does the work of all its rows, whichever are selected.
     snapshot, notes = Snapshot(selection.stored), list[str]()
     steps, setup = _timed_steps(snapshot, notes), _setup(snapshot)
-    ledger = _ledger(snapshot, setup)
-    model = ledger.model
+    costs = _cost_model(snapshot, setup)
+    model = costs.model
 
     # After preemption a request computes its output again, which is prefill too.
     is_decode = (steps["prompt_tokens"] == 0) & (steps["sampled"] == steps["tokens"])
@@ -105,17 +105,17 @@ def step_costs(selection: Snapshot, peak_flops: Any, peak_bandwidth: Any) -> Ste
 
     read, routing_columns = _routing(snapshot, steps, model, setup, notes)
     components = {}
-    for name, parts in (("flops", ledger.flops(work)), ("bytes", ledger.bytes(work, read))):
-        table[name] = sum(parts.values()) * ledger.ranks
-        components[name] = [np.sum(parts.get(part, 0.0)) * ledger.ranks for part in COMPONENTS]
+    for name, parts in (("flops", costs.flops(work)), ("bytes", costs.bytes(work, read))):
+        table[name] = sum(parts.values()) * costs.ranks
+        components[name] = [np.sum(parts.get(part, 0.0)) * costs.ranks for part in COMPONENTS]
 
-    peaks, measured = _peaks(given, setup, ledger.precision.dtype, notes)
-    notes += [*_left_out(selection), *model.notes, *ledger.precision.notes]
+    peaks, measured = _peaks(given, setup, costs.precision.dtype, notes)
+    notes += [*_left_out(selection), *model.notes, *costs.precision.notes]
     return StepCosts(
         table.assign(**routing_columns),
         pd.DataFrame(components, pd.Index(COMPONENTS, name="component")),
         model,
-        str(ledger.precision),
+        str(costs.precision),
         setup,
         peaks["peak_flops"],
         peaks["peak_bandwidth"],
@@ -140,8 +140,8 @@ def _timed_steps(snapshot: Snapshot, notes: list[str]) -> pd.DataFrame:
     return timed
 
 
-def _setup(snapshot: Snapshot) -> Setup:
-    first, *others = map(Setup.of, snapshot.attributes["runs"])
+def _setup(snapshot: Snapshot) -> EngineSetup:
+    first, *others = map(EngineSetup.of, snapshot.attributes["runs"])
     for other in others:
         for name, value in vars(first).items():
             if value != vars(other)[name]:
@@ -153,7 +153,7 @@ def _setup(snapshot: Snapshot) -> Setup:
     return first
 
 
-def _ledger(snapshot: Snapshot, setup: Setup) -> Ledger:
+def _cost_model(snapshot: Snapshot, setup: EngineSetup) -> CostModel:
     about = snapshot.attributes
     config = Config(about["config"], str(about["model"]))
     # vLLM names its kernel, such as gptq_marlin; a quantized checkpoint's config says more.
@@ -167,11 +167,15 @@ def _ledger(snapshot: Snapshot, setup: Setup) -> Ledger:
             f"quantization={about['quantization']!r}, kv_cache_dtype={setup.kv_cache_dtype!r}). "
             "trace.steps has its times, and lensvllm.estimate_cost counts the nearest known size."
         ) from error
-    return Ledger(model, precision, setup.tensor_parallel)
+    return CostModel(model, precision, setup.tensor_parallel)
 
 
 def _routing(
-    snapshot: Snapshot, steps: pd.DataFrame, model: Architecture, setup: Setup, notes: list[str]
+    snapshot: Snapshot,
+    steps: pd.DataFrame,
+    model: Architecture,
+    setup: EngineSetup,
+    notes: list[str],
 ) -> tuple[dict[int, np.ndarray], dict[str, np.ndarray]]:
     """The experts that each step read in each layer, and the columns that tell of it."""
     if not model.experts:
@@ -195,7 +199,7 @@ def _routing(
 
 
 def _imbalance(
-    seen: StepRouting, tokens: np.ndarray, top_k: int, setup: Setup, notes: list[str]
+    seen: StepRouting, tokens: np.ndarray, top_k: int, setup: EngineSetup, notes: list[str]
 ) -> np.ndarray:
     if setup.expert_ranks == 1:
         # Without expert parallelism, every rank computes an equal slice of every expert.
@@ -227,14 +231,14 @@ def _unknown_routing(snapshot: Snapshot, seen: StepRouting, tokens: np.ndarray, 
 
 
 def _peaks(
-    given: dict[str, float | None], setup: Setup, dtype: str, notes: list[str]
+    given: dict[str, float | None], setup: EngineSetup, dtype: str, notes: list[str]
 ) -> tuple[dict[str, float], list[str]]:
     missing = [name for name, peak in given.items() if peak is None]
     found = np.nan, np.nan
     if missing:
         try:
             found = measured_peaks(setup.device, setup.hardware, dtype)
-        except NoProbeError as error:
+        except NoPeaksError as error:
             asked = " and ".join(f"{name}=" for name in missing)
             notes.append(f"No peak was measured: {error}. Give {asked}.")
             missing = []

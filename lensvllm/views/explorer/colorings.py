@@ -1,4 +1,4 @@
-"""What the explorer colours text by. A lens is a grid of layers and columns over one site."""
+"""What the explorer colours text by: a grid of layers and columns over one site."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import pandas as pd
 
 from lensvllm.analysis.routing.counting import visits
 from lensvllm.analysis.rows.groups import Groups
-from lensvllm.views.explorer.passages import Corpus
+from lensvllm.views.explorer.passages import Passages
 
 _SAMPLE_ROWS = 1 << 15
 _SAMPLE_BYTES = 256 << 20
@@ -36,7 +36,7 @@ class Sample:
         return places if np.array_equal(self.rows[places], rows) else None
 
 
-class Lens(ABC):
+class Coloring(ABC):
     name: str
     noun: str
     layers: tuple[int, ...]
@@ -46,10 +46,10 @@ class Lens(ABC):
     has_layers = True
     """Otherwise ``layers`` is a lone 0, which is never shown."""
 
-    def __init__(self, corpus: Corpus, row_bytes: int) -> None:
-        self.corpus = corpus
+    def __init__(self, passages: Passages, row_bytes: int) -> None:
+        self.passages = passages
         self._budget = min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes)
-        self._sampled = corpus.sample(corpus.mask({}), self._budget)
+        self._sampled = passages.sample(passages.mask({}), self._budget)
         self._recent: Sample | None = None
 
     @abstractmethod
@@ -61,7 +61,7 @@ class Lens(ABC):
     ) -> tuple[np.ndarray, np.ndarray]: ...
 
     @abstractmethod
-    def most_telling(self) -> tuple[int, int]:
+    def default_cell(self) -> tuple[int, int]:
         """The layer and column to open on."""
 
     @cached_property
@@ -73,7 +73,7 @@ class Lens(ABC):
         enough = min(int(mask.sum()), _ENOUGH_ROWS)
         if mask[self.base.rows].sum() >= enough:
             return self.base
-        rows = self.corpus.sample(mask, self._budget // 8, places=6)
+        rows = self.passages.sample(mask, self._budget // 8, places=6)
         if self._recent is None or not np.array_equal(self._recent.rows, rows):
             self._recent = self.read(rows)
         return self._recent
@@ -100,21 +100,21 @@ class Lens(ABC):
         return self.read(rows)
 
 
-class ExpertLens(Lens):
+class ExpertColoring(Coloring):
     """Columns are experts, and a value is a mixing weight."""
 
     name, noun = "experts", "expert"
 
-    def __init__(self, corpus: Corpus) -> None:
-        layout = corpus.snapshot.layout
-        super().__init__(corpus, 6 * len(layout.moe_layers) * layout.top_k)
+    def __init__(self, passages: Passages) -> None:
+        layout = passages.snapshot.layout
+        super().__init__(passages, 6 * len(layout.moe_layers) * layout.top_k)
         self.layers, self.columns = layout.moe_layers, list(range(layout.experts))
         self.chance = layout.top_k / layout.experts
         self.has_weights = "expert_weights" in layout.sites
         self._counted: dict[Any, np.ndarray] = {}
 
     def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
-        chosen = self.corpus.snapshot.rows
+        chosen = self.passages.snapshot.rows
 
         def site(name: str) -> np.ndarray:
             values = chosen[name].variable[rows, layers].to_numpy()
@@ -140,23 +140,23 @@ class ExpertLens(Lens):
         if request is None and filters.keys() <= codes.keys():
             chosen = np.ones(len(table), bool)
             for name, value in filters.items():
-                chosen &= codes[name] == self.corpus.fields[name].values.index(value)
+                chosen &= codes[name] == self.passages.fields[name].values.index(value)
             return np.asarray(table.sum(0, where=chosen[:, None, None]))
         key = (*sorted(filters.items()), request)
         if key not in self._counted:
             if len(self._counted) == 64:
                 del self._counted[next(iter(self._counted))]
-            self._counted[key] = self._count(self.corpus.mask(filters, request))
+            self._counted[key] = self._count(self.passages.mask(filters, request))
         return self._counted[key]
 
     def is_tabled(self, name: str) -> bool:
         return name in self._table[0]
 
-    def most_telling(self) -> tuple[int, int]:
+    def default_cell(self) -> tuple[int, int]:
         """The expert whose use differs most from passage to passage."""
         assert self.base.columns is not None
         _, passage, sizes = np.unique(
-            self.corpus.passage_of(self.base.rows), return_inverse=True, return_counts=True
+            self.passages.passage_of(self.base.rows), return_inverse=True, return_counts=True
         )
         spread = np.zeros((len(self.layers), len(self.columns)))
         for index, ids in enumerate(self.base.columns):
@@ -172,20 +172,20 @@ class ExpertLens(Lens):
     @cached_property
     def _table(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Each filter's value for each combination that occurs, and their counts, from one pass."""
-        groups, tabled = np.zeros(self.corpus.size, np.int64), []
-        for field in sorted(self.corpus.fields.values(), key=lambda field: len(field.values)):
+        groups, tabled = np.zeros(self.passages.size, np.int64), []
+        for field in sorted(self.passages.fields.values(), key=lambda field: len(field.values)):
             finer, kinds = pd.factorize(groups * (len(field.values) + 1) + field.codes)
             if len(kinds) * len(self.layers) * len(self.columns) <= _TABLE_CELLS:
                 groups = finer
                 tabled.append(field)
         _, examples = np.unique(groups, return_index=True)
-        counts = visits(self.corpus.snapshot, Groups(groups, {"group": examples}))
+        counts = visits(self.passages.snapshot, Groups(groups, {"group": examples}))
         return {field.name: field.codes[examples] for field in tabled}, counts
 
     def _count(self, mask: np.ndarray) -> np.ndarray:
         rows, sample = np.flatnonzero(mask), self.sample(mask)
         if (places := sample.places(rows)) is None:
-            return np.asarray(visits(self.corpus.snapshot, Groups(mask - 1, {}))[0])
+            return np.asarray(visits(self.passages.snapshot, Groups(mask - 1, {}))[0])
         assert sample.columns is not None
         experts = len(self.columns)
         return np.array([np.bincount(i[places].ravel(), minlength=experts) for i in sample.columns])

@@ -1,4 +1,4 @@
-"""Panels put together: live, or as a still for a page without a kernel."""
+"""Panels put together: live, or as static HTML for a page without a kernel."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def frame(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> st
     )
 
 
-def still(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> str:
+def static_html(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> str:
     """The same picture with nothing to click."""
     markup = _ACTIVE.sub("", frame(panels, parts, kind))
     markup = _HINT.sub(r"\1", markup)

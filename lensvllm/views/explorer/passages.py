@@ -20,7 +20,7 @@ _SAMPLED_PLACES = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Field:
+class FilterField:
     """A label or coordinate with few enough values for a menu."""
 
     name: str
@@ -32,8 +32,8 @@ class Field:
         return value_word(self.name, value)
 
 
-class Corpus:
-    """Holds a few bytes a row, and no site."""
+class Passages:
+    """A trace's rows, cut into passages. It holds a few bytes a row, and no site."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -53,7 +53,7 @@ class Corpus:
         """A request's whole prompt and output."""
 
     @cached_property
-    def fields(self) -> dict[str, Field]:
+    def fields(self) -> dict[str, FilterField]:
         fields = {}
         snapshot = self.snapshot
         changed = ["interventions"] if snapshot.attributes.get("interventions") else []
@@ -65,7 +65,7 @@ class Corpus:
                 codes, values = pd.factorize(snapshot.rows[name].to_numpy(), sort=True)
             divides = len(values) > 1 or (codes < 0).any()
             if divides and 0 < len(values) <= MOST_VALUES and all(map(_fits_json, values)):
-                fields[name] = Field(name, values.tolist(), codes.astype(np.int8))
+                fields[name] = FilterField(name, values.tolist(), codes.astype(np.int8))
         return fields
 
     def check_filters(self, filters: Mapping[str, Any]) -> None:
@@ -91,7 +91,7 @@ class Corpus:
             mask &= self.fields[name].codes == self.fields[name].values.index(value)
         return mask
 
-    def passages(self, mask: np.ndarray) -> np.ndarray:
+    def numbers_in(self, mask: np.ndarray) -> np.ndarray:
         """The passages that have a row in the mask."""
         return np.flatnonzero(np.logical_or.reduceat(mask, self.bounds[:-1]))
 
@@ -102,12 +102,6 @@ class Corpus:
         spans = [np.arange(self.bounds[i], self.bounds[i + 1]) for i in passages]
         return np.concatenate(spans) if spans else np.empty(0, int)
 
-    def find(self, request: int, position: int) -> int | None:
-        """The row of a token, if it was kept."""
-        span = self.snapshot.row_span(request)
-        found = np.flatnonzero(self.positions[span] == position)
-        return span.start + int(found[0]) if len(found) else None
-
     def address(self, row: int) -> tuple[int, int]:
         return int(self.owners[self.passage_of(row)]), int(self.positions[row])
 
@@ -116,12 +110,12 @@ class Corpus:
 
         Neighbours share chunks, so a few runs of passages cost far less than scattered ones.
         """
-        passages = self.passages(mask)
-        lengths = np.diff(self.bounds)[passages]
+        numbers = self.numbers_in(mask)
+        lengths = np.diff(self.bounds)[numbers]
         if lengths.sum() <= budget:
-            return self.rows_of(passages)
+            return self.rows_of(numbers)
         wanted = max(int(budget / lengths.mean()), 1)
-        parts = np.array_split(passages, min(places, wanted))
+        parts = np.array_split(numbers, min(places, wanted))
         run = wanted // len(parts)
         # Even steps would keep meeting one label where the labels take turns.
         random = np.random.default_rng(0)

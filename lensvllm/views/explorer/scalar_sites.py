@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import xarray as xr
 
+from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import is_activation
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.sites import GROUPS, ROUTER, Site
@@ -19,7 +20,7 @@ MOST_COLUMNS = 128
 
 
 @dataclass(frozen=True)
-class Measures:
+class ScalarSites:
     name: str
     title: str
     noun: str
@@ -63,13 +64,15 @@ _PREDICTED: dict[str, tuple[str, Callable[[xr.Dataset, str], np.ndarray]]] = {
 }
 
 
-def measures(snapshot: Snapshot) -> Iterator[Measures]:
-    """For every site but the wide vectors and the routing that the experts' lens shows."""
+def scalar_sites(snapshot: Snapshot) -> Iterator[ScalarSites]:
+    """For every site but the wide vectors and the routing that the experts' coloring shows."""
     layout = snapshot.layout
     for group, title in (("lens", "Logit lens by layer"), ("logprobs", "The model's predictions")):
         if sites := tuple(s for s in _PREDICTED if s in GROUPS[group] and s in layout.sites):
             names, read = [_PREDICTED[site][0] for site in sites], partial(_predicted, sites)
-            yield Measures(group, title, "measure", sites, names, len(sites), read, is_mixed=True)
+            yield ScalarSites(
+                group, title, "measure", sites, names, len(sites), read, is_mixed=True
+            )
     shown = (*_PREDICTED, *(ROUTER if "expert_ids" in layout.sites else ()))
     for site in (layout.site(name) for name in layout.sites if name not in shown):
         if len(site.vector_dims) > 1 or not is_activation(site):
@@ -80,7 +83,7 @@ def _predicted(sites: Sequence[str], rows: xr.Dataset) -> np.ndarray:
     return np.stack([_PREDICTED[site][1](rows, site) for site in sites], -1)
 
 
-def _columns_of(snapshot: Snapshot, site: Site) -> Measures:
+def _columns_of(snapshot: Snapshot, site: Site) -> ScalarSites:
     dim, layout = site.vector_dims[0], snapshot.layout
     width, labels = min(layout.sizes[dim], MOST_COLUMNS), layout.coordinates.get(dim)
     if dim == "logit_token":
@@ -91,13 +94,15 @@ def _columns_of(snapshot: Snapshot, site: Site) -> Measures:
     title = f"Norm of {site.name}" if is_activation(site) else site.name
     title += f" by {noun}" + f" (the first {width})" * (width < layout.sizes[dim])
     names = labels and [shorten(visible(label), 24) for label in labels[:width]]
-    return Measures(site.name, title, noun, (site.name,), names, width, partial(_each, site, width))
+    return ScalarSites(
+        site.name, title, noun, (site.name,), names, width, partial(_each, site, width)
+    )
 
 
 def _each(site: Site, width: int, rows: xr.Dataset) -> np.ndarray:
     values = rows[site.name].variable.isel({site.vector_dims[0]: slice(width)}).to_numpy()
     if is_activation(site):
-        return np.sqrt(np.einsum("...i,...i", values, values, dtype=np.float64))
+        return vector_lengths(values)
     if site.name == "router_logits":
         return np.where(RoutingRule.is_masked(values), np.nan, values)
     return values

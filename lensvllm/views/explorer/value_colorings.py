@@ -1,36 +1,38 @@
-"""The lenses in which a token has a value in every column, and the set of a trace's lenses."""
+"""The colorings in which a token has a value in every column, and all of a trace's colorings."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import is_activation, recorded_layers
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.explorer.colorings import ExpertLens, Lens, Sample
-from lensvllm.views.explorer.passages import Corpus
-from lensvllm.views.explorer.scalar_sites import Measures, measures
+from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample
+from lensvllm.views.explorer.passages import Passages
+from lensvllm.views.explorer.scalar_sites import ScalarSites, scalar_sites
 
 NORM = -1
-"""The column of a ``ValueLens`` that holds the vector's length."""
+"""The column of a ``VectorColoring`` that holds the vector's length."""
 
 _CHANNELS = 31
+Kind = TypeVar("Kind", bound=Coloring)
 
 
-class _Dense(Lens):
+class _Dense(Coloring):
     """Text is coloured by its distance from the cell's median."""
 
-    def __init__(self, corpus: Corpus, sites: Sequence[str]) -> None:
-        layout = corpus.snapshot.layout
-        super().__init__(corpus, sum(map(layout.site_bytes, sites)))
+    def __init__(self, passages: Passages, sites: Sequence[str]) -> None:
+        layout = passages.snapshot.layout
+        super().__init__(passages, sum(map(layout.site_bytes, sites)))
         self._dim = dim = layout.site(sites[0]).layer_dim
         self.has_layers = dim is not None
-        self.layers = (0,) if dim is None else recorded_layers(corpus.snapshot, dim)
+        self.layers = (0,) if dim is None else recorded_layers(passages.snapshot, dim)
 
     def _marks(
         self, sample: Sample, at: Any, layer: int, column: int
@@ -42,7 +44,7 @@ class _Dense(Lens):
 
     def ordinary(self, rows: np.ndarray) -> np.ndarray:
         """Which rows set a scale: not first tokens, often attention sinks, unless all are."""
-        later = self.corpus.positions[rows] > 0
+        later = self.passages.positions[rows] > 0
         return np.asarray(later if later.any() else ~later)
 
     def spread(self, index: int, place: int) -> tuple[float, float]:
@@ -55,12 +57,12 @@ class _Dense(Lens):
         return centre, float(np.quantile(np.abs(values - centre), 0.95)) or 1
 
 
-class ValueLens(_Dense):
+class VectorColoring(_Dense):
     """Columns are the norm and the largest channels, in units of each token's own RMS."""
 
-    def __init__(self, corpus: Corpus, site: str) -> None:
-        super().__init__(corpus, [site])
-        layout, dim = corpus.snapshot.layout, corpus.snapshot.layout.site(site).dims[-1]
+    def __init__(self, passages: Passages, site: str) -> None:
+        super().__init__(passages, [site])
+        layout, dim = passages.snapshot.layout, passages.snapshot.layout.site(site).dims[-1]
         self.name, self.noun = site, "neuron" if dim == "neuron" else "channel"
         self.width = layout.sizes[dim]
         # A token's vectors lie in one chunk a layer, and most clicks keep the token.
@@ -68,7 +70,7 @@ class ValueLens(_Dense):
 
     def vectors(self, rows: Any, index: int | slice) -> np.ndarray:
         """Whole vectors, as (row, layer, channel) less any dimension given by a number."""
-        site = self.corpus.snapshot.rows[self.name].variable
+        site = self.passages.snapshot.rows[self.name].variable
         if site.ndim == 2:
             return site[rows].to_numpy()[..., None, :][..., index, :]
         return site[rows, index].to_numpy()
@@ -89,55 +91,59 @@ class ValueLens(_Dense):
             values.append(np.column_stack([norms, units[:, self.columns[1:]]]))
         return Sample(rows, np.array(values, np.float32))
 
-    def most_telling(self) -> tuple[int, int]:
+    def default_cell(self) -> tuple[int, int]:
         return self.layers[len(self.layers) // 2], NORM
 
 
-class MeasureLens(_Dense):
+class ScalarColoring(_Dense):
     """Columns are heads, directions or measures of a prediction, in their own units."""
 
-    def __init__(self, corpus: Corpus, shown: Measures) -> None:
-        super().__init__(corpus, shown.sites)
-        self.measures, self.columns = shown, list(range(shown.width))
+    def __init__(self, passages: Passages, shown: ScalarSites) -> None:
+        super().__init__(passages, shown.sites)
+        self.scalars, self.columns = shown, list(range(shown.width))
         self.name, self.noun, self.names = shown.name, shown.noun, shown.names
 
     def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
-        chosen = self.corpus.snapshot.rows[list(self.measures.sites)].isel(token=rows)
+        chosen = self.passages.snapshot.rows[list(self.scalars.sites)].isel(token=rows)
         if self._dim is None:
-            return Sample(rows, self.measures.read(chosen)[None].astype(np.float32))
-        values = self.measures.read(chosen.isel({self._dim: layers}))
+            return Sample(rows, self.scalars.read(chosen)[None].astype(np.float32))
+        values = self.scalars.read(chosen.isel({self._dim: layers}))
         return Sample(rows, np.ascontiguousarray(values.swapaxes(0, 1), np.float32))
 
-    def most_telling(self) -> tuple[int, int]:
-        return self.layers[-1 if self.measures.is_mixed else len(self.layers) // 2], 0
+    def default_cell(self) -> tuple[int, int]:
+        return self.layers[-1 if self.scalars.is_mixed else len(self.layers) // 2], 0
 
 
 def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each vector's length, and the vector over its RMS, so that no one token drowns the rest."""
-    norms = np.sqrt(np.einsum("...i,...i", vectors, vectors, dtype=np.float64))
+    norms = vector_lengths(vectors)
     norms = np.where(np.isfinite(norms), norms, np.nan)
     rms = np.where(norms == 0, 1, norms) / math.sqrt(vectors.shape[-1])
     return norms, vectors / rms[..., None].astype(np.float32)
 
 
-class Lenses(dict[str, Lens]):
-    """A lens for the routing and for each other site, the most informative first."""
+class Colorings(dict[str, Coloring]):
+    """A coloring for the routing and for each other site, the most informative first."""
 
-    _alive: ClassVar[WeakValueDictionary[Snapshot, Lenses]] = WeakValueDictionary()
+    _alive: ClassVar[WeakValueDictionary[Snapshot, Colorings]] = WeakValueDictionary()
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.corpus, layout = Corpus(snapshot), snapshot.layout
-        lenses: list[Lens] = [ExpertLens(self.corpus)] if "expert_ids" in layout.sites else []
+        self.passages, layout = Passages(snapshot), snapshot.layout
+        routed = "expert_ids" in layout.sites
+        colorings: list[Coloring] = [ExpertColoring(self.passages)] if routed else []
         for site in map(layout.site, layout.sites):
             if is_activation(site) and len(site.vector_dims) == 1:
-                lenses.append(ValueLens(self.corpus, site.name))
-        lenses += [MeasureLens(self.corpus, shown) for shown in measures(snapshot)]
-        self.update((lens.name, lens) for lens in sorted(lenses, key=lambda x: not x.has_layers))
+                colorings.append(VectorColoring(self.passages, site.name))
+        colorings += [ScalarColoring(self.passages, shown) for shown in scalar_sites(snapshot)]
+        self.update((one.name, one) for one in sorted(colorings, key=lambda x: not x.has_layers))
+
+    def first(self, kind: type[Kind]) -> Kind | None:
+        return next((one for one in self.values() if isinstance(one, kind)), None)
 
     @classmethod
-    def of(cls, snapshot: Snapshot) -> Lenses:
+    def of(cls, snapshot: Snapshot) -> Colorings:
         """Shared by a trace's views: a notebook keeps every widget alive, and so its sample."""
-        lenses = cls._alive.get(snapshot)
-        if lenses is None:
-            lenses = cls._alive[snapshot] = cls(snapshot)
-        return lenses
+        colorings = cls._alive.get(snapshot)
+        if colorings is None:
+            colorings = cls._alive[snapshot] = cls(snapshot)
+        return colorings

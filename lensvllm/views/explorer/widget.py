@@ -22,7 +22,7 @@ from lensvllm.views.explorer.options import Focus, PanelOptions, takes_options
 from lensvllm.views.explorer.panels import PANELS
 from lensvllm.views.explorer.panels.controls import caption, controls
 from lensvllm.views.explorer.panels.parts import faint
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import for_html
 from lensvllm.views.summaries.render import Summarized, Summary, list_methods
 
@@ -41,13 +41,13 @@ class Explorer(anywidget.AnyWidget):
     _parts = traitlets.Dict().tag(sync=True)
     focus = traitlets.Instance(Focus, args=())
 
-    def __init__(self, scene: Scene, panels: Sequence[str]) -> None:
-        self._scene, self._panels = scene, tuple(panels)
+    def __init__(self, state: State, panels: Sequence[str]) -> None:
+        self._state, self._panels = state, tuple(panels)
         self._name = f"lens-{uuid.uuid4().hex[:8]}"
-        # Wherever the widget comes alive, it hides the still that was shown with it.
+        # Wherever the widget comes alive, it hides the static copy that was shown with it.
         hide = f"<style>.{self._name} {{ display: none }}</style>"
         super().__init__(
-            _frame=hide + page.frame(panels, {}), _parts=self._draw(scene), focus=scene.focus
+            _frame=hide + page.frame(panels, {}), _parts=self._draw(state), focus=state.focus
         )
         self.on_msg(self._on_click)
 
@@ -57,24 +57,24 @@ class Explorer(anywidget.AnyWidget):
 
         >>> explorer.show(filters={"domain": "code"}, token=(0, 5))  # doctest: +SKIP
         """
-        self._enter(self._scene.moved(**changes))
+        self._enter(self._state.moved(**changes))
 
     @traitlets.validate("focus")
     def _follow(self, proposal: Any) -> Focus:
-        if proposal.value != self._scene.focus:
-            scene = self._scene.moved(**vars(proposal.value))
-            self._parts, self._scene = self._draw(scene), scene
-        return self._scene.focus
+        if proposal.value != self._state.focus:
+            state = self._state.moved(**vars(proposal.value))
+            self._parts, self._state = self._draw(state), state
+        return self._state.focus
 
-    def _enter(self, scene: Scene) -> None:
-        self._parts, self._scene = self._draw(scene), scene
-        self.focus = scene.focus
+    def _enter(self, state: State) -> None:
+        self._parts, self._state = self._draw(state), state
+        self.focus = state.focus
 
-    def _draw(self, scene: Scene) -> dict[str, str]:
-        drawn = {name: PANELS[name].draw(scene) for name in self._panels}
+    def _draw(self, state: State) -> dict[str, str]:
+        drawn = {name: PANELS[name].draw(state) for name in self._panels}
         if not any(drawn.values()):
             drawn[self._panels[0]] = "No token passes these filters. Set one of them back to all."
-        return {"controls": controls(scene), **drawn}
+        return {"controls": controls(state), **drawn}
 
     def _on_click(self, _widget: Any, changes: dict[str, Any], _buffers: Any) -> None:
         # An exception here would reach only Jupyter's log console, where nobody looks.
@@ -88,16 +88,16 @@ class Explorer(anywidget.AnyWidget):
         else:
             self.send({})
 
-    def _still(self) -> str:
-        focus = self._scene.focus
+    def _static_html(self) -> str:
+        focus = self._state.focus
         chosen = {**focus.filters, **({} if focus.request is None else {"request": focus.request})}
         note = "".join(f"{for_html(name)} = {for_html(v)} · " for name, v in chosen.items())
-        bar = caption(self._scene) + " " + faint(f"{note}A still picture: run the cell to explore.")
-        return page.still(self._panels, self._parts | {"controls": bar}, self._name)
+        bar = caption(self._state) + " " + faint(f"{note}A still picture: run the cell to explore.")
+        return page.static_html(self._panels, self._parts | {"controls": bar}, self._name)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
         data, metadata = super()._repr_mimebundle_(**options) or ({}, {})
-        return data | {"text/html": self._still()}, metadata
+        return data | {"text/html": self._static_html()}, metadata
 
     def _ipython_display_(self) -> None:
         from IPython.display import display
@@ -122,12 +122,12 @@ def explore(
             raise UsageError(_no_such_panel(name))
     if "expert" in options:
         require_site(snapshot, "expert_ids", "expert=")
-    scene = Scene.open(snapshot, **options)
+    state = State.open(snapshot, **options)
     for name in asked:
-        if not PANELS[name].fits(scene):
+        if not PANELS[name].fits(state):
             require_site(snapshot, PANELS[name].needs, name)
-    fitting = [name for name, panel in PANELS.items() if panel.fits(scene)]
-    return Explorer(scene, list(dict.fromkeys(asked)) or fitting)
+    fitting = [name for name, panel in PANELS.items() if panel.fits(state)]
+    return Explorer(state, list(dict.fromkeys(asked)) or fitting)
 
 
 def _no_such_panel(name: object) -> str:

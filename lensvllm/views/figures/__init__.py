@@ -1,1 +1,1 @@
-"""Functions from a snapshot to a plotly figure. ``views.plots.Plots`` lists them."""
+"""Functions from a snapshot to a plotly figure. ``accessor.Plots`` lists them."""

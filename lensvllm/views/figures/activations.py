@@ -13,7 +13,7 @@ from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
-from lensvllm.views.arguments import by_layer, one_of, require_few_channels, vector_layers
+from lensvllm.views.arguments import by_layer, number_among, require_few_channels, vector_layers
 from lensvllm.views.captions import row_noun
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
@@ -153,7 +153,7 @@ def pca(
     layers, colours = vector_layers(snapshot, site, "pca", layered=False), resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
     if layers:
-        layer = layers[len(layers) // 2] if layer is None else one_of("layer", layer, layers)
+        layer = layers[len(layers) // 2] if layer is None else number_among("layer", layer, layers)
     groups = Groups.of(snapshot, by or None)
     found = Activations(snapshot).pca(layer, site=site, normalize=normalize)
     rows = np.flatnonzero(groups.codes >= 0)

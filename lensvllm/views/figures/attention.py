@@ -17,7 +17,7 @@ from lensvllm.views import svg
 from lensvllm.views.arguments import require_site
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
-from lensvllm.views.figures.token_window import Stretch
+from lensvllm.views.figures.token_window import TokenWindow
 from lensvllm.views.markup import cell_word, columns, for_plotly, token_name
 from lensvllm.views.theme import resolve_theme
 
@@ -47,8 +47,10 @@ def attention(
     colours, layers = resolve_theme(theme), snapshot.layout.layers
     heads = patterns.head_numbers(snapshot, head)
     is_alone = len(heads) == 1
-    stretch = Stretch.of(snapshot, request, positions, MOST_NAMED if is_alone else _DEFAULT_TOKENS)
-    queries, keys = stretch.positions, np.arange(stretch.positions[-1] + 1)
+    window = TokenWindow.of(
+        snapshot, request, positions, MOST_NAMED if is_alone else _DEFAULT_TOKENS
+    )
+    queries, keys = window.positions, np.arange(window.positions[-1] + 1)
     if len(heads) * len(queries) * len(keys) > MOST_CELLS:
         raise UsageError(
             f"{len(heads)} x {len(queries):,} x {len(keys):,} weights (head, query, key) are more "
@@ -56,8 +58,8 @@ def attention(
             "positions=, or use trace.attention()."
         )
     layer = layers[len(layers) // 2] if layer is None else layer
-    found = patterns.attention(stretch.snapshot, stretch.request, layer, heads)
-    texts = display_texts(snapshot.vocabulary, snapshot.token_ids(stretch.request), repeat=True)
+    found = patterns.attention(window.snapshot, window.request, layer, heads)
+    texts = display_texts(snapshot.vocabulary, snapshot.token_ids(window.request), repeat=True)
     across = min(math.ceil(math.sqrt(len(heads))), 8)
     each = 600 / across
     if is_alone:
@@ -65,7 +67,7 @@ def attention(
     facets = Facets(len(heads), across, each)
     title = f"Attention in layer {int(found['layer'])}" + f", head {heads[0]}" * is_alone
     note = "each row is a token looking back"
-    figure = canvas.new_figure(colours, title, f"{stretch.caption} · {note}", facets.height)
+    figure = canvas.new_figure(colours, title, f"{window.caption} · {note}", facets.height)
     x_axis, below = _axis("Key", keys, texts, is_alone)
     y_axis, beside = _axis("Query", queries, texts, is_alone)
     # Most weights are small, and a linear scale would show only the first token's.

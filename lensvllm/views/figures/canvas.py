@@ -12,7 +12,7 @@ import xarray as xr
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
 from lensvllm.views.captions import row_count, row_noun, short_name
-from lensvllm.views.figures.static_svg import with_still
+from lensvllm.views.figures.static_svg import with_static_svg
 from lensvllm.views.markup import (
     cell_word,
     columns,
@@ -72,7 +72,7 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
         "margin": {"l": _LEFT, "r": _RIGHT, "t": _TOP, "b": _BOTTOM},
         "showlegend": False,
     }
-    return with_still(go.Figure(layout=layout))
+    return with_static_svg(go.Figure(layout=layout))
 
 
 def source(snapshot: Snapshot, measure: xr.DataArray | None = None) -> str:

@@ -27,14 +27,14 @@ def error_map(found: Divergence, pair: Any, site: Any, theme: str | None) -> go.
             f"site={site!r} was not compared.{did_you_mean(site, found.shared.sites)} Choose from "
             f"{', '.join(found.shared.sites)}."
         )
-    rows = np.flatnonzero(found.pairing.pair == line)
+    rows = np.flatnonzero(found.matching.pair == line)
     error = found.errors[site].isel(token=rows)
     layers = error[error.dims[1]].values.tolist() if error.ndim > 1 else [site]
     # A long request is drawn in runs of tokens, each with its largest error, so no spike is lost.
     run = -(-len(rows) // MOST_COLUMNS)
     starts = np.arange(0, len(rows), run)
     values = np.fmax.reduceat(error.to_numpy().reshape(len(rows), -1), starts).T
-    request, request_b = found.pairing.table.loc[line, ["request", "request_b"]]
+    request, request_b = found.matching.table.loc[line, ["request", "request_b"]]
     positions = error["position"].to_numpy()[starts]
     ids = found.a.token_ids(request)
     texts = np.array(display_texts(found.a.vocabulary, ids, repeat=True), object)[positions]
@@ -86,15 +86,15 @@ def _shades(values: np.ndarray, theme: Theme, height: float) -> dict[str, Any]:
 
 def _line(found: Divergence, pair: Any) -> int:
     if pair is None:
-        compared = set(found.pairing.pair.tolist())
+        compared = set(found.matching.pair.tolist())
         telling = [line for line in (*found.changes, *found.first_rows) if line in compared]
         return telling[0] if telling else min(compared)
-    if not 0 <= (line := whole_number("pair", pair)) < len(found.pairing.table):
+    if not 0 <= (line := whole_number("pair", pair)) < len(found.matching.table):
         raise UsageError(
             f"pair={line} is not a line of comparison.pairs, which has 0 to "
-            f"{len(found.pairing.table) - 1}."
+            f"{len(found.matching.table) - 1}."
         )
-    if line not in found.pairing.pair:
+    if line not in found.matching.pair:
         raise UsageError(f"pair={line} has no compared row. Choose one that has, from .pairs.")
     return line
 

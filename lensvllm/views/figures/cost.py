@@ -136,7 +136,7 @@ def _add_bars(
     in_legend: bool,
     axes: dict[str, str],
 ) -> None:
-    """Outlines, not plotly's bars, which the still picture could not draw."""
+    """Outlines, not plotly's bars, which the static SVG could not draw."""
     colours = dict(zip(PHASES, (theme.series[1], theme.series[2], theme.series[0]), strict=True))
     for (phase, eager), own in bars.groupby(["phase", "eager"], observed=True):
         is_pale = marks_eager and eager

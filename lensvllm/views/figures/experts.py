@@ -13,7 +13,7 @@ from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import one_of, require_site
+from lensvllm.views.arguments import number_among, require_site
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
 from lensvllm.views.figures.groups import by_words, require_few, split
@@ -134,7 +134,7 @@ def coactivation(snapshot: Snapshot, layer: int, *, theme: str | None = None) ->
     >>> trace.plot.coactivation(layer=12)  # doctest: +SKIP
     """
     require_site(snapshot, "expert_ids", "coactivation")
-    layer = one_of("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
+    layer = number_among("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
     return _pairs(
         snapshot,
         Experts(snapshot).coactivation(layer),
@@ -153,7 +153,7 @@ def transitions(
     >>> trace.plot.transitions(layer=12)  # doctest: +SKIP
     """
     require_site(snapshot, "expert_ids", "transitions")
-    layer = one_of("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
+    layer = number_among("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
     shares = Experts(snapshot).transitions(layer, to=to)
     after = int(shares["next_layer"])
     return _pairs(

@@ -60,7 +60,7 @@ def knock_out(
     }
     for kind, (chosen, colour) in kinds.items():
         lines = table[chosen]
-        # Lines, since the still picture has no error bars.
+        # Lines, since the static SVG has no error bars.
         for middle, error, level in zip(
             lines.increase, lines.standard_error, y[chosen], strict=True
         ):

@@ -12,8 +12,8 @@ from lensvllm.analysis.activations.logit_lens import logit_lens as read_lens
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_site
 from lensvllm.views.figures import canvas
-from lensvllm.views.figures.token_window import Stretch
-from lensvllm.views.logit_lens_text import reading
+from lensvllm.views.figures.token_window import TokenWindow
+from lensvllm.views.logit_lens_text import hover_lines
 from lensvllm.views.markup import cell_word, for_plotly
 from lensvllm.views.theme import resolve_theme
 
@@ -50,8 +50,10 @@ def logit_lens(
     site, name, meaning = _COLOURINGS[arguments.one_of("color", color, list(_COLOURINGS))]
     require_site(snapshot, site, f"color={color!r}")
     colours, layers = resolve_theme(theme), snapshot.layout.layers
-    stretch = Stretch.of(snapshot, request, positions, DEFAULT_TOKENS, MOST_TOKENS, at_answer=True)
-    lens = read_lens(stretch.snapshot, stretch.request)
+    window = TokenWindow.of(
+        snapshot, request, positions, DEFAULT_TOKENS, MOST_TOKENS, at_answer=True
+    )
+    lens = read_lens(window.snapshot, window.request)
     lens = lens.transpose("layer", "position", ...)
     height, values = min(max(len(layers) * 17, 130), 13 * max(len(layers), 44)), _values(lens, site)
     # Without the darkest shades, on which one ink would not serve all cells.
@@ -68,7 +70,7 @@ def logit_lens(
             "colorscale": canvas.evenly(shades),
             "colorbar": canvas.colour_bar(name, height),
         }
-    count = len(stretch.positions)
+    count = len(window.positions)
     note = "colour is " + meaning.replace("its", "the top token's")
     if count <= _MOST_WRITTEN:
         words = lens["lens_token_text"].values[..., 0]
@@ -81,10 +83,10 @@ def logit_lens(
         note = f"colour is {meaning}"
     cells = [
         ["<br>".join(for_plotly(part, 120) for part in cell) for cell in line]
-        for line in reading(lens)
+        for line in hover_lines(lens)
     ]
     title = "Logit lens: the next token, as each layer would have it"
-    return stretch.heatmap(colours, title, note, layers, cells, height, z=values, **settings)
+    return window.heatmap(colours, title, note, layers, cells, height, z=values, **settings)
 
 
 def _values(lens: xr.Dataset, site: str) -> np.ndarray:

@@ -26,8 +26,8 @@ _MOST_MARKERS = 1200
 _LETTER = 6.6
 
 
-def with_still(figure: go.Figure) -> go.Figure:
-    """Make this one figure carry a still whenever a notebook shows it."""
+def with_static_svg(figure: go.Figure) -> go.Figure:
+    """Make this one figure carry a static SVG whenever a notebook shows it."""
     # Set on the instance, so that the figure's type and everyone else's figures stay as they are.
     figure._ipython_display_ = figure.show = partial(_show, figure)
     return figure

@@ -22,7 +22,7 @@ _OF_THE_ANSWER = 3
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TokenWindow:
     """Some rows of one request."""
 
     snapshot: Snapshot
@@ -40,7 +40,7 @@ class Stretch:
         default: int = DEFAULT_TOKENS,
         most: int = MOST_TOKENS,
         at_answer: bool = False,
-    ) -> Stretch:
+    ) -> TokenWindow:
         """Without ``positions``: the first tokens, or ``at_answer`` those where the prompt ends."""
         arguments.require_tokens(snapshot, "A figure of single tokens")
         request = request_or_first(snapshot, request)

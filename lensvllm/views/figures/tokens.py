@@ -13,9 +13,9 @@ from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import by_layer, one_of, require_site, vector_layers
+from lensvllm.views.arguments import by_layer, number_among, require_site, vector_layers
 from lensvllm.views.figures import canvas
-from lensvllm.views.figures.token_window import DEFAULT_TOKENS, Stretch, request_or_first
+from lensvllm.views.figures.token_window import DEFAULT_TOKENS, TokenWindow, request_or_first
 from lensvllm.views.markup import for_plotly, tail, token_name
 from lensvllm.views.theme import Theme, resolve_theme
 
@@ -46,8 +46,8 @@ def routing_map(
     colours, layout = resolve_theme(theme), snapshot.layout
     if arguments.one_of("color", color, list(_COLOURINGS)) == "weight":
         require_site(snapshot, "expert_weights", "color='weight'")
-    stretch = Stretch.of(snapshot, request, positions)
-    ids, weights = _routing(stretch.snapshot.rows)
+    window = TokenWindow.of(snapshot, request, positions)
+    ids, weights = _routing(window.snapshot.rows)
     ids, weights = ids.swapaxes(0, 1), None if weights is None else weights.swapaxes(0, 1)
     cells = [
         [
@@ -60,7 +60,7 @@ def routing_map(
     if color == "expert":
         settings = {"z": ids[..., 0], "showscale": False, **_by_id(layout.experts, colours)}
     else:
-        measure = getattr(Experts(stretch.snapshot), color, None)
+        measure = getattr(Experts(window.snapshot), color, None)
         values = measure().to_numpy().T if measure else np.asarray(weights)[..., 0]
         cells = [
             [f"{color} {value:.3g}<br>{cell}" for value, cell in zip(*line, strict=True)]
@@ -70,8 +70,8 @@ def routing_map(
         values = np.where(np.isfinite(values), values, np.nan)
         settings = {
             "z": values.astype(np.float32),
-            "zmin": float(np.float32(np.fmin.reduce(stretch.ordinary(values), None))),
-            "zmax": float(np.float32(np.fmax.reduce(stretch.ordinary(values), None))),
+            "zmin": float(np.float32(np.fmin.reduce(window.ordinary(values), None))),
+            "zmax": float(np.float32(np.fmax.reduce(window.ordinary(values), None))),
             "colorscale": canvas.evenly(colours.sequential),
             "colorbar": canvas.colour_bar(color.title(), canvas.rows_height(len(ids))),
         }
@@ -79,7 +79,7 @@ def routing_map(
     if ids.shape[1] <= DEFAULT_TOKENS and len(ids) <= 48:
         settings |= {"text": ids[..., 0], "texttemplate": "%{text}", "textfont": {"size": 9}}
         note = "each cell names the first-choice expert" if color == "expert" else note
-    figure = stretch.heatmap(colours, "Routing map", note, layout.moe_layers, cells, **settings)
+    figure = window.heatmap(colours, "Routing map", note, layout.moe_layers, cells, **settings)
     return figure.update_layout(margin_r=24) if color == "expert" else figure
 
 
@@ -99,7 +99,7 @@ def token_path(
     request = request_or_first(snapshot, request)
     span = snapshot.row_span(request)
     held = snapshot.rows["position"][span].to_numpy().tolist()
-    position = one_of("position", position, held, f"request {request}")
+    position = number_among("position", position, held, f"request {request}")
     ids, weights = _routing(snapshot.rows.isel(token=span.start + held.index(position)))
     before, own, _ = in_context(snapshot.vocabulary, snapshot.token_ids(request), position, 8)
     subtitle = f"{canvas.short_model(snapshot)} · request {request}, position {position}"
@@ -152,9 +152,9 @@ def token_norms(
     >>> trace.plot.token_norms(request=0)  # doctest: +SKIP
     """
     layers = vector_layers(snapshot, site, "token_norms")
-    colours, stretch = resolve_theme(theme), Stretch.of(snapshot, request, positions)
-    values = Activations(stretch.snapshot).norms(site).to_numpy().T
-    return stretch.heatmap(
+    colours, window = resolve_theme(theme), TokenWindow.of(snapshot, request, positions)
+    values = Activations(window.snapshot).norms(site).to_numpy().T
+    return window.heatmap(
         colours,
         f"Norm of {site}, token by token",
         "logarithmic colours",
@@ -162,7 +162,7 @@ def token_norms(
         [[f"norm {value:.4g}" for value in line] for line in values],
         z=canvas.logarithms(values),
         **canvas.on_log_scale(
-            stretch.ordinary(values), colours, "Norm", canvas.rows_height(len(values))
+            window.ordinary(values), colours, "Norm", canvas.rows_height(len(values))
         ),
     )
 
@@ -182,12 +182,12 @@ def token_projection(
     >>> trace.plot.token_projection(code_less_prose, request=3)  # doctest: +SKIP
     """
     vector_layers(snapshot, site, "token_projection")
-    colours, stretch = resolve_theme(theme), Stretch.of(snapshot, request, positions)
-    found = by_layer(Activations(stretch.snapshot).project(direction, site=site, cosine=cosine))
+    colours, window = resolve_theme(theme), TokenWindow.of(snapshot, request, positions)
+    found = by_layer(Activations(window.snapshot).project(direction, site=site, cosine=cosine))
     found = found if "layer" in found.dims else found.expand_dims("layer")
     values = found.transpose("layer", "token").to_numpy()
     name = "Cosine" if cosine else "Projection"
-    return stretch.heatmap(
+    return window.heatmap(
         colours,
         f"{name} of {site} {'with' if cosine else 'on'} a direction",
         "orange points along it",
@@ -195,7 +195,7 @@ def token_projection(
         [[f"{name.lower()} {value:.3g}" for value in line] for line in values],
         z=values.astype(np.float32),
         **canvas.around_zero(
-            stretch.ordinary(values), colours, name, canvas.rows_height(len(values))
+            window.ordinary(values), colours, name, canvas.rows_height(len(values))
         ),
     )
 

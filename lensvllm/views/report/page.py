@@ -24,10 +24,10 @@ from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_rows
 from lensvllm.views.captions import model_name, row_noun
 from lensvllm.views.explorer import page
-from lensvllm.views.explorer.colorings import ExpertLens, strengths
+from lensvllm.views.explorer.colorings import ExpertColoring, strengths
 from lensvllm.views.explorer.panels import heatmap, parts, text
-from lensvllm.views.explorer.passages import Corpus
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.passages import Passages
+from lensvllm.views.explorer.state import State
 from lensvllm.views.figures.accessor import Plots
 from lensvllm.views.figures.activations import MOST_COLOURS
 from lensvllm.views.figures.groups import require_few
@@ -35,7 +35,7 @@ from lensvllm.views.figures.static_svg import to_svg
 from lensvllm.views.markup import count, for_html
 from lensvllm.views.summaries.trace import routing_rules, summarize
 from lensvllm.views.svg import element
-from lensvllm.views.theme import resolve_theme
+from lensvllm.views.theme import COOL, OPACITY, WARM, resolve_theme
 
 _MOST_PASSAGES = 36
 _MOST_CARRIED = 250_000
@@ -55,10 +55,10 @@ def write_report(
     require_few(snapshot, by, MOST_COLOURS)
     require_rows(snapshot)
     # A request's mean belongs to no token, so there is no text to colour.
-    scene = None if snapshot.layout.pooled else Scene.open(snapshot)
-    corpus = Corpus(snapshot) if scene is None else scene.corpus
+    state = None if snapshot.layout.pooled else State.open(snapshot)
+    passages = Passages(snapshot) if state is None else state.passages
     if by is None:
-        fields = sorted(corpus.fields.values(), key=lambda field: field.codes.min() < 0)
+        fields = sorted(passages.fields.values(), key=lambda field: field.codes.min() < 0)
         few = [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
         by = next((name for name in few if name in snapshot.labels), None)
     heading = for_html(model_name(snapshot) if title is None else title)
@@ -68,9 +68,9 @@ def write_report(
     body = [
         f"<h1>{heading}</h1><p>{summary.subtitle} · made with lensvllm {__version__}</p>",
         facts.html(),
-        "" if scene is None else _explorer(scene),
+        "" if state is None else _explorer(state),
     ]
-    for name, note, figures in _sections(corpus, scene, by, theme):
+    for name, note, figures in _sections(passages, state, by, theme):
         drawn = "".join(_figure(figure, interactive) for figure in figures)
         body.append(f'<h2>{name}</h2><p>{note}</p><div class="figures">{drawn}</div>')
     palette = (
@@ -90,15 +90,15 @@ def write_report(
 
 
 def _sections(
-    corpus: Corpus, scene: Scene | None, by: By, theme: str
+    passages: Passages, state: State | None, by: By, theme: str
 ) -> Iterator[tuple[str, str, list[go.Figure]]]:
-    snapshot = corpus.snapshot
+    snapshot = passages.snapshot
     layout, plot = snapshot.layout, Plots(snapshot)
-    if scene is not None and "expert_ids" in layout.sites:
+    if state is not None and "expert_ids" in layout.sites:
         figures = [plot.expert_utilization(by, theme=theme)] if by else []
         figures += [plot.load(theme=theme), plot.routing_map(theme=theme)]
         if layout.top_k > 1:
-            figures.append(plot.coactivation(scene.cell[0], theme=theme))
+            figures.append(plot.coactivation(state.cell[0], theme=theme))
         yield "Routing", for_html(routing_rules(snapshot).capitalize()), figures
     if set(logit_lens.NEEDED) <= set(layout.sites):
         note = "Each layer's stream, read through the model's own final norm and head."
@@ -110,24 +110,24 @@ def _sections(
             yield "Attention", for_html(error), []
     for site in map(layout.site, layout.sites):
         if site.dims[:1] == ("layer",) and len(site.dims) == 2 and is_activation(site):
-            yield "Activations", *_activations(corpus, site.name, by, theme)
+            yield "Activations", *_activations(passages, site.name, by, theme)
             break
 
 
-def _activations(corpus: Corpus, site: str, by: By, theme: str) -> tuple[str, list[go.Figure]]:
-    layout = corpus.snapshot.layout
+def _activations(passages: Passages, site: str, by: By, theme: str) -> tuple[str, list[go.Figure]]:
+    layout = passages.snapshot.layout
     budget = min(_ACTIVATION_BYTES // layout.site_bytes(site), _ACTIVATION_ROWS)
-    rows = corpus.sample(corpus.mask({}), budget)
-    amount = count(len(rows), row_noun(corpus.snapshot))
-    note = f"From {'a sample of ' * (len(rows) < corpus.size)}{amount}."
-    plot = _plots_of(corpus, rows)
+    rows = passages.sample(passages.mask({}), budget)
+    amount = count(len(rows), row_noun(passages.snapshot))
+    note = f"From {'a sample of ' * (len(rows) < passages.size)}{amount}."
+    plot = _plots_of(passages, rows)
     figures = [plot.outlier_channels(site=site, theme=theme)]
     if len(layout.layers) > 1:
         figures.insert(0, plot.norms(site=site, theme=theme))
         figures.append(plot.layer_similarity(site=site, theme=theme))
     try:
         # First tokens are so large that the components would describe only them.
-        later = plot if layout.pooled else _plots_of(corpus, rows[corpus.positions[rows] > 0])
+        later = plot if layout.pooled else _plots_of(passages, rows[passages.positions[rows] > 0])
         with warnings.catch_warnings(action="ignore", category=LensWarning):
             figures.append(later.pca(by=by, normalize=True, site=site, theme=theme))
         if not layout.pooled:
@@ -137,42 +137,47 @@ def _activations(corpus: Corpus, site: str, by: By, theme: str) -> tuple[str, li
     return note, figures
 
 
-def _plots_of(corpus: Corpus, rows: np.ndarray) -> Plots:
-    return Plots(corpus.snapshot.take(rows, np.unique(corpus.owners[corpus.passage_of(rows)])))
+def _plots_of(passages: Passages, rows: np.ndarray) -> Plots:
+    return Plots(
+        passages.snapshot.take(rows, np.unique(passages.owners[passages.passage_of(rows)]))
+    )
 
 
-def _explorer(scene: Scene) -> str:
-    corpus, lens = scene.corpus, scene.lens
-    routed = isinstance(lens, ExpertLens)
-    slots = corpus.snapshot.layout.top_k if routed else len(lens.columns)
-    budget = min(_MOST_CARRIED // (len(lens.layers) * slots), 3000)
-    numbers = np.unique(corpus.passage_of(corpus.sample(scene.mask, budget)))
+def _explorer(state: State) -> str:
+    passages, coloring = state.passages, state.coloring
+    routed = isinstance(coloring, ExpertColoring)
+    slots = passages.snapshot.layout.top_k if routed else len(coloring.columns)
+    budget = min(_MOST_CARRIED // (len(coloring.layers) * slots), 3000)
+    numbers = np.unique(passages.passage_of(passages.sample(state.mask, budget)))
     numbers = numbers[np.unique(np.linspace(0, len(numbers) - 1, _MOST_PASSAGES).astype(int))]
-    sample = lens.read(corpus.rows_of(numbers))
+    sample = coloring.read(passages.rows_of(numbers))
     if sample.columns is None:
-        cells = [[lens.shade(sample, layer, c) for c in lens.columns] for layer in lens.layers]
+        cells = [
+            [coloring.shade(sample, layer, c) for c in coloring.columns]
+            for layer in coloring.layers
+        ]
         shades = np.array(cells).swapaxes(1, 2)
     else:
         shades = strengths(sample.values)
     data = {
-        "layers": lens.layers,
-        "columns": lens.columns,
-        "cell": scene.cell,
+        "layers": coloring.layers,
+        "columns": coloring.columns,
+        "cell": state.cell,
         "slots": slots,
-        "weighted": isinstance(lens, ExpertLens) and lens.has_weights,
+        "weighted": isinstance(coloring, ExpertColoring) and coloring.has_weights,
         "strengths": _encoded((shades * 127).round(), "i1"),
         "values": parts.packed(sample.values if routed else np.zeros(1)),
         "ids": None if sample.columns is None else _encoded(sample.columns, "<u2"),
-        "warm": parts.WARM,
-        "cool": parts.COOL,
-        "opacity": parts.OPACITY,
+        "warm": WARM,
+        "cool": COOL,
+        "opacity": OPACITY,
     }
-    shown = f"{len(numbers):,} of {count(len(corpus.owners), 'passage')}, strongest first"
+    shown = f"{len(numbers):,} of {count(len(passages.owners), 'passage')}, strongest first"
     panels = {
-        "heatmap": heatmap.heatmap(scene),
-        "text": parts.head(f"{parts.cell_name(lens, *scene.cell)} in the text", shown)
-        + text.passages(scene, numbers.tolist(), linked=False)
-        + text.key(scene),
+        "heatmap": heatmap.heatmap(state),
+        "text": parts.head(f"{parts.cell_name(coloring, *state.cell)} in the text", shown)
+        + text.passage_list(state, numbers.tolist(), linked=False)
+        + text.key(state),
     }
     advice = "Click a cell to colour the text by it."
     advice += " Click a token to see its experts as dots on the heatmap." * routed

@@ -28,7 +28,7 @@ def place(difference: Difference) -> str:
 def _scope(found: Divergence) -> Iterator[str]:
     names = zip("ab", side_names(found.a, found.b), strict=True)
     a, b = (f"{letter} ({name})" if name else letter for letter, name in names)
-    pairs = len(found.pairing.table)
+    pairs = len(found.matching.table)
     yield (
         f"Compared {a} with {b} over {count(len(found.differs), 'token')}"
         f"{f' in {pairs:,} pairs of requests' * (pairs > 1)}, at {', '.join(found.shared.sites)}."
@@ -44,7 +44,7 @@ def _values(found: Divergence) -> Iterator[str]:
         )
         return
     first = found.difference(next(iter(found.first_rows.values())))
-    pairs, beyond = len(found.pairing.table), f" by more than {found.tolerance:g}"
+    pairs, beyond = len(found.matching.table), f" by more than {found.tolerance:g}"
     yield (
         (f"Values differ in {len(found.first_rows):,} of the pairs. " if pairs > 1 else "")
         + f"They first differ{beyond * bool(found.tolerance)} in {_request(first)}, at "
@@ -85,7 +85,7 @@ def _predictions(found: Divergence) -> Iterator[str]:
         return
     if len(rows := np.flatnonzero(found.errors["top_token_ids"].to_numpy() == 1)):
         request, position = (found.errors[name].values[rows[0]] for name in ("request", "position"))
-        sides = zip((found.a, found.b), found.pairing.rows, strict=True)
+        sides = zip((found.a, found.b), found.matching.rows, strict=True)
         own, other = (
             quoted(
                 one.vocabulary.texts([int(one.rows["top_token_ids"].variable[at[rows[0]], 0])])[0]
@@ -106,7 +106,7 @@ def _tokens(found: Divergence) -> Iterator[str]:
             else "."
         )
         return
-    first, pairs = next(iter(found.changes.values())), len(found.pairing.table)
+    first, pairs = next(iter(found.changes.values())), len(found.matching.table)
     yield (
         (f"Tokens differ in {len(found.changes):,} of the pairs. " if pairs > 1 else "")
         + f"The first {'generated' if first.generated else 'prompt'} token that differs is in "
@@ -147,12 +147,12 @@ def _omissions(found: Divergence) -> Iterator[str]:
                 notes.append(count(alone, kind))
     for side, snapshot, name in (("a", found.a, "request"), ("b", found.b, "request_b")):
         if not found.has_given_pairs and (
-            alone := len(snapshot.requests) - found.pairing.table[name].nunique()
+            alone := len(snapshot.requests) - found.matching.table[name].nunique()
         ):
             notes.append(f"{count(alone, 'request')} of {side} (see pairs=)")
     if notes:
         yield f"Left out, since only one trace has them: {'; '.join(notes)}."
-    if empty := len(found.pairing.table) - len(np.unique(found.pairing.pair)):
+    if empty := len(found.matching.table) - len(np.unique(found.matching.pair)):
         yield f"In {count(empty, 'pair')} of requests, no row could be compared."
 
 

@@ -13,21 +13,21 @@ from lensvllm.views.markup import count, shorten
 _SHOWN = 5
 _LONGEST_LIST = 40
 
-Account = Mapping[str, Any]
+Record = Mapping[str, Any]
 
 
 def changes(snapshot: Snapshot) -> list[tuple[str, str]]:
     """The number and a sentence for each of the first few that changed a selected request."""
-    accounts = snapshot.attributes.get("interventions") or []
-    if not accounts:
+    records = snapshot.attributes.get("interventions") or []
+    if not records:
         return []
     applied: Counter[str] = Counter()
     for numbers, times in snapshot.requests["interventions"].value_counts().items():
         applied.update(dict.fromkeys(str(numbers).split(","), times))
-    order = sorted(range(len(accounts)), key=lambda number: not applied[str(number)])
+    order = sorted(range(len(records)), key=lambda number: not applied[str(number)])
     total = count(len(snapshot.requests), "request")
     lines = [
-        (str(n), f"{_deed(accounts[n])}{_place(accounts[n])}; {applied[str(n)]:,} of {total}")
+        (str(n), f"{_action(records[n])}{_place(records[n])}; {applied[str(n)]:,} of {total}")
         for n in sorted(order[:_SHOWN])
     ]
     if more := len(order[_SHOWN:]):
@@ -35,20 +35,20 @@ def changes(snapshot: Snapshot) -> list[tuple[str, str]]:
     return lines
 
 
-def _deed(account: Account) -> str:
-    site = " and ".join(account.get("sites", ()))
+def _action(record: Record) -> str:
+    site = " and ".join(record.get("sites", ()))
     for unit in ("head", "neuron"):
-        if unit in account:
-            site = f"{_some(unit, account[unit])} of {site}"
-    by_layer = account.get("experts") or {}
+        if unit in record:
+            site = f"{_some(unit, record[unit])} of {site}"
+    by_layer = record.get("experts") or {}
     named = [sorted(map(int, experts)) for experts in by_layer.values()]
     experts = "some experts"
     if named and all(some == named[0] for some in named):
         experts = _some("expert", named[0])
-    match account["kind"], account.get("how"):
+    match record["kind"], record.get("how"):
         case "Steer", _:
-            length = " of the row's length" * bool(account.get("match_norm"))
-            return f"added {account['scale']:g} times a vector{length} to {site}"
+            length = " of the row's length" * bool(record.get("match_norm"))
+            return f"added {record['scale']:g} times a vector{length} to {site}"
         case "Ablate", "zero":
             return f"zeroed {site}"
         case "Ablate", "mean":
@@ -58,7 +58,7 @@ def _deed(account: Account) -> str:
         case "Patch", _:
             return f"patched {site} from a trace"
         case "Hook", _:
-            return f"ran the hook {shorten(account['fn'], _LONGEST_LIST)} on {site}"
+            return f"ran the hook {shorten(record['fn'], _LONGEST_LIST)} on {site}"
         case "MaskExperts", _:
             return f"masked {experts}"
         case "ScaleExperts", _:
@@ -66,8 +66,8 @@ def _deed(account: Account) -> str:
         case "BiasRouter", _:
             return f"moved the logit of {experts}{_amount(by_layer)}"
         case "ForceRouting", _:
-            return "forced the choice of experts" + " and weights" * bool(account.get("weights"))
-    return f"applied {account['kind']} to {site}"
+            return "forced the choice of experts" + " and weights" * bool(record.get("weights"))
+    return f"applied {record['kind']} to {site}"
 
 
 def _amount(by_layer: Mapping[str, Mapping[str, float]]) -> str:
@@ -75,8 +75,8 @@ def _amount(by_layer: Mapping[str, Mapping[str, float]]) -> str:
     return f" by {amounts.pop():g}" if len(amounts) == 1 else ""
 
 
-def _place(account: Account) -> str:
-    layers, positions = account.get("layers"), account.get("positions")
+def _place(record: Record) -> str:
+    layers, positions = record.get("layers"), record.get("positions")
     words = f" in {_some('layer', layers)}" if layers else ""
     if isinstance(positions, list):
         return f"{words}, at {_some('position', positions)}"

@@ -72,12 +72,12 @@ def _warnings(snapshot: Snapshot) -> list[str]:
             "Expert ids were recomputed by vLLM's router, because a fused kernel routes "
             "internally. They can differ from the kernel's own at near ties."
         )
-    if accounts := snapshot.attributes.get("interventions"):
+    if records := snapshot.attributes.get("interventions"):
         found.append(
             "Recorded under interventions. trace.requests.interventions has each request's."
         )
         has_logits = any(site.startswith("router_logits") for site in snapshot.layout.sites)
-        if has_logits and any(account["kind"] == "MaskExperts" for account in accounts):
+        if has_logits and any(record["kind"] == "MaskExperts" for record in records):
             found.append(f"A masked expert's router logit is {MASKED:g}, also in any mean.")
     if snapshot.request_numbers is not None:
         whole = snapshot.all_requests

@@ -186,7 +186,7 @@ def test_each_panel_works_on_its_own_and_leaves_a_picture(full, name):
 
 
 def test_views_of_one_trace_share_their_sample(trace):
-    assert trace.explore()._scene.lens.base is trace.widgets.text()._scene.lens.base
+    assert trace.explore()._state.coloring.base is trace.widgets.text()._state.coloring.base
 
 
 def test_panels_can_be_linked_through_their_focus(trace):

@@ -216,7 +216,7 @@ def test_infinite_and_missing_activations_leave_the_rest_visible(tmp_path):
     assert np.isfinite(median.y).all()
     assert "2 values are not finite" in broken.plot.norms().layout.title.subtitle.text
     assert np.isnan(broken.plot.token_norms().data[0].z).sum() == 2
-    assert "not finite" in Markup(broken.explore(layer=2, token=(0, 2))._still()).text
+    assert "not finite" in Markup(broken.explore(layer=2, token=(0, 2))._static_html()).text
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The table of panels. A panel is a function from a scene to markup, with no script of its own.
+"""The table of panels. A panel is a function from the state to markup, with no script of its own.
 
 An element with ``data-set`` changes the focus when clicked, and one with ``data-tip`` explains
 itself on hover.
@@ -13,19 +13,19 @@ from typing import Literal
 from lensvllm.analysis.activations.attention import NEEDED as FOR_ATTENTION
 from lensvllm.analysis.activations.logit_lens import NEEDED as FOR_THE_LENS
 from lensvllm.views.explorer.panels import attention, detail, heatmap, logit_lens, text, token
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.state import State
 
 
 @dataclass(frozen=True)
 class Panel:
-    draw: Callable[[Scene], str]
+    draw: Callable[[State], str]
     column: Literal["main", "side"]
     needs: tuple[str, ...] = ()
     """The sites to ask for, where it does not fit."""
-    also_fits: Callable[[Scene], bool] = lambda scene: False
+    also_fits: Callable[[State], bool] = lambda state: False
 
-    def fits(self, scene: Scene) -> bool:
-        return set(self.needs) <= set(scene.corpus.snapshot.layout.sites) or self.also_fits(scene)
+    def fits(self, state: State) -> bool:
+        return set(self.needs) <= set(state.snapshot.layout.sites) or self.also_fits(state)
 
 
 PANELS = {

@@ -8,11 +8,21 @@ from lensvllm.analysis.activations import attention as patterns
 from lensvllm.errors import UsageError
 from lensvllm.views import svg
 from lensvllm.views.explorer.panels.controls import button
-from lensvllm.views.explorer.panels.parts import WARM, chart, faint, head, sets, tint, word
+from lensvllm.views.explorer.panels.parts import (
+    chart,
+    chip,
+    chip_row,
+    faint,
+    head,
+    sets,
+    tint,
+    word,
+)
 from lensvllm.views.explorer.panels.text import broken, texts_of
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import cell_word, for_html, percent, token_name
 from lensvllm.views.svg import element, label, upright
+from lensvllm.views.theme import WARM
 
 _WIDTH = 640
 _STEP = 16
@@ -20,54 +30,54 @@ _AHEAD = 8
 _MOST_CHIPS = 4
 
 
-def attention(scene: Scene) -> str:
+def attention(state: State) -> str:
     """The chosen token's attention in every head of a layer. A click chooses a head or a token."""
-    if scene.row is None:
+    if state.row is None:
         return ""
-    corpus, snapshot = scene.corpus, scene.corpus.snapshot
-    request, position = corpus.address(scene.row)
+    passages, snapshot = state.passages, state.snapshot
+    request, position = passages.address(state.row)
     layers, token = snapshot.layout.layers, {"token": [request, position]}
-    layer = scene.layer_among(layers)
+    layer = state.layer_among(layers)
     index = layers.index(layer)
     pager = " ".join(
         button(sign, tip, token | {"layer": layers[to]} if 0 <= to < len(layers) else None)
         for sign, tip, to in (("◂", "Previous layer", index - 1), ("▸", "Next layer", index + 1))
     )
     pager = f"{faint(f'layer {layer}')} {pager}"
-    title = f"Attention of {word(_name(scene, request, position))}"
+    title = f"Attention of {word(_name(state, request, position))}"
     note = f"request {request}, position {position}"
     try:
         found = patterns.attention(snapshot, request, layer, None, slice(position, position + 1))
     except UsageError as error:
         return head(title, note, pager) + faint(for_html(error), "div")
     weights = np.nan_to_num(found.values[:, 0])
-    chosen = scene.focus.head
+    chosen = state.focus.head
     if chosen is None:
         # Many heads rest on the first token or on their own, which shows nothing.
         chosen = int(weights[:, 1:-1].max(1, initial=0).argmax())
     # The window moves in steps, so that most clicks inside it leave it where it is.
     start = max(position // _STEP - 2, 0) * _STEP
-    shown = range(start, min(start + 3 * _STEP + _AHEAD, len(corpus.sequence(request))))
+    shown = range(start, min(start + 3 * _STEP + _AHEAD, len(passages.sequence(request))))
     is_lost = bool(np.isnan(found.values).any())
     return (
         head(title, f"{note} · click a token", pager)
-        + _heads(scene, request, weights, range(start, position + 1), chosen)
-        + _text(scene, request, weights[chosen], shown)
-        + _strongest(scene, request, weights[chosen], chosen)
+        + _heads(state, request, weights, range(start, position + 1), chosen)
+        + _text(state, request, weights[chosen], shown)
+        + _strongest(state, request, weights[chosen], chosen)
         + faint("Some queries or keys are not finite, and those heads are blank.", "div") * is_lost
     )
 
 
-def _name(scene: Scene, request: int, position: int) -> str:
-    return texts_of(scene, scene.corpus.sequence(request), position, position + 1, True)[0]
+def _name(state: State, request: int, position: int) -> str:
+    return texts_of(state, state.passages.sequence(request), position, position + 1, True)[0]
 
 
-def _heads(scene: Scene, request: int, weights: np.ndarray, keys: range, chosen: int) -> str:
+def _heads(state: State, request: int, weights: np.ndarray, keys: range, chosen: int) -> str:
     """Head by key. The keys before the window share a column, apart from the first."""
-    texts = texts_of(scene, scene.corpus.sequence(request), keys.start, keys.stop, repeat=True)
+    texts = texts_of(state, state.passages.sequence(request), keys.start, keys.stop, repeat=True)
     names, cells = [cell_word(text, 9) for text in texts], weights[:, keys.start :]
     if keys.start:
-        names = [cell_word(_name(scene, request, 0), 9), f"({keys.start - 1:,} more)", *names]
+        names = [cell_word(_name(state, request, 0), 9), f"({keys.start - 1:,} more)", *names]
         cells = np.column_stack([weights[:, 0], weights[:, 1 : keys.start].sum(1), cells])
     left, top, count = 36, 2, len(weights)
     across, height = min((_WIDTH - left - 2) / len(names), 28), min(max(count * 12, 48), 320)
@@ -104,10 +114,10 @@ def _heads(scene: Scene, request: int, weights: np.ndarray, keys: range, chosen:
     return chart(body, _WIDTH, height + 66, "The token's attention, head by key")
 
 
-def _text(scene: Scene, request: int, weights: np.ndarray, shown: range) -> str:
-    corpus, query = scene.corpus, len(weights) - 1
-    kept = set(corpus.positions[corpus.snapshot.row_span(request)].tolist())
-    texts = texts_of(scene, corpus.sequence(request), shown.start, shown.stop)
+def _text(state: State, request: int, weights: np.ndarray, shown: range) -> str:
+    passages, query = state.passages, len(weights) - 1
+    kept = set(passages.positions[passages.snapshot.row_span(request)].tolist())
+    texts = texts_of(state, passages.sequence(request), shown.start, shown.stop)
     spans = []
     for at, piece in zip(shown, texts, strict=True):
         weight = f" · {percent(weights[at])}" if at <= query else ""
@@ -126,11 +136,10 @@ def _text(scene: Scene, request: int, weights: np.ndarray, shown: range) -> str:
     return element("div", body, class_="lens-words", data_request=request)
 
 
-def _strongest(scene: Scene, request: int, weights: np.ndarray, chosen: int) -> str:
+def _strongest(state: State, request: int, weights: np.ndarray, chosen: int) -> str:
     chips = [
-        f'<span class="lens-word">{for_html(token_name(_name(scene, request, at)), 20)} '
-        f"<small>{for_html(percent(weights[at]))} at {at}</small></span>"
+        chip(token_name(_name(state, request, at)), f"{percent(weights[at])} at {at}")
         for at in np.argsort(-weights, kind="stable")[:_MOST_CHIPS].tolist()
         if weights[at] > 0
     ]
-    return element("div", " ".join([faint(f"Head {chosen} looks at"), *chips]), class_="lens-chips")
+    return chip_row(faint(f"Head {chosen} looks at"), *chips)

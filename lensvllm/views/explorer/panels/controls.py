@@ -9,41 +9,41 @@ import numpy as np
 
 from lensvllm.views.captions import short_name
 from lensvllm.views.explorer.panels.parts import faint, sets
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import count, for_html
 from lensvllm.views.svg import element
 
 _TITLES = {"generated": "tokens"}
 
 
-def controls(scene: Scene) -> str:
-    focus, menus = scene.focus, []
-    if len(scene.lenses) > 1:
-        lenses = [(name, {"view": name}, name == focus.view) for name in scene.lenses]
-        menus.append(_menu("show", "view", lenses))
-    if scene.comparable and scene.lens is scene.experts:
+def controls(state: State) -> str:
+    focus, menus = state.focus, []
+    if len(state.colorings) > 1:
+        colorings = [(name, {"view": name}, name == focus.view) for name in state.colorings]
+        menus.append(_menu("show", "view", colorings))
+    if state.comparable and state.coloring is state.experts:
         colourings = [
             ("chance" if by is None else by, {"by": by}, by == focus.by)
-            for by in (None, *scene.comparable)
+            for by in (None, *state.comparable)
         ]
         menus.append(_menu("colour by", "by", colourings))
-    for name, field in scene.corpus.fields.items():
+    for name, field in state.passages.fields.items():
         others = {key: value for key, value in focus.filters.items() if key != name}
         choices = [("all", {"filters": others}, name not in focus.filters)] + [
             (field.word(v), {"filters": others | {name: v}}, focus.filters.get(name) == v)
             for v in field.values
         ]
         menus.append(_menu(_TITLES.get(name, name), name, choices, name in focus.filters))
-    return caption(scene) + element("div", "".join(menus) + _request_picker(scene))
+    return caption(state) + element("div", "".join(menus) + _request_picker(state))
 
 
-def caption(scene: Scene) -> str:
+def caption(state: State) -> str:
     """The model, and how much of the trace passes the filters."""
-    corpus = scene.corpus
-    amount = count(corpus.size, "token")
-    if scene.size < corpus.size:
-        amount = f"{scene.size:,} of {amount}"
-    return f"<b>{for_html(short_name(corpus.snapshot))}</b> {faint(amount)}"
+    passages = state.passages
+    amount = count(passages.size, "token")
+    if state.size < passages.size:
+        amount = f"{state.size:,} of {amount}"
+    return f"<b>{for_html(short_name(passages.snapshot))}</b> {faint(amount)}"
 
 
 def button(sign: str, tip: str, change: dict[str, Any] | None) -> str:
@@ -63,11 +63,11 @@ def _menu(
     return element("label", faint(for_html(title, 24)) + menu)
 
 
-def _request_picker(scene: Scene) -> str:
-    corpus, current = scene.corpus, scene.focus.request
-    if len(corpus.requests) == 1:
+def _request_picker(state: State) -> str:
+    passages, current = state.passages, state.focus.request
+    if len(passages.requests) == 1:
         return ""
-    matching = corpus.owners[corpus.passages(corpus.mask(scene.focus.filters))]
+    matching = passages.owners[passages.numbers_in(passages.mask(state.focus.filters))]
     before = matching[matching < (-1 if current is None else current)][-1:]
     after = matching[matching > (-1 if current is None else current)][:1]
 

@@ -8,85 +8,70 @@ import numpy as np
 
 from lensvllm.analysis.rows.groups import ratio
 from lensvllm.views import svg
-from lensvllm.views.explorer.colorings import ExpertLens
-from lensvllm.views.explorer.panels.parts import (
-    GREEN,
-    HUES,
-    SIGNED,
-    Grid,
-    chart,
-    faint,
-    head,
-    packed,
-)
-from lensvllm.views.explorer.state import Scene
-from lensvllm.views.explorer.value_colorings import MeasureLens
+from lensvllm.views.explorer.colorings import ExpertColoring
+from lensvllm.views.explorer.panels.parts import CellGrid, chart, faint, head, packed
+from lensvllm.views.explorer.state import State
+from lensvllm.views.explorer.value_colorings import ScalarColoring, VectorColoring
 from lensvllm.views.markup import count, for_html, percent, shorten, visible
 from lensvllm.views.svg import element, label
-from lensvllm.views.theme import chance_ceiling
+from lensvllm.views.theme import GREEN, HUES, SIGNED, chance_ceiling
 
 _WIDTH = 640
 
 
-def heatmap(scene: Scene) -> str:
+def heatmap(state: State) -> str:
     """Layer by expert, or by channel. A click chooses a cell."""
-    if not scene.size:
+    if not state.size:
         return head("No token passes these filters") + faint("Set one of them back to all.")
-    lens = scene.lens
-    grid = Grid(lens, 36, 4, _WIDTH - 116, min(max(len(lens.layers) * 12, 84), 300))
-    if isinstance(lens, MeasureLens):
-        return _measures(scene, lens, grid)
-    if not isinstance(lens, ExpertLens):
-        return _values(scene, grid)
-    by = scene.focus.by
-    return _experts(scene, lens, grid) if by is None else _leaders(scene, lens, grid, by)
+    coloring = state.coloring
+    grid = CellGrid(coloring, 36, 4, _WIDTH - 116, min(max(len(coloring.layers) * 12, 84), 300))
+    if isinstance(coloring, ScalarColoring):
+        return _scalars(state, coloring, grid)
+    if not isinstance(coloring, ExpertColoring):
+        return _vectors(state, grid)
+    by = state.focus.by
+    return _experts(state, coloring, grid) if by is None else _leaders(state, coloring, grid, by)
 
 
-def _experts(scene: Scene, lens: ExpertLens, grid: Grid) -> str:
-    shares = lens.counts(scene.focus.filters, scene.focus.request) / scene.size
-    top = max(chance_ceiling(shares, lens.chance), lens.chance + 1e-9)
+def _experts(state: State, coloring: ExpertColoring, grid: CellGrid) -> str:
+    shares = coloring.counts(state.focus.filters, state.focus.request) / state.size
+    top = max(chance_ceiling(shares, coloring.chance), coloring.chance + 1e-9)
 
     def shade(values: np.ndarray) -> np.ndarray:
-        return svg.paint(np.interp(values, [0, lens.chance, top], [0, 0.5, 1]), SIGNED)
+        return svg.paint(np.interp(values, [0, coloring.chance, top], [0, 0.5, 1]), SIGNED)
 
     ticks = {
         0: "0%",
         1: "≥ " * bool(shares.max() > top) + percent(top),
-        lens.chance / top: f"{percent(lens.chance)} chance",
+        coloring.chance / top: f"{percent(coloring.chance)} chance",
     }
-    body = (
-        grid.axes("Expert")
-        + svg.picture(shade(shares), grid.left, grid.top, grid.width, grid.height)
-        + _key(grid, shade(np.linspace(top, 0, 64)[:, None]), ticks)
-        + grid.marker(*scene.cell)
-        + grid.area(chance=lens.chance, **packed(shares))
-    )
+    key = _key(grid, shade(np.linspace(top, 0, 64)[:, None]), ticks)
+    hover = {"chance": coloring.chance, **packed(shares)}
+    picture = _chart(state, grid, shade(shares), key, "expert utilization", **hover)
     note = "share of the tokens that visit each expert"
-    if (furthest := np.abs(shares / lens.chance - 1).max()) < 0.25:
+    if (furthest := np.abs(shares / coloring.chance - 1).max()) < 0.25:
         # Otherwise an even load looks like a picture that failed to draw.
         note = f"even: each expert is within {percent(furthest)} of its share by chance"
     note += " · click a cell"
-    return head("Expert utilization", note) + chart(
-        body, _WIDTH, grid.height + 38, "Heatmap of expert utilization"
-    )
+    return head("Expert utilization", note) + picture
 
 
-def _leaders(scene: Scene, lens: ExpertLens, grid: Grid, by: str) -> str:
-    field, request = scene.corpus.fields[by], scene.focus.request
+def _leaders(state: State, coloring: ExpertColoring, grid: CellGrid, by: str) -> str:
+    field, request = state.passages.fields[by], state.focus.request
     shares, names, hues = [], [], []
     for value, hue in zip(field.values, HUES, strict=False):
-        filters = {**scene.focus.filters, by: value}
-        if size := int(scene.corpus.mask(filters, request).sum()):
-            shares.append(lens.counts(filters, request) / size)
+        filters = {**state.focus.filters, by: value}
+        if size := int(state.passages.mask(filters, request).sum()):
+            shares.append(coloring.counts(filters, request) / size)
             names.append(shorten(visible(field.word(value)), 40))
             hues.append(hue)
     if len(shares) < 2:
-        return _experts(scene, lens, grid) + faint(
+        return _experts(state, coloring, grid) + faint(
             f"These tokens have no two values of {for_html(by)}, so colours are against chance."
         )
     leaders, ranked = np.argmax(shares, 0), np.sort(shares, 0)
     leads = ranked[-1] - ranked[-2]
-    reach = max(float(leads.max()), lens.chance)
+    reach = max(float(leads.max()), coloring.chance)
     colours = np.array([[*bytes.fromhex(hue[1:]), 0] for hue in hues], np.uint8)[leaders]
     colours[..., 3] = (255 * leads / reach).round()
     left = grid.left + grid.width + 8
@@ -95,21 +80,14 @@ def _leaders(scene: Scene, lens: ExpertLens, grid: Grid, by: str) -> str:
         + label(left + 12, grid.top + 6 + 12 * place, shorten(name, 11), "start", font_size=10)
         for place, (name, hue) in enumerate(zip(names, hues, strict=True))
     )
-    body = (
-        grid.axes("Expert")
-        + svg.picture(colours, grid.left, grid.top, grid.width, grid.height)
-        + legend
-        + grid.marker(*scene.cell)
-        + grid.area(names=names, leaders="".join(map(str, leaders.ravel())), **packed(leads))
-    )
+    hover = {"names": names, "leaders": "".join(map(str, leaders.ravel())), **packed(leads)}
+    picture = _chart(state, grid, colours, legend, "the experts' preferences", **hover)
     note = f"which uses each one most; full colour is a lead of {percent(reach)[:-1]} points"
-    return head(f"Experts by {for_html(by, 24)}", f"{note} · click a cell") + chart(
-        body, _WIDTH, grid.height + 38, "Heatmap of the experts' preferences"
-    )
+    return head(f"Experts by {for_html(by, 24)}", f"{note} · click a cell") + picture
 
 
-def _values(scene: Scene, grid: Grid) -> str:
-    values = scene.sample.values[:, scene.mask[scene.sample.rows]]
+def _vectors(state: State, grid: CellGrid) -> str:
+    values = state.sample.values[:, state.mask[state.sample.rows]]
     known = np.isfinite(values)
     means = np.where(known, values, 0).sum(1) / np.maximum(known.sum(1), 1)
     reach = float(np.abs(means[:, 1:]).max()) or 1
@@ -119,29 +97,23 @@ def _values(scene: Scene, grid: Grid) -> str:
     greens = [(0, (*GREEN, 40)), (1, (*GREEN, 255))]
     colours[:, 0] = svg.paint(norms / (norms.max() or 1), greens)
     means[:, 0] = 0
-    noun = scene.lens.noun
+    noun = state.coloring.noun
     ticks = {0.5 + r / 2: f"{r * abs(r) * reach:+.2g} RMS" for r in (-1, -0.5, 0.5, 1)} | {0.5: "0"}
-    body = (
-        grid.axes(f"The largest {noun}s", name_every_column=True)
-        + svg.picture(colours, grid.left, grid.top, grid.width, grid.height)
-        + _key(grid, svg.paint(np.linspace(1, 0, 64)[:, None], SIGNED), ticks)
-        + grid.marker(*scene.cell)
-        + grid.area(unit="times the token's RMS", **packed(means))
-    )
-    return head(for_html(f"Largest {noun}s of {scene.lens.name}"), _over(scene)) + chart(
-        body, _WIDTH, grid.height + 54, f"Heatmap of {scene.lens.name}"
-    )
+    key = _key(grid, svg.paint(np.linspace(1, 0, 64)[:, None], SIGNED), ticks)
+    hover = {"unit": "times the token's RMS", **packed(means)}
+    picture = _chart(state, grid, colours, key, state.coloring.name, **hover)
+    return head(for_html(f"Largest {noun}s of {state.coloring.name}"), _over(state)) + picture
 
 
-def _measures(scene: Scene, lens: MeasureLens, grid: Grid) -> str:
-    values, note = scene.sample.values[:, scene.mask[scene.sample.rows]], _over(scene)
-    if not lens.measures.is_mixed and not (later := lens.ordinary(scene.rows)).all():
-        values, note = values[:, later], _over(scene, ", less first ones")
+def _scalars(state: State, coloring: ScalarColoring, grid: CellGrid) -> str:
+    values, note = state.sample.values[:, state.mask[state.sample.rows]], _over(state)
+    if not coloring.scalars.is_mixed and not (later := coloring.ordinary(state.rows)).all():
+        values, note = values[:, later], _over(state, ", less first ones")
     known = np.isfinite(values)
     means = ratio(values.sum(1, np.float64, where=known), known.sum(1))
     scale: list[tuple[float, Any]] = [(0.0, (*GREEN, 12)), (1.0, (*GREEN, 255))]
     top = float(np.abs(np.nan_to_num(means)).max()) or 1
-    if lens.measures.is_mixed:
+    if coloring.scalars.is_mixed:
         low, high = np.fmin.reduce(means), np.fmax.reduce(means)
         shares, ticks = (means - low) / np.where(high > low, high - low, 1), {0: "low", 1.0: "high"}
     elif (means < 0).any():
@@ -154,25 +126,36 @@ def _measures(scene: Scene, lens: MeasureLens, grid: Grid) -> str:
         for (index, place), mean in np.ndenumerate(means)
         if np.isfinite(mean) and grid.cell[0] > 44 and grid.cell[1] > 9
     )
+    key = _key(grid, svg.paint(np.linspace(1, 0, 64)[:, None], scale), ticks)
+    texts = [svg.number(mean) if np.isfinite(mean) else "" for mean in means.ravel()]
+    picture = _chart(
+        state, grid, svg.paint(shares, scale), written + key, coloring.name, means=texts
+    )
+    return head(for_html(coloring.scalars.title), note) + picture
+
+
+def _chart(
+    state: State, grid: CellGrid, colours: np.ndarray, marks: str, name: str, **hover: Any
+) -> str:
+    """The cells in their axes, with ``marks`` such as a key, the chosen cell, and hover data."""
+    is_vector = isinstance(grid.coloring, VectorColoring)
+    title = f"The largest {grid.coloring.noun}s" if is_vector else grid.coloring.noun.title()
     body = (
-        grid.axes(lens.noun.title())
-        + svg.picture(svg.paint(shares, scale), grid.left, grid.top, grid.width, grid.height)
-        + written
-        + _key(grid, svg.paint(np.linspace(1, 0, 64)[:, None], scale), ticks)
-        + grid.marker(*scene.cell)
-        + grid.area(means=[svg.number(m) if np.isfinite(m) else "" for m in means.ravel()])
+        grid.axes(title, name_every_column=is_vector)
+        + svg.picture(colours, grid.left, grid.top, grid.width, grid.height)
+        + marks
+        + grid.marker(*state.cell)
+        + grid.area(**hover)
     )
-    return head(for_html(lens.measures.title), note) + chart(
-        body, _WIDTH, grid.height + 38, f"Heatmap of {lens.name}"
-    )
+    return chart(body, _WIDTH, grid.height + (54 if is_vector else 38), f"Heatmap of {name}")
 
 
-def _over(scene: Scene, but: str = "") -> str:
-    sampled = "a sample of " if len(scene.rows) < scene.size else ""
-    return f"mean over {sampled}{count(len(scene.rows), 'token')}{but} · click a cell"
+def _over(state: State, but: str = "") -> str:
+    sampled = "a sample of " if len(state.rows) < state.size else ""
+    return f"mean over {sampled}{count(len(state.rows), 'token')}{but} · click a cell"
 
 
-def _key(grid: Grid, ramp: np.ndarray, ticks: dict[float, str]) -> str:
+def _key(grid: CellGrid, ramp: np.ndarray, ticks: dict[float, str]) -> str:
     left, top, height = grid.left + grid.width + 8, grid.top + 4, min(grid.height - 8, 150)
     names = "".join(
         label(left + 12, top + height * (1 - share), text, "start", font_size=10)

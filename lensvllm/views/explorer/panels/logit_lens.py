@@ -6,40 +6,41 @@ import numpy as np
 
 from lensvllm.analysis.activations.logit_lens import logit_lens as read_lens
 from lensvllm.views.explorer.panels.controls import button
-from lensvllm.views.explorer.panels.parts import COOL, css, faint, head, sets, word
+from lensvllm.views.explorer.panels.parts import chip, chip_row, css, faint, head, sets, word
 from lensvllm.views.explorer.panels.text import texts_of
-from lensvllm.views.explorer.state import Scene
-from lensvllm.views.logit_lens_text import MOST_CANDIDATES, reading
+from lensvllm.views.explorer.state import State
+from lensvllm.views.logit_lens_text import MOST_CANDIDATES, hover_lines
 from lensvllm.views.markup import cell_word, for_html, percent, token_name
 from lensvllm.views.svg import element
+from lensvllm.views.theme import COOL
 
 _TOKENS = 7
 _MOST_LAYERS = 32
 
 
-def logit_lens(scene: Scene) -> str:
+def logit_lens(state: State) -> str:
     """What each layer would predict after the chosen token and its neighbours."""
-    if scene.row is None:
+    if state.row is None:
         return ""
-    corpus, snapshot = scene.corpus, scene.corpus.snapshot
-    request, position = corpus.address(scene.row)
+    passages, snapshot = state.passages, state.snapshot
+    request, position = passages.address(state.row)
     span = snapshot.row_span(request)
     # Pages, so that a click inside the table does not move it.
-    start = span.start + (scene.row - span.start) // _TOKENS * _TOKENS
+    start = span.start + (state.row - span.start) // _TOKENS * _TOKENS
     stop = min(start + _TOKENS, span.stop)
     start = max(stop - _TOKENS, span.start)
-    layer, layers = scene.layer_among(snapshot.layout.layers), snapshot.layout.layers
+    layer, layers = state.layer_among(snapshot.layout.layers), snapshot.layout.layers
     places = np.linspace(0, len(layers) - 1, _MOST_LAYERS).round().astype(int)
     shown = sorted({layer, *(layers[place] for place in places)})
-    wanted = slice(corpus.positions[start], corpus.positions[stop - 1] + 1)
-    lens = read_lens(snapshot, request, wanted)
-    lens = lens.sel(layer=shown).transpose("layer", "position", ...)
-    positions, ids = lens["position"].values.tolist(), corpus.sequence(request)
-    names = [texts_of(scene, ids, at, at + 1, repeat=True)[0] for at in positions]
-    texts, probs = lens["lens_token_text"].values, lens["lens_probs"].values
-    came = lens["lens_token_ids"].values[..., 0] == lens["next_token_id"].values
+    wanted = slice(passages.positions[start], passages.positions[stop - 1] + 1)
+    predicted = read_lens(snapshot, request, wanted)
+    predicted = predicted.sel(layer=shown).transpose("layer", "position", ...)
+    positions, ids = predicted["position"].values.tolist(), passages.sequence(request)
+    names = [texts_of(state, ids, at, at + 1, repeat=True)[0] for at in positions]
+    texts, probs = predicted["lens_token_text"].values, predicted["lens_probs"].values
+    came = predicted["lens_token_ids"].values[..., 0] == predicted["next_token_id"].values
     lines = ["<th></th>" + "".join(f"<th>{for_html(cell_word(name, 8))}</th>" for name in names)]
-    for index, (number, tips) in enumerate(zip(shown, reading(lens), strict=True)):
+    for index, (number, tips) in enumerate(zip(shown, hover_lines(predicted), strict=True)):
         cells = [
             element(
                 "td",
@@ -55,12 +56,13 @@ def logit_lens(scene: Scene) -> str:
         lines.append(f"<th>{number}</th>{''.join(cells)}")
     at = shown.index(layer), positions.index(position)
     chips = [
-        f'<span class="lens-word">{for_html(token_name(text), 20)} '
-        f"<small>{for_html(percent(prob))}</small></span>"
+        chip(token_name(text), percent(prob))
         for text, prob in zip(texts[at][:MOST_CANDIDATES], probs[at], strict=False)
     ]
     pager = " ".join(
-        button(sign, tip, {"token": corpus.address(row)} if span.start <= row < span.stop else None)
+        button(
+            sign, tip, {"token": passages.address(row)} if span.start <= row < span.stop else None
+        )
         for sign, tip, row in (("◂", "Earlier tokens", start - 1), ("▸", "Later tokens", stop))
     )
     note = f"request {request}, position {position} · click a cell"
@@ -69,9 +71,5 @@ def logit_lens(scene: Scene) -> str:
         head("Logit lens", note, pager)
         + element("table", "".join(f"<tr>{line}</tr>" for line in lines), class_="lens-table")
         + faint(f"Each layer's top token: blue if it is sure, bold if it came next.{some}", "div")
-        + element(
-            "div",
-            " ".join([faint(f"Layer {layer}, after"), word(names[at[1]]), faint("→"), *chips]),
-            class_="lens-chips",
-        )
+        + chip_row(faint(f"Layer {layer}, after"), word(names[at[1]]), faint("→"), *chips)
     )

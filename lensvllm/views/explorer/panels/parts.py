@@ -11,17 +11,11 @@ from typing import Any
 import numpy as np
 
 from lensvllm.views import svg
-from lensvllm.views.explorer.colorings import Lens
+from lensvllm.views.explorer.colorings import Coloring
 from lensvllm.views.explorer.value_colorings import NORM
 from lensvllm.views.markup import for_html, shorten, token_name
 from lensvllm.views.svg import element, label, upright
-from lensvllm.views.theme import FONT, THEMES
-
-WARM, COOL, GREEN = (232, 112, 26), (43, 131, 198), (0, 158, 115)
-HUES = (*THEMES["light"].series[:-1], "#888888")
-OPACITY = 0.62
-# Colour over whatever lies behind, so that one picture suits a light page and a dark one.
-SIGNED = [(0.0, (*COOL, 255)), (0.5, (*COOL, 0)), (0.5001, (*WARM, 0)), (1.0, (*WARM, 255))]
+from lensvllm.views.theme import COOL, FONT, OPACITY, WARM
 
 
 def css(colour: Sequence[int], opacity: float = 1) -> str:
@@ -53,11 +47,21 @@ def word(text: str) -> str:
     return element("span", for_html(token_name(text), 24), class_="lens-word")
 
 
-def cell_name(lens: Lens, layer: int, column: int) -> str:
+def chip(text: object, figure: str, **attributes: object) -> str:
+    """A short text with a small number after it."""
+    body = f"{for_html(text, 20)} <small>{for_html(figure)}</small>"
+    return element("span", body, class_="lens-word", **attributes)
+
+
+def chip_row(*markups: str) -> str:
+    return element("div", " ".join(markups), class_="lens-chips")
+
+
+def cell_name(coloring: Coloring, layer: int, column: int) -> str:
     """As markup. pointer.js names cells in the same way."""
-    name = "norm" if column == NORM else f"{lens.noun} {column}"
-    place = f"Layer {layer}" if lens.has_layers else lens.name
-    return for_html(f"{place}, {lens.names[column] if lens.names else name}")
+    name = "norm" if column == NORM else f"{coloring.noun} {column}"
+    place = f"Layer {layer}" if coloring.has_layers else coloring.name
+    return for_html(f"{place}, {coloring.names[column] if coloring.names else name}")
 
 
 def chart(body: str, width: float, height: float, description: str) -> str:
@@ -84,10 +88,10 @@ def packed(values: np.ndarray) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Grid:
-    """A lens's layers, downwards, and its columns, within a box of a chart."""
+class CellGrid:
+    """A coloring's layers, downwards, and its columns, within a box of a chart."""
 
-    lens: Lens
+    coloring: Coloring
     left: float
     top: float
     width: float
@@ -95,7 +99,7 @@ class Grid:
 
     @property
     def cell(self) -> tuple[float, float]:
-        return self.width / len(self.lens.columns), self.height / len(self.lens.layers)
+        return self.width / len(self.coloring.columns), self.height / len(self.coloring.layers)
 
     def x(self, place: Any) -> Any:
         return self.left + (place + 0.5) * self.cell[0]
@@ -109,14 +113,14 @@ class Grid:
         )
 
     def axes(self, title: str, name_every_column: bool = False) -> str:
-        layers, columns = self.lens.layers, self.lens.columns
+        layers, columns = self.coloring.layers, self.coloring.columns
         bottom = self.top + self.height
         marks = [
             label(self.left - 5, self.y(index), layers[index], "end")
             for index in range(0, len(layers), svg.stride(len(layers), self.height / 20))
-            if self.lens.has_layers
+            if self.coloring.has_layers
         ]
-        if names := self.lens.names:
+        if names := self.coloring.names:
             every = svg.stride(len(names), self.width / 44)
             room = int(self.cell[0] * every / 5.2)
             marks += [
@@ -137,7 +141,7 @@ class Grid:
             self.box(fill="#808694", opacity="0.07")
             + element("g", "".join(marks), opacity="0.68")
             + label(self.left + self.width / 2, bottom + (40 if name_every_column else 25), title)
-            + upright(6, self.top + self.height / 2, "Layer" * self.lens.has_layers)
+            + upright(6, self.top + self.height / 2, "Layer" * self.coloring.has_layers)
         )
 
     def marker(self, layer: int, column: int) -> str:
@@ -146,8 +150,8 @@ class Grid:
         return element(
             "rect",
             class_="lens-marker",
-            x=self.x(self.lens.columns.index(column)) - width / 2,
-            y=self.y(self.lens.layers.index(layer)) - height / 2,
+            x=self.x(self.coloring.columns.index(column)) - width / 2,
+            y=self.y(self.coloring.layers.index(layer)) - height / 2,
             width=width,
             height=height,
             rx=1.5,
@@ -158,13 +162,13 @@ class Grid:
 
     def area(self, **hover: Any) -> str:
         """What takes the clicks. It goes last, above the picture."""
-        lens = self.lens
+        coloring = self.coloring
         grid = {
-            "view": lens.name,
-            "noun": lens.noun,
-            "layers": lens.layers,
-            "columns": lens.columns,
-            **({"titles": lens.names} if lens.names else {}),
-            **({} if lens.has_layers else {"flat": True}),
+            "view": coloring.name,
+            "noun": coloring.noun,
+            "layers": coloring.layers,
+            "columns": coloring.columns,
+            **({"titles": coloring.names} if coloring.names else {}),
+            **({} if coloring.has_layers else {"flat": True}),
         }
         return self.box(fill="#000", fill_opacity=0, data_grid=sets(**grid, **hover))

@@ -9,10 +9,10 @@ import pandas as pd
 
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.views import svg
-from lensvllm.views.explorer.colorings import ExpertLens
+from lensvllm.views.explorer.colorings import ExpertColoring
 from lensvllm.views.explorer.panels.controls import button
 from lensvllm.views.explorer.panels.parts import cell_name, faint, head, sets, tint
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import count, for_html, percent, token_name
 from lensvllm.views.svg import element
 
@@ -21,11 +21,11 @@ _AROUND = 3
 _LONGEST_TOKEN = 64
 
 
-def text(scene: Scene) -> str:
+def text(state: State) -> str:
     """Passages, coloured by the chosen cell. A click chooses a token."""
-    if not scene.size:
+    if not state.size:
         return ""
-    page, pages = scene.page, len(scene.pages)
+    page, pages = state.page, len(state.pages)
     pager = " ".join(
         [
             faint(f"{page + 1} / {pages:,}"),
@@ -33,58 +33,58 @@ def text(scene: Scene) -> str:
             button("▸", "Next page", {"page": page + 1} if page + 1 < pages else None),
         ]
     )
-    if scene.focus.request is not None:
+    if state.focus.request is not None:
         order = "in order"
-    elif len(scene.rows) < scene.size:
-        order = f"strongest first, from a sample of {count(len(scene.rows), 'token')}"
+    elif len(state.rows) < state.size:
+        order = f"strongest first, from a sample of {count(len(state.rows), 'token')}"
     else:
         order = "strongest first"
-    name = cell_name(scene.lens, *scene.cell)
+    name = cell_name(state.coloring, *state.cell)
     return (
         head(f"{name} in the text", f"{order} · click a token", pager if pages > 1 else "")
-        + passages(scene, scene.pages[page])
-        + key(scene)
+        + passage_list(state, state.pages[page])
+        + key(state)
     )
 
 
-def passages(scene: Scene, numbers: Sequence[int], linked: bool = True) -> str:
-    body = "".join(_passage(scene, number, linked) for number in numbers)
+def passage_list(state: State, numbers: Sequence[int], linked: bool = True) -> str:
+    body = "".join(_passage(state, number, linked) for number in numbers)
     return element("div", body, class_="lens-passages", data_page=" ".join(map(str, numbers)))
 
 
-def key(scene: Scene) -> str:
+def key(state: State) -> str:
     """What the colours and the underline mean."""
-    lens = scene.lens
-    if not isinstance(lens, ExpertLens):
+    coloring = state.coloring
+    if not isinstance(coloring, ExpertColoring):
         entries = [(tint(-0.8), "below the median"), (tint(0.8), "above it")]
-    elif lens.has_weights and lens.corpus.snapshot.layout.top_k > 1:
+    elif coloring.has_weights and coloring.passages.snapshot.layout.top_k > 1:
         entries = [(tint(1), "its first choice"), (tint(0.3), "chosen with less weight")]
     else:
         entries = [(tint(1), "visits the expert")]
-    if scene.corpus.snapshot.rows["generated"].to_numpy().any():
+    if state.snapshot.rows["generated"].to_numpy().any():
         entries.append(("border-bottom:2px solid #009e73", "generated"))
     spans = (element("span", f"&nbsp;{text}&nbsp;", style=style) for style, text in entries)
     return element("div", " &ensp;".join(spans), class_="lens-key")
 
 
-def _passage(scene: Scene, number: int, linked: bool) -> str:
-    corpus, snapshot = scene.corpus, scene.corpus.snapshot
-    request = int(corpus.owners[number])
-    rows = corpus.rows_of([number])
+def _passage(state: State, number: int, linked: bool) -> str:
+    passages, snapshot = state.passages, state.snapshot
+    request = int(passages.owners[number])
+    rows = passages.rows_of([number])
     is_last = rows[-1] + 1 == snapshot.row_span(request).stop
-    rows = rows[scene.mask[rows]]
-    values, strengths = scene.lens.marks(rows, *scene.cell)
-    ids, prompt_tokens = corpus.sequence(request), snapshot.requests.at[request, "prompt_tokens"]
-    place_of = {position: place for place, position in enumerate(corpus.positions[rows].tolist())}
+    rows = rows[state.mask[rows]]
+    values, strengths = state.coloring.marks(rows, *state.cell)
+    ids, prompt_tokens = passages.sequence(request), snapshot.requests.at[request, "prompt_tokens"]
+    place_of = {position: place for place, position in enumerate(passages.positions[rows].tolist())}
     words = []
-    for position, piece in _with_context(scene, ids, list(place_of), is_last):
+    for position, piece in _with_context(state, ids, list(place_of), is_last):
         shown = for_html(piece, _LONGEST_TOKEN)
         if (place := place_of.get(position)) is None:
             words.append(element("span", broken(shown, piece), class_="lens-context"))
             continue
         kinds = {
             "lens-generated": position >= prompt_tokens,
-            "lens-chosen": rows[place] == scene.row,
+            "lens-chosen": rows[place] == state.row,
         }
         name = token_name(piece) if piece else "part of a character"
         words.append(
@@ -93,17 +93,17 @@ def _passage(scene: Scene, number: int, linked: bool) -> str:
                 broken(shown, piece),
                 data_position=position,
                 data_tip=f"{name[:_LONGEST_TOKEN]} · position {position} · "
-                + _reading(scene, values[place]),
+                + _value_text(state, values[place]),
                 class_=" ".join(kind for kind, holds in kinds.items() if holds) or None,
                 style=tint(strengths[place]),
             )
         )
     body = element("div", "".join(words), class_="lens-words", data_request=request)
-    return element("div", _heading(scene, request, values, linked) + body, class_="lens-passage")
+    return element("div", _heading(state, request, values, linked) + body, class_="lens-passage")
 
 
 def _with_context(
-    scene: Scene, ids: np.ndarray, kept: list[int], is_last: bool
+    state: State, ids: np.ndarray, kept: list[int], is_last: bool
 ) -> Iterator[tuple[int, str]]:
     """The kept tokens among a few neighbours, with position -1 for what is left out."""
     near = np.add.outer(kept, np.arange(-_AROUND, _AROUND + 1)).ravel()
@@ -113,17 +113,17 @@ def _with_context(
     for run in np.split(shown, np.flatnonzero(np.diff(shown) > 1) + 1):
         if run[0]:
             yield -1, " … "
-        yield from zip(run.tolist(), texts_of(scene, ids, run[0], run[-1] + 1), strict=True)
+        yield from zip(run.tolist(), texts_of(state, ids, run[0], run[-1] + 1), strict=True)
     if shown[-1] + 1 < len(ids):
         yield -1, " …"
 
 
 def texts_of(
-    scene: Scene, ids: np.ndarray, start: int, stop: int, repeat: bool = False
+    state: State, ids: np.ndarray, start: int, stop: int, repeat: bool = False
 ) -> list[str]:
     """Texts of a run of tokens, read with the neighbours that may share a character with them."""
     first = max(start - 3, 0)
-    texts = display_texts(scene.corpus.snapshot.vocabulary, ids[first : stop + 3], repeat=repeat)
+    texts = display_texts(state.snapshot.vocabulary, ids[first : stop + 3], repeat=repeat)
     return list(texts[start - first : stop - first])
 
 
@@ -131,27 +131,27 @@ def broken(markup: str, piece: str) -> str:
     return markup.replace("↵", "↵<br>") if "\n" in piece else markup
 
 
-def _reading(scene: Scene, value: float) -> str:
-    lens = scene.lens
-    if not isinstance(lens, ExpertLens):
+def _value_text(state: State, value: float) -> str:
+    coloring = state.coloring
+    if not isinstance(coloring, ExpertColoring):
         if np.isnan(value):
             return "no value"
-        return svg.number(value) + " RMS" * scene.is_in_rms
+        return svg.number(value) + " RMS" * state.is_in_rms
     if np.isnan(value):
         return "does not visit"
     if np.isinf(value):
         return "visits, with a weight that is not finite"
-    return f"weight {value:.3f}" if lens.has_weights else "visits"
+    return f"weight {value:.3f}" if coloring.has_weights else "visits"
 
 
-def _heading(scene: Scene, request: int, values: np.ndarray, linked: bool) -> str:
-    snapshot = scene.corpus.snapshot
+def _heading(state: State, request: int, values: np.ndarray, linked: bool) -> str:
+    snapshot = state.snapshot
     names = [name for name, label in snapshot.labels.items() if label.over == "request"][:3]
     labels = [value for name in names if pd.notna(value := snapshot.requests.at[request, name])]
     action = {"data_set": sets(request=request), "data_tip": "Show only this one"} if linked else {}
     link = element("span", f"request {request}", **action)
     parts = [link, *(element("span", f"· {for_html(value, 24)}") for value in labels)]
-    if isinstance(scene.lens, ExpertLens):
+    if isinstance(state.coloring, ExpertColoring):
         share = f"{percent(1 - np.isnan(values).mean())} of {count(len(values), 'token')}"
         parts.append(element("span", share, class_="lens-end"))
     return faint(" ".join(parts), "div")

@@ -6,36 +6,36 @@ import numpy as np
 
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.views import svg
-from lensvllm.views.explorer.colorings import ExpertLens
+from lensvllm.views.explorer.colorings import ExpertColoring
 from lensvllm.views.explorer.panels.parts import (
-    COOL,
-    GREEN,
-    WARM,
-    Grid,
+    CellGrid,
     chart,
+    chip,
+    chip_row,
     css,
     faint,
     head,
     sets,
     word,
 )
-from lensvllm.views.explorer.state import Scene
+from lensvllm.views.explorer.state import State
 from lensvllm.views.explorer.value_colorings import NORM, scaled
 from lensvllm.views.markup import count, for_html, tail
 from lensvllm.views.svg import element, label
+from lensvllm.views.theme import COOL, GREEN, WARM
 
 _WIDTH = 420
 
 
-def routing(scene: Scene) -> str:
+def routing(state: State) -> str:
     """The chosen token's experts and weights in every layer. A click chooses an expert."""
-    lens, row = scene.experts, scene.row
-    if lens is None or row is None:
+    coloring, row = state.experts, state.row
+    if coloring is None or row is None:
         return ""
-    token = lens.token(row)
+    token = coloring.token(row)
     assert token.columns is not None
     ids, weights = token.columns[:, 0], token.values[:, 0]
-    grid = Grid(lens, 36, 4, _WIDTH - 40, min(max(len(lens.layers) * 9, 72), 232))
+    grid = CellGrid(coloring, 36, 4, _WIDTH - 40, min(max(len(coloring.layers) * 9, 72), 232))
     xs, ys = grid.x(ids), grid.y(np.arange(len(ids)))
     shares = np.nan_to_num(weights / (np.fmax.reduce(weights, None) or 1))
     radii = np.maximum(np.sqrt(shares) * min(max(grid.cell[1] * 0.62, 3), 7), 0.8)
@@ -50,86 +50,85 @@ def routing(scene: Scene) -> str:
     path = svg.points(xs[:, 0], ys)
     body = (
         grid.axes(
-            "Expert (area is weight; the first choice is orange)" if lens.has_weights else "Expert"
+            "Expert (area is weight; the first choice is orange)"
+            if coloring.has_weights
+            else "Expert"
         )
         + element("polyline", points=path, fill="none", stroke=css(WARM, 0.3))
         + element("g", dots[0], fill=css(COOL, 0.7))
         + element("g", dots[1], fill=css(WARM))
-        + (grid.marker(*scene.cell) if scene.lens is lens else "")
+        + (grid.marker(*state.cell) if state.coloring is coloring else "")
         + grid.area()
     )
     return (
-        _heading(scene, row, "Experts of")
+        _heading(state, row, "Experts of")
         + chart(body, _WIDTH, grid.height + 38, "The token's experts in every layer")
-        + _choices(scene, lens, ids, weights)
+        + _choices(state, coloring, ids, weights)
     )
 
 
-def activations(scene: Scene) -> str:
+def activations(state: State) -> str:
     """The chosen token's norm in every layer, and how far each layer turns it."""
-    lens, row = scene.activations, scene.row
-    if lens is None or row is None:
+    coloring, row = state.activations, state.row
+    if coloring is None or row is None:
         return ""
-    norms, units = scaled(lens.token_vectors(row))
+    norms, units = scaled(coloring.token_vectors(row))
     cosines = np.append(np.nan, (units[1:] * units[:-1]).mean(-1))
-    layers = np.array(lens.layers)
-    actions = [sets(view=lens.name, layer=layer, column=NORM) for layer in lens.layers]
-    body = _line(38, f"Norm of {lens.name}", layers, norms, actions, scene.cell[0])
+    layers = np.array(coloring.layers)
+    actions = [sets(view=coloring.name, layer=layer, column=NORM) for layer in coloring.layers]
+    body = _line(38, f"Norm of {coloring.name}", layers, norms, actions, state.cell[0])
     if len(layers) > 1:
         title = "Cosine with the " + (
             "layer before" if np.ptp(layers) < len(layers) else "last one recorded"
         )
-        body += _line(248, title, layers, cosines, actions, scene.cell[0])
+        body += _line(248, title, layers, cosines, actions, state.cell[0])
         picture = chart(body, _WIDTH, 118, "The token's norm in every layer")
     else:
-        picture = faint(f"The norm of {lens.name} is {svg.number(norms[0])}.", "div")
-    index = lens.layers.index(scene.layer_among(lens.layers))
-    sizes = units[index] * norms[index] / np.sqrt(lens.width)
+        picture = faint(f"The norm of {coloring.name} is {svg.number(norms[0])}.", "div")
+    index = coloring.layers.index(state.layer_among(coloring.layers))
+    sizes = units[index] * norms[index] / np.sqrt(coloring.width)
     largest = " ".join(
-        element("span", f"{c} <small>{svg.number(sizes[c])}</small>", class_="lens-word")
+        chip(c, svg.number(sizes[c]))
         for c in np.argsort(-np.abs(np.nan_to_num(sizes)), kind="stable")[:4]
     )
-    place = f" in layer {layers[index]}" * lens.has_layers
+    place = f" in layer {layers[index]}" * coloring.has_layers
     if lost := int(np.isnan(norms).sum()):
         largest += faint(f" Its vector is not finite in {count(lost, 'layer')}.")
     return (
-        _heading(scene, row, "Activations of", with_context=scene.experts is None)
+        _heading(state, row, "Activations of", with_context=state.experts is None)
         + picture
-        + element(
-            "div",
-            f"{faint(f'Largest {lens.noun}s{place}')} {largest}",
-            class_="lens-chips",
-        )
+        + chip_row(faint(f"Largest {coloring.noun}s{place}"), largest)
     )
 
 
-def _heading(scene: Scene, row: int, title: str, with_context: bool = True) -> str:
-    request, position = scene.corpus.address(row)
-    ids = scene.corpus.sequence(request)
-    before, own, _ = in_context(scene.corpus.snapshot.vocabulary, ids, position, 6)
-    if own != scene.corpus.snapshot.vocabulary.texts([ids[position]])[0]:
+def _heading(state: State, row: int, title: str, with_context: bool = True) -> str:
+    request, position = state.passages.address(row)
+    ids = state.passages.sequence(request)
+    before, own, _ = in_context(state.snapshot.vocabulary, ids, position, 6)
+    if own != state.snapshot.vocabulary.texts([ids[position]])[0]:
         title += " part of"
     after = f" · after “{for_html(tail(before, 24))}”" if before and with_context else ""
     return head(f"{title} {word(own)}", f"request {request}, position {position}{after}")
 
 
-def _choices(scene: Scene, lens: ExpertLens, ids: np.ndarray, weights: np.ndarray) -> str:
-    layer = scene.layer_among(lens.layers)
-    index = lens.layers.index(layer)
+def _choices(state: State, coloring: ExpertColoring, ids: np.ndarray, weights: np.ndarray) -> str:
+    layer = state.layer_among(coloring.layers)
+    index = coloring.layers.index(layer)
     chips = [
         element(
             "span",
-            f"{expert} <small>{weight:.2f}</small>" if lens.has_weights else str(expert),
+            f"{expert} <small>{weight:.2f}</small>" if coloring.has_weights else str(expert),
             class_="lens-word",
             style=f"background-color:{css(WARM, 0.4)}"
-            if (layer, expert) == scene.cell and scene.lens is lens
+            if (layer, expert) == state.cell and state.coloring is coloring
             else None,
-            data_set=sets(view=lens.name, layer=layer, column=expert),
-            data_tip=f"Expert {expert}" + (f", weight {weight:.4f}" if lens.has_weights else ""),
+            data_set=sets(view=coloring.name, layer=layer, column=expert),
+            data_tip=f"Expert {expert}"
+            + (f", weight {weight:.4f}" if coloring.has_weights else ""),
         )
         for expert, weight in zip(ids[index].tolist(), weights[index], strict=True)
     ]
-    return element("div", " ".join([faint(f"In layer {layer}"), *chips]), class_="lens-chips")
+    return chip_row(faint(f"In layer {layer}"), *chips)
 
 
 def _line(
