@@ -26,8 +26,9 @@ test: setup ## Run the tests (ARGS="tests/store -x")
 
 FAST := not (starts_engine or browser or hub)
 
+# With a process on each core, the idle threads of torch and numpy would only spin.
 test-fast: setup ## Run the tests that need no engine, browser or hub model
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "$(FAST)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadgroup -m "$(FAST)" $(ARGS)
 
 lint: setup ## Check style, types and the order of imports
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ the host's own; other fixtures and parameters are pickled, so changes to them do
 
 import inspect
 import os
+import sys
 import warnings
 
 import pytest
@@ -17,6 +18,8 @@ import pytest
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+# nbformat would spend seconds building this optional grammar for URLs, which no test checks.
+sys.modules.setdefault("rfc3987_syntax", None)
 
 HOST_FIXTURES = ("llm", "monkeypatch")
 PROCESS_BOUND_FIXTURES = ("capsys", "capfd", "caplog", "recwarn", "request")

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from lensvllm import open_trace
+from lensvllm.reference import load_model
 from tests.support.cache import ROOT
 from tests.support.checkpoints import checkpoint
 from tests.support.engines import Unavailable
@@ -14,6 +15,7 @@ from tests.support.fleet import GRANITE
 from tests.support.hub import fetch
 from tests.support.notebooks import outputs, run_notebook
 from tests.support.traces import random_trace
+from tests.support.truth import assert_likeliest
 
 
 @pytest.mark.starts_engine
@@ -48,4 +50,7 @@ def test_the_notebook_captures_granite_and_draws_its_heatmap(tmp_path):
     assert "heatmap" in [figure["data"][0]["type"] for figure in figures if figure]
     trace = open_trace(tmp_path / "quickstart.zarr")
     assert (trace.experts.counts().sum("expert") == 8 * trace.dataset.sizes["token"]).all()
-    assert "Paris" in trace.requests.output[0]
+    ids, start = trace.token_ids(0), trace.requests.prompt_tokens[0]
+    assert trace.vocabulary.decode(ids[start:]).startswith(trace.requests.output[0])
+    assert trace.requests.output[0].strip()
+    assert_likeliest(load_model(GRANITE.model), ids, start)

@@ -11,7 +11,6 @@ from tests.support.fleet import MIXTRAL, MIXTRAL_035, MIXTRAL_HERE
 from tests.support.truth import generate, greedy, token_prompt
 
 SHORT, LONG = token_prompt(6), token_prompt(140)
-STEADY = {"batch_sizes": (1, 3), "params": greedy(3)}
 
 
 def steady_head(llm, monkeypatch, nudge=lambda rows: 0):
@@ -29,7 +28,8 @@ def steady_head(llm, monkeypatch, nudge=lambda rows: 0):
 
 def sensitivity(llm, prompt=SHORT, **options):
     """Captures ``embed`` alone, which no kernel's rounding reaches."""
-    return batch_sensitivity(llm, prompt, **{**STEADY, "sites": "embed", **options})
+    steady = {"batch_sizes": (1, 3), "params": greedy(3), "sites": "embed"}
+    return batch_sensitivity(llm, prompt, **steady | options)
 
 
 @pytest.mark.engine(MIXTRAL, MIXTRAL_035)

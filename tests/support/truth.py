@@ -119,6 +119,17 @@ def assert_matches(trace, outputs, path):
     assert_values(trace, path)
 
 
+def assert_likeliest(model, ids, start):
+    """From ``start``, each token is Transformers' first choice, but for bfloat16's rounding."""
+    import torch
+
+    ids = torch.tensor(ids).long()
+    with torch.no_grad():
+        logits = model(input_ids=ids[None]).logits[0, start - 1 : -1]
+    behind = logits.amax(1) - logits.gather(1, ids[start:, None])[:, 0]
+    assert behind.max() < 0.5, behind
+
+
 def assert_adds_up(rows, tolerance=TOLERANCE):
     stream = rows.embed + (rows.attn_out + rows.mlp_out).cumsum("layer")
     stream = stream.transpose(*rows.resid_post.dims)

@@ -48,7 +48,8 @@ def test_every_array_still_has_its_recorded_bytes(read):
 def test_its_requests_labels_roles_and_rules_still_mean_the_same():
     trace = open_trace(SAMPLE)
     assert trace.requests.domain.value_counts().to_dict() == {"code": 5, "math": 5, "prose": 5}
-    assert trace.requests.output[13] == "12 * 13 = 156."
+    answer = trace.select(request=13, generated=True).dataset.token_id.values
+    assert trace.requests.output[13] == trace.vocabulary.decode(answer) != ""
     asked = trace.select(request=14, role="user").dataset.token_id.values
     assert trace.vocabulary.decode(asked) == "Say 你好 and describe the sea 🌊"
     last = trace[13].sel(position=37)

@@ -23,6 +23,7 @@ from tests.support.truth import (
     PROMPTS,
     TOLERANCE,
     assert_matches,
+    assert_read_out,
     assert_values,
     generate,
     greedy,
@@ -195,12 +196,20 @@ def test_an_engine_without_one_fixed_head_is_refused(llm, engine):
 
 
 @pytest.mark.engine(SMOLLM)
-def test_the_manuals_page_runs_and_reads_paris_and_japan(llm, tmp_path):
+def test_the_manuals_page_runs_and_reads_the_words_that_transformers_does(llm, engine, tmp_path):
     page = run_cells(python_blocks("docs/sites.md"), llm, tmp_path)
     assert np.linalg.norm(page["gap"]) < TOLERANCE * np.linalg.norm(page["row"].resid_post[-1])
     assert page["pattern"].shape == (9, 5, 5)
-    assert (page["best"][-1], float(page["lead"][-1]) > 0) == (" Paris", True)
-    assert "Japan" in page["words"]
+    model, tokenizer = reference(engine.path), llm.get_tokenizer()
+    france, japan = (
+        torch.tensor(reference_sites(model, tokenizer.encode(text))["resid_post"][-1])
+        for text in (page["prompt"], "The capital of Japan is")
+    )
+    with torch.no_grad():
+        lens, turn = (model.lm_head(model.model.norm(x)) for x in (france, (japan - france)[-1]))
+    assert list(page["best"]) == [tokenizer.decode([token]) for token in lens.argmax(1)]
+    assert_read_out("lead", page["lead"].values, lens[:, page["paris"]] - lens[:, page["london"]])
+    assert list(page["words"]) == [tokenizer.decode([token]) for token in turn.topk(5).indices]
     assert page["truth"]["z"].shape == (6, 30, 9, 64)
 
 
