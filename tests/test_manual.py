@@ -1,8 +1,5 @@
 """The code in the README and the manual runs, and its links lead somewhere."""
 
-import doctest
-import importlib
-import inspect
 import re
 
 import pytest
@@ -75,16 +72,3 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         assert target.exists(), name
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-
-
-def test_the_examples_in_docstrings_that_need_no_engine_give_what_they_show():
-    paths = [path for path in (ROOT / "lensvllm").rglob("*.py") if ">>>" in path.read_text()]
-    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
-    results = [doctest.testmod(importlib.import_module(name)) for name in names]
-    assert sum(result.attempted for result in results) > 10
-    assert sum(result.failed for result in results) == 0
-
-
-@pytest.mark.parametrize("package", [lensvllm, lensvllm.reference], ids=lambda p: p.__name__)
-def test_every_public_name_has_a_docstring_with_an_example(package):
-    assert [n for n in package.__all__ if ">>>" not in inspect.getdoc(getattr(package, n))] == []

@@ -54,6 +54,11 @@ RECIPES = {
         "qwen3_moe",
         _QWEN_MOE | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [1]},
     ),
+    # Deep enough for the layer 12 of the docstrings' examples.
+    "deep_moe": (
+        "qwen3_moe",
+        _QWEN_MOE | {"head_dim": 32, "num_hidden_layers": 14, "mlp_only_layers": [0]},
+    ),
     "olmoe": ("olmoe", _MOE | {"num_experts": 8, "num_key_value_heads": 4}),
     "granite_moe": (
         "granitemoe",
