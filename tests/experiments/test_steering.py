@@ -29,13 +29,14 @@ def test_the_example_turns_the_mood_both_ways_as_transformers_does(llm, engine, 
     lines = re.findall(r"(?m)^  ([+-]\d): (.*)", printed)
     assert [int(scale) for scale, _ in lines] == [*SCALES] * len(example["PROMPTS"])
     texts = (ast.literal_eval(text) for _, text in lines)
+    (happy_word,), (sad_word,) = encode(" wonderful"), encode(" terrible")
     for prompt in example["PROMPTS"]:
         moods = []
         for scale in SCALES:
-            asked, said = encode(prompt), encode(text := next(texts))
+            asked, said = encode(prompt), encode(next(texts))
             steer = adding("resid_post", LAYER, scale * direction, slice(1, None))
-            likeliest = by_hand(engine.path, asked + said, [steer])["logprobs"].argmax(1)
-            assert said == likeliest[len(asked) - 1 : -1].tolist() != []
-            # How the model reads that text when nothing steers it.
-            moods.append(float(stream(prompt + text) @ direction))
-        assert moods[0] < moods[1] < moods[2]
+            logprobs = by_hand(engine.path, asked + said, [steer])["logprobs"][len(asked) - 1 : -1]
+            assert said == logprobs.argmax(1).tolist() != []
+            moods.append(float(logprobs[0, happy_word] - logprobs[0, sad_word]))
+        assert moods[0] < min(0, moods[1])
+        assert moods[2] > max(0, moods[1])

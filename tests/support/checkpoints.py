@@ -1,6 +1,6 @@
 """Tiny seeded checkpoints with a real tokenizer, built offline and cached by their recipe.
 
-``checkpoint(name)`` takes a name from ``recipes.RECIPES``, or one of these, made from "llama":
+``checkpoint(name)`` takes a name from ``recipes.py``, or one of these, made from "llama":
 
 llama_lora          A rank-8 adapter for ``LoRARequest``.
 llama_lora_merged   The base with that adapter added in, as its reference.
@@ -17,7 +17,7 @@ import shutil
 from pathlib import Path
 
 from tests.support.cache import cached_folder
-from tests.support.recipes import RECIPES, VOCABULARY
+from tests.support.recipes import EXTRA_RECIPES, RECIPES, VOCABULARY
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<image>"]
 CHAT_TEMPLATE = (
@@ -36,16 +36,17 @@ Researchers record activations from every layer, then compare them with an indep
 """
 LORA_RANK, LORA_ALPHA = 8, 16
 GPTQ_GROUP = 32
+_RECIPES = RECIPES | EXTRA_RECIPES
 
 
 def checkpoint(name):
     """The folder of the checkpoint ``name``."""
-    if name in RECIPES:
-        recipe, fill = RECIPES[name], functools.partial(_build, name)
+    if name in _RECIPES:
+        recipe, fill = _RECIPES[name], functools.partial(_build, name)
     elif name in _DERIVED:
         recipe, fill = RECIPES["llama"], _DERIVED[name]
     else:
-        raise KeyError(f"No tiny checkpoint is named {name!r}. There are: {[*RECIPES, *_DERIVED]}.")
+        raise KeyError(f"No tiny checkpoint is named {name!r}, only {[*_RECIPES, *_DERIVED]}.")
     inputs = repr(recipe) + Path(__file__).read_text() + importlib.metadata.version("transformers")
     return cached_folder(f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:10]}", fill)
 
@@ -106,7 +107,7 @@ def _build(name, folder):
     import torch
     import transformers
 
-    model_type, settings = RECIPES[name]
+    model_type, settings = _RECIPES[name]
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
     multimodal = "vision_config" in settings
     auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"

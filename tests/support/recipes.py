@@ -54,11 +54,6 @@ RECIPES = {
         "qwen3_moe",
         _QWEN_MOE | {"head_dim": 32, "norm_topk_prob": True, "mlp_only_layers": [1]},
     ),
-    # Deep enough for the layer 12 of the docstrings' examples.
-    "deep_moe": (
-        "qwen3_moe",
-        _QWEN_MOE | {"head_dim": 32, "num_hidden_layers": 14, "mlp_only_layers": [0]},
-    ),
     "olmoe": ("olmoe", _MOE | {"num_experts": 8, "num_key_value_heads": 4}),
     "granite_moe": (
         "granitemoe",
@@ -136,5 +131,14 @@ RECIPES = {
             "image_seq_length": 4,
             "tie_word_embeddings": False,
         },
+    ),
+}
+
+# Checkpoints that stand for no family, so the tests of every family leave them out.
+EXTRA_RECIPES = {
+    # Deep enough for the layer 12 of the docstrings' examples.
+    "deep_moe": (
+        "qwen3_moe",
+        _QWEN_MOE | {"head_dim": 32, "num_hidden_layers": 14, "mlp_only_layers": [0]},
     ),
 }
