@@ -1,8 +1,8 @@
 """Record activations and expert routing from vLLM, and explore them in Jupyter.
 
->>> with lensvllm.capture(llm, "run.zarr") as trace:  # doctest: +SKIP
+>>> with lensvllm.capture(llm, "run.zarr") as trace:
 ...     llm.generate(prompts)
->>> trace.plot.expert_utilization()                   # doctest: +SKIP
+>>> trace.plot.expert_utilization()
 """
 
 import lazy_loader

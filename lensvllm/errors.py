@@ -77,7 +77,7 @@ class DiskFullError(StoreError):
 class LensWarning(UserWarning):
     """The category of every warning that lensvllm gives.
 
-    >>> warnings.simplefilter("error", LensWarning)  # doctest: +SKIP
+    >>> warnings.simplefilter("error", LensWarning)
     """
 
 

@@ -47,8 +47,8 @@ if TYPE_CHECKING:
 class Trace(Summarized):
     """Recorded rows and the requests they belong to. ``capture`` and ``open_trace`` make one.
 
-    >>> trace = open_trace("run.zarr")                      # doctest: +SKIP
-    >>> trace[0].resid_post.sel(layer=12, position=3)       # doctest: +SKIP
+    >>> trace = open_trace("run.zarr")
+    >>> trace[0].resid_post.sel(layer=12, position=3)
     """
 
     def __init__(self, source: Source, selection: Snapshot | None = None) -> None:
@@ -69,7 +69,7 @@ class Trace(Summarized):
     def dataset(self) -> xr.Dataset:
         """Every row, as a lazy ``xarray.Dataset``.
 
-        >>> trace.dataset.resid_post.sel(layer=12).mean("token").compute()  # doctest: +SKIP
+        >>> trace.dataset.resid_post.sel(layer=12).mean("token").compute()
         """
         return self._snapshot.dataset.copy()
 
@@ -77,7 +77,7 @@ class Trace(Summarized):
     def requests(self) -> pd.DataFrame:
         """One line a request, indexed by its number: texts, lengths, settings and labels.
 
-        >>> trace.requests[["prompt", "output", "finish_reason"]]  # doctest: +SKIP
+        >>> trace.requests[["prompt", "output", "finish_reason"]]
         """
         return self._snapshot.requests.copy()
 
@@ -86,7 +86,6 @@ class Trace(Summarized):
         """One line an engine step: its work, its time, and each worker's memory and CPU use.
 
         >>> trace.steps[["tokens", "requests", "eager", "seconds", "peak_memory_0", "cpu_0"]]
-        ... # doctest: +SKIP
         """
         snapshot = self._snapshot
         workers = snapshot.workers.pivot(index="step", columns="rank")
@@ -96,7 +95,7 @@ class Trace(Summarized):
     def saved(self) -> dict[str, xr.DataArray]:
         """What the capture's hooks saved, by name. It is held in memory, and is not in the store.
 
-        >>> trace.saved["norm"].sel(layer=3)  # doctest: +SKIP
+        >>> trace.saved["norm"].sel(layer=3)
         """
         self._source.snapshot()
         return self._source.saved()
@@ -105,7 +104,7 @@ class Trace(Summarized):
     def path(self) -> str:
         """Where the store lies. In a join, ``requests.source`` names each store.
 
-        >>> open_trace(trace.path)  # doctest: +SKIP
+        >>> open_trace(trace.path)
         """
         return self._snapshot.stored.place
 
@@ -113,7 +112,7 @@ class Trace(Summarized):
     def complete(self) -> bool:
         """Whether the last capture into this store ran to the end of its block without error.
 
-        >>> open_trace("run.zarr").complete  # doctest: +SKIP
+        >>> open_trace("run.zarr").complete
         """
         return bool(self._snapshot.attributes["complete"])
 
@@ -121,7 +120,7 @@ class Trace(Summarized):
     def vocabulary(self) -> Vocabulary:
         """The bytes and text of every token id, with no tokenizer.
 
-        >>> trace.vocabulary.decode(trace.token_ids(0))  # doctest: +SKIP
+        >>> trace.vocabulary.decode(trace.token_ids(0))
         """
         return self._snapshot.vocabulary
 
@@ -129,7 +128,7 @@ class Trace(Summarized):
     def rules(self) -> dict[int, RoutingRule]:
         """How each recorded MoE layer chooses and weighs its experts, by layer number.
 
-        >>> print(trace.rules[0])  # doctest: +SKIP
+        >>> print(trace.rules[0])
         top 8 of 32 by softmax scores, renormalized
         """
         return dict(self._snapshot.rules)
@@ -137,7 +136,7 @@ class Trace(Summarized):
     def token_ids(self, request: int) -> np.ndarray:
         """The whole prompt and output of the request with this number, whichever rows were kept.
 
-        >>> trace.token_ids(0)[: trace.requests.prompt_tokens[0]]  # doctest: +SKIP
+        >>> trace.token_ids(0)[: trace.requests.prompt_tokens[0]]
         """
         snapshot = self._snapshot
         if request not in snapshot.requests.index:
@@ -177,9 +176,9 @@ class Trace(Summarized):
         A condition is a value, a list, a range, a slice (without its stop) or a function of one
         value. ``where`` is a mask over the rows, or a function from the dataset to such a mask.
 
-        >>> trace.select(role="assistant", special=False)                    # doctest: +SKIP
-        >>> trace.select(domain=["code", "math"], position=slice(1, None))   # doctest: +SKIP
-        >>> trace.select(where=trace.experts.margin().sel(moe_layer=3) < 1e-3)  # doctest: +SKIP
+        >>> trace.select(role="assistant", special=False)
+        >>> trace.select(domain=["code", "math"], position=slice(1, None))
+        >>> trace.select(where=trace.experts.margin().sel(moe_layer=3) < 1e-3)
         """
         return Trace(self._source, select(self._snapshot, where=where, **conditions))
 
@@ -190,8 +189,8 @@ class Trace(Summarized):
         request number, or one value for all. ``None`` means no label. On a selection, other
         requests keep their values.
 
-        >>> trace.label(domain=["code", "math", "prose"])          # doctest: +SKIP
-        >>> trace.select(request=[0, 2]).label(split="held out")   # doctest: +SKIP
+        >>> trace.label(domain=domains)
+        >>> trace.select(request=[0, 2]).label(split="held out")
         """
         self._source.write_labels(request_edits(self._snapshot, labels))
         return self
@@ -199,8 +198,8 @@ class Trace(Summarized):
     def label_tokens(self, /, **labels: Any) -> Trace:
         """Like ``label``, for rows: a value for each, one for all, or some by (request, position).
 
-        >>> trace.label_tokens(digit=trace.dataset.token_text.str.isdigit())  # doctest: +SKIP
-        >>> trace.label_tokens(part={(0, 4): "subject", (0, 7): "object"})    # doctest: +SKIP
+        >>> trace.label_tokens(digit=trace.dataset.token_text.str.isdigit())
+        >>> trace.label_tokens(part={(0, 4): "subject", (0, 7): "object"})
         """
         self._source.write_labels(token_edits(self._snapshot, labels))
         return self
@@ -213,8 +212,8 @@ class Trace(Summarized):
         Without values the label is true inside the spans and false elsewhere. A second call
         replaces the spans in the texts that it names, and keeps those in other texts.
 
-        >>> trace.label_spans("entity", [(0, 4, 16, "city")])                # doctest: +SKIP
-        >>> trace.label_spans("number", re.compile("[0-9]+"), text="output")  # doctest: +SKIP
+        >>> trace.label_spans("entity", [(0, 4, 16, "city")])
+        >>> trace.label_spans("number", re.compile("[0-9]+"), text="output")
         """
         self._source.write_labels(span_edits(self._snapshot, name, spans, text))
         return self
@@ -222,7 +221,7 @@ class Trace(Summarized):
     def pool(self, site: str = "resid_post", how: str = "mean") -> xr.DataArray:
         """One vector a request and layer: the ``"mean"`` of its selected rows, or the ``"last"``.
 
-        >>> trace.select(layer=12, special=False).pool("resid_post", how="mean")  # doctest: +SKIP
+        >>> trace.select(layer=12, special=False).pool("resid_post", how="mean")
         """
         return pool(self._snapshot, site, how)
 
@@ -241,15 +240,15 @@ class Trace(Summarized):
         A batch is a dict of numpy arrays: the site, ``request``, ``position``, ``token_id`` and
         every label. A list of layers keeps a dimension for them, ascending.
 
-        >>> batches = trace.select(special=False).batches(layer=12, seed=epoch)  # doctest: +SKIP
-        >>> DataLoader(batches, batch_size=None, num_workers=4)                  # doctest: +SKIP
+        >>> batches = trace.select(special=False).batches(layer=12, seed=0)
+        >>> DataLoader(batches, batch_size=None, num_workers=4)
         """
         return Batches(self._snapshot, site, one_spelling(layer, layers), size, seed, memory)
 
     def logit_lens(self, request: int, *, positions: slice | None = None) -> xr.Dataset:
         """One request's lens sites by ``position``, with ``lens_token_text`` for their ids.
 
-        >>> trace.logit_lens(0).lens_token_text.sel(candidate=0).to_pandas()  # doctest: +SKIP
+        >>> trace.logit_lens(0).lens_token_text.sel(candidate=0).to_pandas()
         """
         return logit_lens(self._snapshot, request, positions)
 
@@ -260,7 +259,7 @@ class Trace(Summarized):
 
         ``positions`` and any selection narrow the queries; the keys are all that they saw.
 
-        >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")  # doctest: +SKIP
+        >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")
         """
         return attention(self._snapshot, request, layer, head, positions)
 
@@ -268,7 +267,7 @@ class Trace(Summarized):
     def experts(self) -> Experts:
         """Measures of routing.
 
-        >>> trace.experts.utilization(by="domain")  # doctest: +SKIP
+        >>> trace.experts.utilization(by="domain")
         """
         return Experts(self._snapshot)
 
@@ -276,7 +275,7 @@ class Trace(Summarized):
     def activations(self) -> Activations:
         """Measures of the residual stream and the other activation sites.
 
-        >>> trace.activations.pca(layer=12)  # doctest: +SKIP
+        >>> trace.activations.pca(layer=12)
         """
         return Activations(self._snapshot)
 
@@ -285,7 +284,7 @@ class Trace(Summarized):
     ) -> RunCost:
         """The run's FLOPs and bytes, step by step, against one device's peaks per second.
 
-        >>> trace.cost(peak_flops=989e12, peak_bandwidth=3.35e12).plot()  # doctest: +SKIP
+        >>> trace.cost(peak_flops=989e12, peak_bandwidth=3.35e12).plot()
         """
         snapshot = self._snapshot
         return RunCost(snapshot, step_costs(snapshot, peak_flops, peak_bandwidth))
@@ -294,7 +293,7 @@ class Trace(Summarized):
     def plot(self) -> Plots:
         """Plotly figures.
 
-        >>> trace.plot.expert_utilization()  # doctest: +SKIP
+        >>> trace.plot.expert_utilization()
         """
         from lensvllm.views.figures.accessor import Plots
 
@@ -304,7 +303,7 @@ class Trace(Summarized):
     def widgets(self) -> Widgets:
         """The explorer's panels, each on its own.
 
-        >>> trace.widgets.text(layer=12, expert=7)  # doctest: +SKIP
+        >>> trace.widgets.text(layer=12, expert=7)
         """
         from lensvllm.views.explorer.widget import Widgets
 
@@ -318,7 +317,7 @@ class Trace(Summarized):
         ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``,
         ``view``, ``head``, and ``by``, which colours each expert by the label that uses it most.
 
-        >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})  # doctest: +SKIP
+        >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})
         """
         from lensvllm.views.explorer.widget import explore
 
@@ -338,7 +337,7 @@ class Trace(Summarized):
         ``by`` defaults to the first label with 2 to 7 values. ``interactive=False`` draws static
         figures, which saves the 5 MB of plotly. The page holds a sample of the prompts and outputs.
 
-        >>> trace.report("run.html", by="domain", theme="dark")  # doctest: +SKIP
+        >>> trace.report("run.html", by="domain", theme="dark")
         """
         from lensvllm.views.report.page import write_report
 
@@ -349,7 +348,7 @@ class Trace(Summarized):
 
         Request numbers and labels are kept. ``mode="w"`` replaces an existing trace.
 
-        >>> trace.save("run.zarr")  # doctest: +SKIP
+        >>> trace.save("run.zarr")
         """
         target = Location.parse(store)
         copy_snapshot(self._snapshot, target, mode, progress)
@@ -358,7 +357,7 @@ class Trace(Summarized):
     def verify(self) -> None:
         """Read every chunk of the store. Raises ``DamagedStoreError`` naming each bad file.
 
-        >>> open_trace("run.zarr").verify()  # doctest: +SKIP
+        >>> open_trace("run.zarr").verify()
         """
         self._snapshot.stored.verify()
 
@@ -372,8 +371,8 @@ def open_trace(store: StoreLike | Sequence[StoreLike]) -> Trace:
     A list of stores opens as one trace, in that order, with requests, prompts and steps
     renumbered and the label ``source`` naming each request's store.
 
-    >>> open_trace("run.zarr").plot.expert_utilization()  # doctest: +SKIP
-    >>> open_trace(["job0.zarr", "job1.zarr"]).experts.counts(by="source")  # doctest: +SKIP
+    >>> open_trace("run.zarr").plot.expert_utilization()
+    >>> open_trace(["job0.zarr", "job1.zarr"]).experts.counts(by="source")
     """
     if isinstance(store, Sequence) and not isinstance(store, str | bytes):
         return Trace(JoinedSource([Location.parse(part) for part in store]))

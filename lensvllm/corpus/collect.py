@@ -72,7 +72,6 @@ def collect(
     The other arguments are as for ``capture``.
 
     >>> trace = collect(llm, texts, "corpus.zarr", layers=12, labels={"domain": domains})
-    ... # doctest: +SKIP
     """
     client = Client(llm)
     feeder, corpus = Feeder(client, params), Corpus(prompts, labels)

@@ -34,8 +34,8 @@ Record = tuple[int, Any, dict[str, Any]]
 class PromptFile:
     """Checks the whole file at once, and reads the prompts again whenever it is iterated.
 
-    >>> prompts = PromptFile("prompts.csv")                          # doctest: +SKIP
-    >>> collect(llm, prompts, "corpus.zarr", labels=prompts.labels)  # doctest: +SKIP
+    >>> prompts = PromptFile("prompts.csv")
+    >>> collect(llm, prompts, "corpus.zarr", labels=prompts.labels)
     """
 
     def __init__(

@@ -78,7 +78,7 @@ def batch_sensitivity(
         sites: What to capture. The default is the stream, the routing and ``"logprobs"``.
         layers: As for ``capture``.
 
-    >>> print(batch_sensitivity(llm, "The future of AI is"))  # doctest: +SKIP
+    >>> print(batch_sensitivity(llm, "The future of AI is"))
     """
     layers, client = one_spelling(layers, layer), Client(llm)
     if max_tokens is not None:

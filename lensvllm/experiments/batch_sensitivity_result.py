@@ -26,8 +26,7 @@ SAMPLING, RUN, BATCH, CACHE = "sampling", "run to run", "batch size", "prefix ca
 class BatchSensitivity(Summarized):
     """What ``batch_sensitivity`` returns. It prints as its ``summary`` and ``runs``.
 
-    >>> batch_sensitivity(llm, "The future of AI is").causes  # doctest: +SKIP
-    ('batch size',)
+    >>> batch_sensitivity(llm, "The future of AI is").causes
     """
 
     runs: pd.DataFrame
@@ -44,7 +43,7 @@ class BatchSensitivity(Summarized):
 
         Runs that do not even repeat hide what batch size and cache add, so those are not named.
 
-        >>> result.causes  # doctest: +SKIP
+        >>> result.causes
         """
         unsteady = self._differs("control", "captured control")
         seen = {
@@ -61,7 +60,7 @@ class BatchSensitivity(Summarized):
 
         ``None`` if the plain runs do not differ, sampling aside.
 
-        >>> result.reproduced  # doctest: +SKIP
+        >>> result.reproduced
         """
         if not self._differs("cold", "control", "warm"):
             return None
@@ -74,7 +73,7 @@ class BatchSensitivity(Summarized):
     def remedies(self) -> tuple[str, ...]:
         """What to change, for these causes on this engine.
 
-        >>> result.remedies  # doctest: +SKIP
+        >>> result.remedies
         """
         return tuple(self._remedies())
 
@@ -82,7 +81,7 @@ class BatchSensitivity(Summarized):
     def summary(self) -> str:
         """The findings and the remedies in plain words.
 
-        >>> result.summary  # doctest: +SKIP
+        >>> result.summary
         """
         findings = [*self._sampling(), *self._drift(), *self._cache(), *self._captured()]
         remedies = [f"Remedy: {remedy}" for remedy in self.remedies]
@@ -91,7 +90,7 @@ class BatchSensitivity(Summarized):
     def plot(self, batch_size: int | None = None, *, theme: str | None = None) -> Figure:
         """One size's error by layer and token: by default the smallest batch that differs.
 
-        >>> result.plot(batch_size=20)  # doctest: +SKIP
+        >>> result.plot(batch_size=20)
         """
         sizes = list(self.comparisons)
         if batch_size is None:

@@ -43,7 +43,7 @@ _LOGIT_TOKENS = range(32, 64)
 class CheckResult(Summarized):
     """What ``check`` returns. It is true if the check passed, and prints as a summary and table.
 
-    >>> check(llm).layers.resid_post.max()  # doctest: +SKIP
+    >>> check(llm).layers.resid_post.max()
     """
 
     ok: bool
@@ -90,7 +90,7 @@ def check(
         sites: What to compare besides ``embed``, ``resid_post`` and ``router``, as for ``capture``.
             The summary names any that the engine or Transformers cannot show.
 
-    >>> assert check(llm), "this model is not recorded faithfully"  # doctest: +SKIP
+    >>> assert check(llm), "this model is not recorded faithfully"
     """
     client = Client(llm)
     prompts = [prompts] if isinstance(prompts, str | dict) else list(prompts)

@@ -40,8 +40,8 @@ def compare(
         sites: Names or groups. Default: all that both traces hold.
         tolerance: The error up to which values count as the same. The default is bit for bit.
 
-    >>> compare(in_float32, in_bfloat16).first_difference              # doctest: +SKIP
-    >>> compare(alone, batched, pairs=[(0, n) for n in range(20)]).flips  # doctest: +SKIP
+    >>> compare(in_float32, in_bfloat16).first_difference
+    >>> compare(alone, batched, pairs=[(0, n) for n in range(20)]).flips
     """
     snapshots = snapshot_of(a, "compare"), snapshot_of(b, "compare")
     return Comparison(Divergence(*snapshots, pairs, sites, tolerance))
@@ -61,7 +61,7 @@ class Comparison(Summarized):
 
     Columns that end in ``_b`` come from the second trace; the others come from the first.
 
-    >>> print(compare(a, b))  # doctest: +SKIP
+    >>> print(compare(a, b))
     """
 
     def __init__(self, found: Divergence) -> None:
@@ -71,7 +71,7 @@ class Comparison(Summarized):
     def identical(self) -> bool:
         """Whether each pair has the same tokens, and no error is above the tolerance.
 
-        >>> compare(trace, trace).identical  # doctest: +SKIP
+        >>> compare(trace, trace).identical
         True
         """
         found = self._found
@@ -81,7 +81,7 @@ class Comparison(Summarized):
     def error(self) -> xr.DataArray:
         """By token and layer: ``|b - a| / |a|`` of ``resid_post``, or else of the best other site.
 
-        >>> comparison.error.max("token")  # doctest: +SKIP
+        >>> comparison.error.max("token")
         """
         return self.errors[self._found.main_site]
 
@@ -93,7 +93,7 @@ class Comparison(Summarized):
         ``expert_ids`` it is the share of the experts that were replaced. For ranked token ids it
         is 1 over the first rank at which they differ: 1 if the likeliest does, 0 if none.
 
-        >>> comparison.errors.next_logprob.mean()  # doctest: +SKIP
+        >>> comparison.errors.next_logprob.mean()
         """
         return self._found.errors.copy()
 
@@ -101,7 +101,7 @@ class Comparison(Summarized):
     def first_difference(self) -> Difference | None:
         """In the first pair that differs: the first position, and its first layer and site.
 
-        >>> comparison.first_difference.layer  # doctest: +SKIP
+        >>> comparison.first_difference.layer
         """
         rows = self._found.first_rows
         return self._found.difference(next(iter(rows.values()))) if rows else None
@@ -110,7 +110,7 @@ class Comparison(Summarized):
     def changed_token(self) -> ChangedToken | None:
         """The first token that differs, with the ``gap`` between its top two candidates.
 
-        >>> comparison.changed_token.position, comparison.changed_token.gap  # doctest: +SKIP
+        >>> comparison.changed_token.position, comparison.changed_token.gap
         """
         return next(iter(self._found.changes.values()), None)
 
@@ -121,7 +121,7 @@ class Comparison(Summarized):
         ``dropped`` and ``added`` are the experts that only ``a`` and only ``b`` used. ``margin``
         is as in ``trace.experts.margin()``, and NaN where that cannot be had.
 
-        >>> comparison.flips[["request", "position", "layer", "margin"]]  # doctest: +SKIP
+        >>> comparison.flips[["request", "position", "layer", "margin"]]
         """
         return self._flips.copy()
 
@@ -129,7 +129,7 @@ class Comparison(Summarized):
     def saturation(self) -> xr.DataArray:
         """Router saturation, by MoE layer: the mean share of a token's experts that both used.
 
-        >>> compare(final, early_checkpoint).saturation  # doctest: +SKIP
+        >>> compare(final, early_checkpoint).saturation
         """
         self._found.require_routing("saturation")
         layout = self._found.a.layout
@@ -143,7 +143,7 @@ class Comparison(Summarized):
     def pairs(self) -> pd.DataFrame:
         """A line a pair: its largest ``error``, flips, first difference and first changed token.
 
-        >>> comparison.pairs.sort_values("error")  # doctest: +SKIP
+        >>> comparison.pairs.sort_values("error")
         """
         return self._found.pairs.copy()
 
@@ -151,7 +151,7 @@ class Comparison(Summarized):
     def summary(self) -> str:
         """The findings in plain words.
 
-        >>> print(comparison.summary)  # doctest: +SKIP
+        >>> print(comparison.summary)
         """
         return "\n".join(sentences(self._found))
 
@@ -162,7 +162,7 @@ class Comparison(Summarized):
 
         ``pair`` is a line of ``pairs``: by default the first whose tokens, or else values, differ.
 
-        >>> comparison.plot(site="router_logits")  # doctest: +SKIP
+        >>> comparison.plot(site="router_logits")
         """
         from lensvllm.views.figures.comparison import error_map
 

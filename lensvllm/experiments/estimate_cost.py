@@ -24,8 +24,8 @@ _LARGEST = 10**9
 class CostEstimate(Summarized):
     """What ``estimate_cost`` returns. Its numbers are the whole model's, for the whole batch.
 
-    >>> cost = estimate_cost("openai-community/gpt2", input_len=99, output_len=9)  # doctest: +SKIP
-    >>> cost.components.decode_bytes / cost.decode_bytes                           # doctest: +SKIP
+    >>> cost = estimate_cost("openai-community/gpt2", input_len=99, output_len=9)
+    >>> cost.components.decode_bytes / cost.decode_bytes
     """
 
     parameters: int

@@ -37,7 +37,7 @@ MOST_PASSES = 1000
 class KnockOutResult(Summarized):
     """What ``knock_out`` returns. It prints as its summary and table.
 
-    >>> with intervene(llm, MaskExperts(result.masks["code"])):  # doctest: +SKIP
+    >>> with intervene(llm, MaskExperts(result.masks["code"])):
     ...     llm.generate(["def mean(values):"])
     """
 
@@ -57,7 +57,7 @@ class KnockOutResult(Summarized):
         ``random_low`` to ``random_high``. ``displaced`` is the share of the unmasked model's
         choices, in the mask's layers, that the mask forbids.
 
-        >>> result.table.loc["code"]  # doctest: +SKIP
+        >>> result.table.loc["code"]
         """
         lines = {}
         for name in self.masks:
@@ -83,7 +83,7 @@ class KnockOutResult(Summarized):
     def summary(self) -> str:
         """A sentence for each mask, and one on held-out text that was in the trace.
 
-        >>> print(result.summary)  # doctest: +SKIP
+        >>> print(result.summary)
         """
         sentences = []
         for name, mask in self.masks.items():
@@ -104,7 +104,7 @@ class KnockOutResult(Summarized):
     def plot(self, *, theme: str | None = None) -> Figure:
         """Each mask's increase of each domain's loss, beside the random masks', in plotly.
 
-        >>> result.plot(theme="dark")  # doctest: +SKIP
+        >>> result.plot(theme="dark")
         """
         from lensvllm.views.figures.knock_out import knock_out
 
@@ -148,8 +148,8 @@ def knock_out(
         seed: For those draws.
         progress: Show a bar.
 
-    >>> result = knock_out(llm, trace, {"code": programs, "prose": stories})  # doctest: +SKIP
-    >>> result.plot()                                                         # doctest: +SKIP
+    >>> result = knock_out(llm, trace, {"code": programs, "prose": stories})
+    >>> result.plot()
     """
     client = Client(llm)
     controls, seed = at_least("controls", controls, 1), at_least("seed", seed, 0)

@@ -44,7 +44,7 @@ _FRACTION_BITS = {"bfloat16": 7, "float16": 10}
 class PatchingResult(Summarized):
     """What ``patching_sweep`` returns. It prints as its summary.
 
-    >>> sweep.recovered.sel(position=9).to_series()  # doctest: +SKIP
+    >>> sweep.recovered.sel(position=3).to_series()
     """
 
     patched: xr.DataArray
@@ -57,7 +57,7 @@ class PatchingResult(Summarized):
     def recovered(self) -> xr.DataArray:
         """``patched``, scaled so that the corrupted prompt is 0 and the clean one is 1.
 
-        >>> sweep.recovered.max("position")  # doctest: +SKIP
+        >>> sweep.recovered.max("position")
         """
         share = (self.patched - self.corrupted) / (self.clean - self.corrupted)
         return share.rename("recovered").assign_attrs(self.patched.attrs)
@@ -66,7 +66,7 @@ class PatchingResult(Summarized):
     def summary(self) -> str:
         """The two baselines, and the positions where a patch brings back most.
 
-        >>> print(sweep.summary)  # doctest: +SKIP
+        >>> print(sweep.summary)
         """
         shares, about = self.recovered, self.patched.attrs
         dim, best = shares.dims[0], shares.values.max(0)
@@ -86,7 +86,7 @@ class PatchingResult(Summarized):
     def plot(self, *, theme: str | None = None) -> Figure:
         """Layer by token: the share of the gap that each patch recovers, as a plotly figure.
 
-        >>> sweep.plot(theme="dark")  # doctest: +SKIP
+        >>> sweep.plot(theme="dark")
         """
         from lensvllm.views.figures.patching import patching
 
@@ -126,9 +126,9 @@ def patching_sweep(
             vector over the vocabulary, to one number.
         progress: Show a bar.
 
-    >>> sweep = patching_sweep(llm, "Rome is in", "Paris is in", (" Italy", " France"))
-    ... # doctest: +SKIP
-    >>> sweep.plot()  # doctest: +SKIP
+    >>> clean, corrupted = "The capital of France is", "The capital of Japan is"
+    >>> sweep = patching_sweep(llm, clean, corrupted, (" Paris", " Tokyo"))
+    >>> sweep.plot()
     """
     layers, client = one_spelling(layers, layer), Client(llm)
     good, bad = prompt_ids(client, clean, "clean"), prompt_ids(client, corrupted, "corrupted")

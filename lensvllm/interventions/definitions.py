@@ -57,7 +57,7 @@ class Steer(Intervention):
     With ``match_norm``, what is added is ``scale`` times as long as the row that it is added to.
     Several layers share one vector, or take one each.
 
-    >>> Steer(12, happy - sad, scale=0.2, match_norm=True)  # doctest: +SKIP
+    >>> Steer(12, happy - sad, scale=0.2, match_norm=True)
     """
 
     layer: Layers = NOT_GIVEN
@@ -76,8 +76,8 @@ class Ablate(Intervention):
     ``head`` and ``neuron`` limit it to those, and make the default site ``z`` or ``mlp_hidden``.
     ``mean`` is a vector, or a trace to average. ``direction`` may be a matrix, with one a row.
 
-    >>> Ablate(5, "attn_out"), Ablate(5, head=3, mean=trace)  # doctest: +SKIP
-    >>> Ablate(slice(None), direction=refusal)                # doctest: +SKIP
+    >>> Ablate(5, "attn_out"), Ablate(5, head=3, mean=trace)
+    >>> Ablate(slice(None), direction=refusal)
     """
 
     layer: Layers = NOT_GIVEN
@@ -99,7 +99,7 @@ class Patch(Intervention):
     with ``positions`` in the same way. By default, every row that the source has goes to its own
     position. ``head`` and ``neuron`` are as for ``Ablate``.
 
-    >>> Patch(clean, 12, positions=-1, source_requests=0, requests=[1, 2])  # doctest: +SKIP
+    >>> Patch(clean, 12, positions=-1, source_requests=0, requests=[1, 2])
     """
 
     source: Any
@@ -130,7 +130,7 @@ class ScaleExperts(Intervention):
 
     A layer has a list of experts, which share ``scale``, or a dict with a scale for each.
 
-    >>> ScaleExperts({12: [3, 7]}, 0.0), ScaleExperts({12: {3: 2.0}})  # doctest: +SKIP
+    >>> ScaleExperts({12: [3, 7]}, 0.0), ScaleExperts({12: {3: 2.0}})
     """
 
     experts: Mapping[int, Any]
@@ -143,7 +143,7 @@ class BiasRouter(Intervention):
 
     A layer has a list of experts, which share ``bias``, or a dict with a bias for each.
 
-    >>> BiasRouter({12: [3, 7]}, 2.0), BiasRouter({12: {3: -1.0}})  # doctest: +SKIP
+    >>> BiasRouter({12: [3, 7]}, 2.0), BiasRouter({12: {3: -1.0}})
     """
 
     experts: Mapping[int, Any]
@@ -158,7 +158,7 @@ class ForceRouting(Intervention):
     ``positions``. The weights follow from this run's logits by the model's own rule, unless
     ``weights`` asks for the trace's.
 
-    >>> ForceRouting(rollout), ForceRouting({12: [3, 7]}, positions=-1)  # doctest: +SKIP
+    >>> ForceRouting(rollout), ForceRouting({12: [3, 7]}, positions=-1)
     """
 
     source: Any
@@ -182,7 +182,7 @@ class Hook(Intervention):
     This sends code to the workers. It needs an engine in this process, or vLLM's own
     ``VLLM_ALLOW_INSECURE_SERIALIZATION=1``, set before the LLM is built.
 
-    >>> Hook(lambda rows: rows.values.clamp(-50, 50), "mlp_out", [3, 4])  # doctest: +SKIP
+    >>> Hook(lambda rows: rows.values.clamp(-50, 50), "mlp_out", [3, 4])
     """
 
     fn: Callable[[Any], Any]

@@ -44,7 +44,7 @@ class Vocabulary:
     def texts(self, ids: Iterable[int]) -> list[str]:
         """Each token's own text, in which part of a character shows as a ``\\x`` escape.
 
-        >>> trace.vocabulary.texts(trace.token_ids(0))  # doctest: +SKIP
+        >>> trace.vocabulary.texts(trace.token_ids(0))
         """
         return [piece.decode(errors="backslashreplace") for piece in self.pieces(ids)]
 

@@ -40,9 +40,9 @@ def activation_ranges(
         experts: Also collect each expert's ranges, over the rows routed to it.
         interventions: Changes to make, in this order. The ranges are those after them.
 
-    >>> with activation_ranges(llm) as ranges:         # doctest: +SKIP
+    >>> with activation_ranges(llm) as ranges:
     ...     llm.generate(calibration_prompts, SamplingParams(max_tokens=1))
-    >>> ranges.absmax("model.layers.3.mlp.down_proj")  # doctest: +SKIP
+    >>> ranges.absmax("model.layers.0.mlp.down_proj")
     """
     client, given = Client(llm), as_list(interventions)
     if not isinstance(tokens, str) or tokens not in _TOKENS:
@@ -66,7 +66,7 @@ def activation_ranges(
 def open_ranges(store: StoreLike) -> Ranges:
     """Read what ``ranges.save`` wrote, from a path or fsspec URL. It needs no vLLM or torch.
 
-    >>> open_ranges("ranges.zarr").table  # doctest: +SKIP
+    >>> open_ranges("ranges.zarr").table
     """
     table = read_ranges(Location.parse(store))
     return Ranges(lambda: table)

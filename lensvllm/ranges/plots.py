@@ -20,7 +20,7 @@ from lensvllm.views.theme import resolve_theme
 class RangePlots(Summarized):
     """Plain plotly figures of activation ranges.
 
-    >>> ranges.plot.outlier_channels("q_proj")  # doctest: +SKIP
+    >>> ranges.plot.outlier_channels("q_proj")
     """
 
     def __init__(self, table: Callable[[], RangeTable]) -> None:
@@ -38,7 +38,7 @@ class RangePlots(Summarized):
         An ending such as ``"q_proj"`` gives a row for each layer, and the whole name of a layer's
         experts a row for each expert. The default is each layer's first projection.
 
-        >>> ranges.plot.outlier_channels("mlp.down_proj", n=12)  # doctest: +SKIP
+        >>> ranges.plot.outlier_channels("mlp.down_proj", n=12)
         """
         table, colours = self._table(), resolve_theme(theme)
         require_few_channels(n, "ranges.absmax(name)")

@@ -27,8 +27,8 @@ class Ranges(Summarized):
     A name may be shortened to any ending that is unique. A layer's experts share one name, whose
     arrays have the dimension ``expert``, and each also has its own.
 
-    >>> ranges.absmax("model.layers.3.mlp.experts.down_proj")    # doctest: +SKIP
-    >>> ranges.absmax("model.layers.3.mlp.experts.5.down_proj")  # doctest: +SKIP
+    >>> ranges.absmax("model.layers.3.mlp.experts.down_proj")
+    >>> ranges.absmax("model.layers.3.mlp.experts.5.down_proj")
     """
 
     def __init__(self, table: Callable[[], RangeTable]) -> None:
@@ -38,7 +38,7 @@ class Ranges(Summarized):
     def plot(self) -> RangePlots:
         """Plotly figures.
 
-        >>> ranges.plot.outlier_channels("q_proj")  # doctest: +SKIP
+        >>> ranges.plot.outlier_channels("q_proj")
         """
         from lensvllm.ranges.plots import RangePlots
 
@@ -48,7 +48,7 @@ class Ranges(Summarized):
     def names(self) -> list[str]:
         """The projections that have ranges, by layer.
 
-        >>> ranges.names[0]  # doctest: +SKIP
+        >>> ranges.names[0]
         'model.layers.0.self_attn.q_proj'
         """
         return list(self._table().inputs)
@@ -57,7 +57,7 @@ class Ranges(Summarized):
     def missing(self) -> dict[str, str]:
         """The projections whose input could not be seen, each with the reason.
 
-        >>> ranges.missing  # doctest: +SKIP
+        >>> ranges.missing
         {}
         """
         return dict(self._table().attributes["missing"])
@@ -66,7 +66,7 @@ class Ranges(Summarized):
     def attrs(self) -> dict[str, Any]:
         """The model and engine, ``tokens``, ``interventions``, ``rows`` and ``aborted_rows``.
 
-        >>> ranges.attrs["rows"]  # doctest: +SKIP
+        >>> ranges.attrs["rows"]
         """
         return copy.deepcopy(self._table().attributes)
 
@@ -90,42 +90,42 @@ class Ranges(Summarized):
     def absmax(self, name: str) -> xr.DataArray:
         """Each channel's largest magnitude.
 
-        >>> ranges.absmax("model.layers.3.mlp.down_proj").idxmax()  # doctest: +SKIP
+        >>> ranges.absmax("model.layers.0.mlp.down_proj").idxmax()
         """
         return self[name]["absmax"]
 
     def min(self, name: str) -> xr.DataArray:
         """Each channel's least value.
 
-        >>> ranges.min("lm_head")  # doctest: +SKIP
+        >>> ranges.min("lm_head")
         """
         return self[name]["min"]
 
     def max(self, name: str) -> xr.DataArray:
         """Each channel's greatest value.
 
-        >>> ranges.max("lm_head") - ranges.min("lm_head")  # doctest: +SKIP
+        >>> ranges.max("lm_head") - ranges.min("lm_head")
         """
         return self[name]["max"]
 
     def mean(self, name: str) -> xr.DataArray:
         """Each channel's mean over the rows.
 
-        >>> ranges.mean("lm_head")  # doctest: +SKIP
+        >>> ranges.mean("lm_head")
         """
         return self[name]["mean"]
 
     def variance(self, name: str) -> xr.DataArray:
         """Each channel's mean squared distance from its mean (``ddof=0``).
 
-        >>> ranges.variance("lm_head") ** 0.5  # doctest: +SKIP
+        >>> ranges.variance("lm_head") ** 0.5
         """
         return self[name]["variance"]
 
     def count(self, name: str) -> xr.DataArray:
         """How many rows the projection, or each of its experts, saw.
 
-        >>> ranges.count("model.layers.3.mlp.experts.down_proj")  # doctest: +SKIP
+        >>> ranges.count("model.layers.3.mlp.experts.down_proj")
         """
         return self[name]["count"]
 
@@ -135,7 +135,7 @@ class Ranges(Summarized):
 
         Experts are taken together, and ``unobserved`` counts those that saw no row.
 
-        >>> ranges.table.nlargest(5, "ratio")  # doctest: +SKIP
+        >>> ranges.table.nlargest(5, "ratio")
         """
         return measures.summary(self._table())
 
@@ -144,7 +144,7 @@ class Ranges(Summarized):
 
         Each expert has entries of its own. One that saw no row has none, and a warning says so.
 
-        >>> torch.save(ranges.act_scales(), "act_scales.pt")  # doctest: +SKIP
+        >>> torch.save(ranges.act_scales(), "act_scales.pt")
         """
         try:
             import torch
@@ -175,7 +175,7 @@ class Ranges(Summarized):
 
         ``mode="w"`` replaces ranges, and nothing else.
 
-        >>> ranges.save("ranges.zarr")  # doctest: +SKIP
+        >>> ranges.save("ranges.zarr")
         """
         table = self._table()
         write_ranges(table, Location.parse(store), mode)

@@ -63,9 +63,9 @@ def capture(
         candidates: How many of the likeliest tokens ``"lens"`` and ``"logprobs"`` keep.
         logit_tokens: Token ids whose ``logits`` are stored for every row.
 
-    >>> with capture(llm, "run.zarr", layers=[0, -1]) as trace:  # doctest: +SKIP
+    >>> with capture(llm, "run.zarr", layers=[0, -1]) as trace:
     ...     llm.generate(["The capital of France is"])
-    >>> trace[0].resid_post.sel(layer=0)                         # doctest: +SKIP
+    >>> trace[0].resid_post.sel(layer=0)
     """
     client = Client(llm)
     options = CaptureOptions(

@@ -26,7 +26,7 @@ from lensvllm.views.summaries.render import Summarized, Summary
 class Description(Summarized):
     """What ``describe`` returns. It prints a group of sites, such as ``lens``, as one line.
 
-    >>> describe(llm).sites.query("available")  # doctest: +SKIP
+    >>> describe(llm).sites.query("available")
     """
 
     facts: pd.Series
@@ -66,8 +66,7 @@ def describe(llm: Any) -> Description:
 
     The first call on an engine runs one short request, to learn the model numerically.
 
-    >>> describe(llm).sites.loc["resid_post", "bytes_per_token"]  # doctest: +SKIP
-    98304
+    >>> describe(llm).sites.loc["resid_post", "bytes_per_token"]
     """
     client = Client(llm)
     facts = discover(client)

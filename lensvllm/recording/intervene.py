@@ -18,7 +18,7 @@ from lensvllm.recording.saved_sink import SavedSink
 class Intervened:
     """What ``intervene`` yields.
 
-    >>> with intervene(llm, Hook(keep_norms)) as block:  # doctest: +SKIP
+    >>> with intervene(llm, Hook(keep_norms)) as block:
     ...     llm.generate(prompts)
     """
 
@@ -29,7 +29,7 @@ class Intervened:
     def saved(self) -> dict[str, xr.DataArray]:
         """What hooks saved, by name: (token, layer, ...), with ``request`` and ``position``.
 
-        >>> block.saved["norm"].sel(layer=3)  # doctest: +SKIP
+        >>> block.saved["norm"].sel(layer=3)
         """
         return self._saved.results()
 
@@ -40,7 +40,7 @@ def intervene(llm: Any, *interventions: Interventions) -> Iterator[Intervened]:
 
     Nothing that they compute is served from the prefix cache to another request.
 
-    >>> with intervene(llm, Steer(12, direction, scale=4.0)):  # doctest: +SKIP
+    >>> with intervene(llm, Steer(12, direction, scale=4.0)):
     ...     llm.generate(["I think that dogs are"])
     """
     client, given = Client(llm), [one for some in interventions for one in as_list(some)]

@@ -36,7 +36,7 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 5, norm: bool = True) -
     Returns:
         ``token_id``, ``token_text`` and ``logprob`` along ``candidate``, and the ``entropy``.
 
-    >>> unembed(llm, direction).token_text.values  # doctest: +SKIP
+    >>> unembed(llm, direction).token_text.values
     """
     client = Client(llm)
     if "hidden" in getattr(vectors, "dims", ()):

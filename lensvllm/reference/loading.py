@@ -27,7 +27,7 @@ def load_model(
 
     Attention and experts run as plain PyTorch, with no fused kernel.
 
-    >>> gpt2 = load_model("openai-community/gpt2")  # doctest: +SKIP
+    >>> gpt2 = load_model("openai-community/gpt2")
     """
     if dtype not in DTYPES:
         raise UsageError(f"dtype={dtype!r} is not one of {', '.join(DTYPES)}.")

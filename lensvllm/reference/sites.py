@@ -38,7 +38,7 @@ def reference_sites(
     groups, or modules by their whole names in Transformers. They have a trace's dimensions, with
     every layer; one that lacks the site, as an MoE layer lacks ``mlp_hidden``, holds NaN.
 
-    >>> reference_sites(gpt2, [464, 3139, 286], sites="q")["q"].shape  # doctest: +SKIP
+    >>> reference_sites(gpt2, [464, 3139, 286], sites="q")["q"].shape
     (3, 12, 12, 64)
     """
     import torch

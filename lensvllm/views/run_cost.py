@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 class RunCost(Summarized):
     """A run's FLOPs and bytes over its time on the device. What cannot be known is NaN.
 
-    >>> cost = trace.cost()                                 # doctest: +SKIP
-    >>> cost.flops_utilization, cost.bandwidth_efficiency   # doctest: +SKIP
-    >>> cost.steps[["phase", "seconds", "experts_read"]]    # doctest: +SKIP
+    >>> cost = trace.cost()
+    >>> cost.flops_utilization, cost.bandwidth_efficiency
+    >>> cost.steps[["phase", "seconds", "experts_read"]]
     """
 
     def __init__(self, snapshot: Snapshot, costs: StepCosts) -> None:
@@ -61,7 +61,7 @@ class RunCost(Summarized):
     def plot(self, *, theme: str | None = None) -> go.Figure:
         """A timeline of the steps: tokens, FLOPs and bytes against their peaks, and experts read.
 
-        >>> trace.cost().plot()  # doctest: +SKIP
+        >>> trace.cost().plot()
         """
         from lensvllm.views.figures.cost import timeline
 

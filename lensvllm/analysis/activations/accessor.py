@@ -9,7 +9,7 @@ from lensvllm.analysis.activations import principal_components, vectors
 class Activations(Accessor):
     """Measures of vector sites. Layers go by their real numbers; -1 is the last recorded.
 
-    >>> trace.select(special=False).activations.layer_similarity()  # doctest: +SKIP
+    >>> trace.select(special=False).activations.layer_similarity()
     """
 
     norms = method(vectors.norms)

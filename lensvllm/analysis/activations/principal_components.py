@@ -36,7 +36,7 @@ def pca(
     The variables are ``projection`` (token, component), ``direction`` (component, hidden),
     ``explained`` (component) and ``center``. ``normalize`` first scales each row to length 1.
 
-    >>> trace.select(position=slice(1, None)).activations.pca(layer=12)  # doctest: +SKIP
+    >>> trace.select(position=slice(1, None)).activations.pca(layer=12)
     """
     rows = vectors(snapshot, "pca()", site, layer)
     if rows.ndim > 2:

@@ -58,7 +58,7 @@ def norms(
 ) -> xr.DataArray:
     """Lazy (token, layer): each vector's Euclidean length. With ``by``, each group's mean.
 
-    >>> trace.activations.norms(by="position")  # doctest: +SKIP
+    >>> trace.activations.norms(by="position")
     """
     layer = one_spelling(layer, layers)
     rows = vectors(snapshot, "norms()", site, layer, by_head=True)
@@ -73,7 +73,7 @@ def layer_similarity(
 
     ``center`` first subtracts each layer's mean over all selected rows.
 
-    >>> trace.activations.layer_similarity(center=True)  # doctest: +SKIP
+    >>> trace.activations.layer_similarity(center=True)
     """
     rows = vectors(snapshot, "layer_similarity()", site)
     if rows.ndim == 2:
@@ -98,7 +98,7 @@ def outlier_channels(
     ``outlier`` marks ratios of at least ``above``. ``peak_request`` and ``peak_position``
     say where the largest magnitude lies.
 
-    >>> trace.activations.outlier_channels().to_dataframe().query("outlier")  # doctest: +SKIP
+    >>> trace.activations.outlier_channels().to_dataframe().query("outlier")
     """
     rows = vectors(snapshot, "outlier_channels()", site, by_head=True)
     above = arguments.factor("above", above)
@@ -136,9 +136,9 @@ def project(
     The direction is one vector or one for each layer, and is scaled to length 1. One that
     carries a ``layer`` coordinate gives the default layers. With ``by``, each group's mean.
 
-    >>> means = trace.pool().groupby("domain").mean()                    # doctest: +SKIP
-    >>> direction = means.sel(domain="code") - means.sel(domain="prose")  # doctest: +SKIP
-    >>> trace.activations.project(direction, by="domain")                # doctest: +SKIP
+    >>> means = trace.pool().groupby("domain").mean()
+    >>> direction = means.sel(domain="code") - means.sel(domain="prose")
+    >>> trace.activations.project(direction, by="domain")
     """
     layer = one_spelling(layer, layers)
     arguments.require(snapshot, "project()", site)

@@ -14,7 +14,7 @@ class Experts(Accessor):
     Every result has ``attrs["chance"]``, its value under uniformly random routing. ``by`` names
     labels, row coordinates or request columns, and adds a leading dimension for each.
 
-    >>> trace.experts.utilization(by=["domain", "generated"])  # doctest: +SKIP
+    >>> trace.experts.utilization(by=["domain", "generated"])
     """
 
     counts = method(load.counts)

@@ -28,7 +28,7 @@ def coactivation(
 
     It is NaN on the diagonal and for an expert that no token visits.
 
-    >>> trace.experts.coactivation(layer=12)  # doctest: +SKIP
+    >>> trace.experts.coactivation(layer=12)
     """
     layer = one_spelling(layer, layers)
     arguments.require(snapshot, "coactivation()", "expert_ids")
@@ -64,7 +64,7 @@ def transitions(
     The next layer is the next recorded one, or ``to``. ``first`` follows only each token's
     heaviest expert; chance is then 1/E.
 
-    >>> trace.experts.transitions(layer=12)  # doctest: +SKIP
+    >>> trace.experts.transitions(layer=12)
     """
     layer = one_spelling(layer, layers)
     arguments.require(snapshot, "transitions()", "expert_ids")
@@ -92,7 +92,7 @@ def repetition(snapshot: Snapshot, by: By = None) -> xr.Dataset:
 
     Chance is 1/E and 1 - C(E - k, k)/C(E, k).
 
-    >>> trace.experts.repetition().to_dataframe()  # doctest: +SKIP
+    >>> trace.experts.repetition().to_dataframe()
     """
     arguments.require(snapshot, "repetition()", "expert_ids")
     layout, rows = snapshot.layout, snapshot.rows

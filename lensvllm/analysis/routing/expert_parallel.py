@@ -29,7 +29,7 @@ def rank_load(
     expert's rank, of shape (expert) or (moe_layer, expert); or a dict of each rank's experts,
     in which the copies of an expert share its load evenly.
 
-    >>> trace.experts.rank_load(ranks=8, placement="round_robin")  # doctest: +SKIP
+    >>> trace.experts.rank_load(ranks=8, placement="round_robin")
     """
     groups, loads = _loads(snapshot, "rank_load()", ranks, placement, by)
     return groups.array(
@@ -49,7 +49,7 @@ def balancedness(
     Ranks wait for each other in every step, so ``by="step"`` is what an engine would feel.
     ``attrs["noise"]`` is about what random routing gives for this many tokens.
 
-    >>> trace.experts.balancedness(ranks=8, by="step").mean()  # doctest: +SKIP
+    >>> trace.experts.balancedness(ranks=8, by="step").mean()
     """
     groups, loads = _loads(snapshot, "balancedness()", ranks, placement, by)
     excess = random_excess(snapshot, loads.shape[-1], groups.tokens)

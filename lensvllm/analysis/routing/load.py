@@ -18,7 +18,7 @@ from lensvllm.store.snapshot import Snapshot
 def counts(snapshot: Snapshot, by: By = None, weighted: bool = False) -> xr.DataArray:
     """(moe_layer, expert): how many tokens visit each expert, or the sum of their weights.
 
-    >>> trace.experts.counts(by="role")  # doctest: +SKIP
+    >>> trace.experts.counts(by="role")
     """
     groups, sums = _visits(snapshot, "counts()", by, weighted)
     meaning = "The sum of the expert's weights" if weighted else "How many tokens visit the expert"
@@ -31,7 +31,7 @@ def utilization(snapshot: Snapshot, by: By = None, weighted: bool = False) -> xr
 
     ``weighted`` gives the expert's share of the layer's mixing weight; chance is 1/E.
 
-    >>> trace.experts.utilization(by="domain").sel(domain="code")  # doctest: +SKIP
+    >>> trace.experts.utilization(by="domain").sel(domain="code")
     """
     groups, sums = _visits(snapshot, "utilization()", by, weighted)
     layout = snapshot.layout
@@ -47,7 +47,7 @@ def utilization(snapshot: Snapshot, by: By = None, weighted: bool = False) -> xr
 def dead(snapshot: Snapshot, by: By = None, *, below: float = 0.0) -> pd.DataFrame:
     """One line for each expert that no token visits, or at most ``below`` times chance.
 
-    >>> trace.experts.dead(below=0.05)  # doctest: +SKIP
+    >>> trace.experts.dead(below=0.05)
     """
     below = factor("below", below)
     table = _table(snapshot, "dead()", by)
@@ -59,7 +59,7 @@ def dead(snapshot: Snapshot, by: By = None, *, below: float = 0.0) -> pd.DataFra
 def overloaded(snapshot: Snapshot, by: By = None, *, above: float = 2.0) -> pd.DataFrame:
     """One line for each expert with at least ``above`` times the mean load, busiest first.
 
-    >>> trace.experts.overloaded(above=3)  # doctest: +SKIP
+    >>> trace.experts.overloaded(above=3)
     """
     above = factor("above", above)
     table = _table(snapshot, "overloaded()", by)
@@ -73,7 +73,7 @@ def max_violation(snapshot: Snapshot, by: By = None) -> xr.DataArray:
 
     ``attrs["noise"]`` is about what random routing gives for this many tokens.
 
-    >>> trace.experts.max_violation(by="domain")  # doctest: +SKIP
+    >>> trace.experts.max_violation(by="domain")
     """
     groups, sums = _visits(snapshot, "max_violation()", by, False)
     layout = snapshot.layout

@@ -29,7 +29,7 @@ def scores(snapshot: Snapshot, *, raw: bool = False) -> xr.DataArray:
     They follow the layer's own rule, with its bias added and -inf in the groups left out.
     ``raw`` leaves out bias and groups, and gives the scores that weights are taken from.
 
-    >>> trace.experts.scores().sel(moe_layer=3).isel(token=0).compute()  # doctest: +SKIP
+    >>> trace.experts.scores().sel(moe_layer=3).isel(token=0).compute()
     """
     rules = _rules(snapshot, "scores()")
     logits = snapshot.dataset["router_logits"]
@@ -50,7 +50,7 @@ def entropy(snapshot: Snapshot, by: By = None) -> xr.DataArray:
 
     With ``by``, each group's mean.
 
-    >>> trace.experts.entropy(by="domain")  # doctest: +SKIP
+    >>> trace.experts.entropy(by="domain")
     """
     meaning = "The entropy of the router's normalized scores over all experts, in nats"
     chance = math.log(max(snapshot.layout.experts, 1))
@@ -65,7 +65,7 @@ def margin(snapshot: Snapshot, by: By = None) -> xr.DataArray:
 
     With ``by``, each group's mean.
 
-    >>> (trace.experts.margin() < 1e-3).mean("token").compute()  # doctest: +SKIP
+    >>> (trace.experts.margin() < 1e-3).mean("token").compute()
     """
     meaning = "The score of the last expert chosen minus that of the first one left out"
     function = partial(_each_layer, _margin, _rules(snapshot, "margin()"))
@@ -75,7 +75,7 @@ def margin(snapshot: Snapshot, by: By = None) -> xr.DataArray:
 def agreement(snapshot: Snapshot, by: By = None) -> xr.DataArray:
     """(moe_layer): the share of tokens for which ``scores()`` reproduces ``expert_ids``.
 
-    >>> trace.experts.agreement().min()  # doctest: +SKIP
+    >>> trace.experts.agreement().min()
     """
     require(snapshot, "agreement()", "expert_ids")
     rules, layout = _rules(snapshot, "agreement()"), snapshot.layout
@@ -95,7 +95,7 @@ def balance_loss(snapshot: Snapshot, by: By = None) -> xr.DataArray:
 
     f is the share of first choices, and P the mean of the scores normalized over all experts.
 
-    >>> trace.experts.balance_loss().mean()  # doctest: +SKIP
+    >>> trace.experts.balance_loss().mean()
     """
     require(snapshot, "balance_loss()", "expert_ids")
     rules, layout = _rules(snapshot, "balance_loss()"), snapshot.layout

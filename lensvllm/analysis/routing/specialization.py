@@ -34,8 +34,8 @@ def specialization(
     ``contrast``, with ``contrast_low`` and ``contrast_high``, is the share minus the other
     groups' mean: it tells a specialist from an expert that every token visits.
 
-    >>> table = trace.experts.specialization("domain").to_dataframe()  # doctest: +SKIP
-    >>> table.loc["code"].nlargest(5, "contrast_low")                  # doctest: +SKIP
+    >>> table = trace.experts.specialization("domain").to_dataframe()
+    >>> table.loc["code"].nlargest(5, "contrast_low")
     """
     arguments.require(snapshot, "specialization()", "expert_ids")
     if isinstance(by, type(None) | list | tuple) and not by:

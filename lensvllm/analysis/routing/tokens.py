@@ -38,7 +38,7 @@ def vocabulary_specialization(
     ``of`` is ``"input"`` or ``"next"``. It covers the ``n`` most frequent tokens with at
     least ``min_count`` rows, or the given ``token_ids``. Chance is k/E.
 
-    >>> trace.experts.vocabulary_specialization(layer=-1, of="next")  # doctest: +SKIP
+    >>> trace.experts.vocabulary_specialization(layer=-1, of="next")
     """
     layer = one_spelling(layer, layers)
     arguments.require(snapshot, "vocabulary_specialization()", "expert_ids")
@@ -84,7 +84,7 @@ def top_tokens(
     ``order`` is ``"visits"``, ``"share"`` or ``"evidence"``, the lower end of the share's
     95% interval, which favours neither common tokens nor ones seen once.
 
-    >>> trace.experts.top_tokens(layer=12, expert=7)  # doctest: +SKIP
+    >>> trace.experts.top_tokens(layer=12, expert=7)
     """
     arguments.require(snapshot, "top_tokens()", "expert_ids")
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
@@ -126,7 +126,7 @@ def examples(
     ``context`` counts the tokens on each side. ``distinct`` keeps only the strongest row for
     each value of a name, such as ``"token_id"`` or ``"request"``.
 
-    >>> trace.experts.examples(layer=12, expert=7, distinct="token_id")  # doctest: +SKIP
+    >>> trace.experts.examples(layer=12, expert=7, distinct="token_id")
     """
     arguments.require(snapshot, "examples()", "expert_ids", "expert_weights")
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))

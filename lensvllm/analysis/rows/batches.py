@@ -38,8 +38,8 @@ class Batches:
     The store's chunks are put in a random order and cut into windows that fit ``memory``. Each
     window is read and shuffled row by row, so a chunk is read once and a batch draws on hundreds.
 
-    >>> for batch in trace.batches("resid_post", layer=12, size=4096, seed=0):  # doctest: +SKIP
-    ...     probe.partial_fit(batch["resid_post"], batch["domain"])
+    >>> for batch in trace.batches("resid_post", layer=12, size=4096, seed=0):
+    ...     x, y = batch["resid_post"], batch["domain"]
     """
 
     def __init__(

@@ -49,7 +49,7 @@ def replay(
 
     The other arguments are as for ``capture``. By default each is as in the original.
 
-    >>> compare(replay(trainer_model, rollouts), rollouts).errors.next_logprob  # doctest: +SKIP
+    >>> compare(replay(trainer_model, rollouts), rollouts).errors.next_logprob
     """
     snapshot = snapshot_of(trace, "replay(model, trace)")
     backend_type = _backend_type(model)

@@ -30,9 +30,9 @@ from lensvllm.views.summaries.render import Summarized, Summary, list_methods
 class Explorer(anywidget.AnyWidget):
     """Linked panels over a trace. ``focus`` tells where they look, and ``show`` moves them.
 
-    >>> explorer = trace.explore()                          # doctest: +SKIP
-    >>> explorer.show(layer=12, expert=7, request=3)        # doctest: +SKIP
-    >>> explorer.observe(print, "focus")                    # doctest: +SKIP
+    >>> explorer = trace.explore()
+    >>> explorer.show(layer=12, expert=7, request=3)
+    >>> explorer.observe(print, "focus")
     """
 
     _esm = page.asset("pointer.js") + page.asset("widget.js")
@@ -55,7 +55,7 @@ class Explorer(anywidget.AnyWidget):
     def show(self, **changes: Any) -> None:
         """Move as a click would. It takes the options of ``trace.explore``.
 
-        >>> explorer.show(filters={"domain": "code"}, token=(0, 5))  # doctest: +SKIP
+        >>> explorer.show(filters={"domain": "code"}, token=(0, 5))
         """
         self._enter(self._state.moved(**changes))
 
@@ -146,7 +146,7 @@ def _panel(name: str) -> Callable[..., Explorer]:
 class Widgets(Accessor, Summarized):
     """Each panel of the explorer on its own. They take the options of ``trace.explore``.
 
-    >>> trace.widgets.text(layer=12, expert=7)  # doctest: +SKIP
+    >>> trace.widgets.text(layer=12, expert=7)
     """
 
     heatmap = takes_options(PanelOptions)(_panel("heatmap"))

@@ -10,7 +10,7 @@ from lensvllm.views.summaries.render import Summarized, Summary, list_methods
 class Plots(Accessor, Summarized):
     """Plain plotly figures of a trace. Each takes ``theme="light"`` or ``"dark"``.
 
-    >>> trace.plot.expert_utilization(by="domain").update_layout(title="Granite")  # doctest: +SKIP
+    >>> trace.plot.expert_utilization(by="domain").update_layout(title="Granite")
     """
 
     expert_utilization = method(experts.expert_utilization)

@@ -31,7 +31,7 @@ def norms(
 
     With ``by``, a line for each group's mean.
 
-    >>> trace.plot.norms(by="generated")  # doctest: +SKIP
+    >>> trace.plot.norms(by="generated")
     """
     vector_layers(snapshot, site, "norms")
     colours = resolve_theme(theme)
@@ -59,7 +59,7 @@ def projection(
 
     The direction is one vector, or one for each layer.
 
-    >>> trace.plot.projection(code_less_prose, by="domain", cosine=True)  # doctest: +SKIP
+    >>> trace.plot.projection(code_less_prose, by="domain", cosine=True)
     """
     vector_layers(snapshot, site, "projection")
     colours = resolve_theme(theme)
@@ -77,7 +77,7 @@ def layer_similarity(
 ) -> go.Figure:
     """Layer by layer: the mean cosine between a token's vectors. ``center`` removes layers' means.
 
-    >>> trace.plot.layer_similarity(center=True)  # doctest: +SKIP
+    >>> trace.plot.layer_similarity(center=True)
     """
     layers, colours = vector_layers(snapshot, site, "layer_similarity"), resolve_theme(theme)
     values = Activations(snapshot).layer_similarity(site, center=center).to_numpy()
@@ -106,7 +106,7 @@ def outlier_channels(
 ) -> go.Figure:
     """Layer by channel: the ``n`` channels that stand highest above their layer's median one.
 
-    >>> trace.select(position=slice(1, None)).plot.outlier_channels(n=12)  # doctest: +SKIP
+    >>> trace.select(position=slice(1, None)).plot.outlier_channels(n=12)
     """
     layers, colours = vector_layers(snapshot, site, "outlier_channels"), resolve_theme(theme)
     require_few_channels(n, "trace.activations.outlier_channels()")
@@ -148,7 +148,7 @@ def pca(
     The layer defaults to the middle one recorded. Every row shapes the components, and at most
     4,000 are drawn. ``normalize`` first scales each vector to length 1.
 
-    >>> trace.select(position=slice(1, None)).plot.pca(12, by="domain")  # doctest: +SKIP
+    >>> trace.select(position=slice(1, None)).plot.pca(12, by="domain")
     """
     layers, colours = vector_layers(snapshot, site, "pca", layered=False), resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)

@@ -41,7 +41,7 @@ def attention(
     ``positions`` chooses the queries: by default the first 64 for one head, and 32 for several.
     The layer defaults to the middle one recorded.
 
-    >>> trace.plot.attention(0, layer=12, head=3, positions=slice(-8, None))  # doctest: +SKIP
+    >>> trace.plot.attention(0, layer=12, head=3, positions=slice(-8, None))
     """
     require_site(snapshot, patterns.NEEDED, "attention")
     colours, layers = resolve_theme(theme), snapshot.layout.layers

@@ -37,7 +37,7 @@ def expert_utilization(
     value minus the mean of the others, and a pair of values shows the first minus the second.
     ``weighted`` shows the share of the mixing weight instead.
 
-    >>> trace.plot.expert_utilization("domain", difference=("code", "prose"))  # doctest: +SKIP
+    >>> trace.plot.expert_utilization("domain", difference=("code", "prose"))
     """
     require_site(snapshot, "expert_ids", "expert_utilization")
     colours, layout = resolve_theme(theme), snapshot.layout
@@ -94,7 +94,7 @@ def load(
 
     ``ranks`` or ``placement`` shows expert-parallel ranks instead, as ``trace.experts.rank_load``.
 
-    >>> trace.plot.load(ranks=8)  # doctest: +SKIP
+    >>> trace.plot.load(ranks=8)
     """
     require_site(snapshot, "expert_ids", "load")
     colours, experts = resolve_theme(theme), Experts(snapshot)
@@ -131,7 +131,7 @@ def load(
 def coactivation(snapshot: Snapshot, layer: int, *, theme: str | None = None) -> go.Figure:
     """Expert by expert: how often one layer chooses two of them for the same token.
 
-    >>> trace.plot.coactivation(layer=12)  # doctest: +SKIP
+    >>> trace.plot.coactivation(layer=12)
     """
     require_site(snapshot, "expert_ids", "coactivation")
     layer = number_among("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
@@ -150,7 +150,7 @@ def transitions(
 ) -> go.Figure:
     """Expert by expert: where each one's tokens go in the next recorded layer, or in ``to``.
 
-    >>> trace.plot.transitions(layer=12)  # doctest: +SKIP
+    >>> trace.plot.transitions(layer=12)
     """
     require_site(snapshot, "expert_ids", "transitions")
     layer = number_among("layer", layer, snapshot.layout.moe_layers, "this trace's routing")

@@ -44,7 +44,7 @@ def logit_lens(
     token's ``"prob"``, the ``"entropy"``, or the probability (``"next"``) or ``"rank"`` of the
     token that really came next.
 
-    >>> trace.plot.logit_lens(0, positions=slice(-8, None), color="rank")  # doctest: +SKIP
+    >>> trace.plot.logit_lens(0, positions=slice(-8, None), color="rank")
     """
     require_site(snapshot, NEEDED, "logit_lens")
     site, name, meaning = _COLOURINGS[arguments.one_of("color", color, list(_COLOURINGS))]

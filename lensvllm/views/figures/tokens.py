@@ -40,7 +40,7 @@ def routing_map(
     It shows the first 48 tokens of the first request unless told otherwise. ``color`` may also be
     ``"weight"`` (of the first choice), ``"entropy"`` or ``"margin"``.
 
-    >>> trace.plot.routing_map(request=3, positions=slice(-40, None))  # doctest: +SKIP
+    >>> trace.plot.routing_map(request=3, positions=slice(-40, None))
     """
     require_site(snapshot, "expert_ids", "routing_map")
     colours, layout = resolve_theme(theme), snapshot.layout
@@ -92,7 +92,7 @@ def token_path(
 ) -> go.Figure:
     """One token's experts in every layer, sized by weight, with a line through its first choices.
 
-    >>> trace.plot.token_path(request=0, position=5)  # doctest: +SKIP
+    >>> trace.plot.token_path(request=0, position=5)
     """
     require_site(snapshot, "expert_ids", "token_path")
     colours, layout = resolve_theme(theme), snapshot.layout
@@ -149,7 +149,7 @@ def token_norms(
 ) -> go.Figure:
     """Layer by token: the length of each vector, on a logarithmic scale.
 
-    >>> trace.plot.token_norms(request=0)  # doctest: +SKIP
+    >>> trace.plot.token_norms(request=0)
     """
     layers = vector_layers(snapshot, site, "token_norms")
     colours, window = resolve_theme(theme), TokenWindow.of(snapshot, request, positions)
@@ -179,7 +179,7 @@ def token_projection(
 ) -> go.Figure:
     """Layer by token: each vector's length along a direction, or else its ``cosine`` with it.
 
-    >>> trace.plot.token_projection(code_less_prose, request=3)  # doctest: +SKIP
+    >>> trace.plot.token_projection(code_less_prose, request=3)
     """
     vector_layers(snapshot, site, "token_projection")
     colours, window = resolve_theme(theme), TokenWindow.of(snapshot, request, positions)
