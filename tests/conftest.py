@@ -8,6 +8,7 @@ the host's own; other fixtures and parameters are pickled, so changes to them do
 ``support/skips.py`` the only reasons for which a test may be skipped.
 """
 
+import gc
 import inspect
 import os
 import sys
@@ -72,6 +73,13 @@ def pytest_sessionfinish(session):
 def pytest_terminal_summary(terminalreporter, config):
     if starts := config.stash[HOSTS].starts:
         terminalreporter.write_line(f"{len(starts)} engine starts took {sum(starts):.0f} s")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_garbage_collector():
+    """Without this, each full collection walks every object of torch and Transformers again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

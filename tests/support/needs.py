@@ -5,7 +5,7 @@ import os
 import pytest
 
 MARKERS = {
-    "starts_engine": "starts vLLM; implied by the engine marker",
+    "starts_engine": "starts vLLM, or loads its workers; implied by the engine marker",
     "browser": "starts Chromium; implied by the browser and page fixtures",
     "hub": "needs a model from the Hugging Face hub; implied by an engine of such a model",
 }

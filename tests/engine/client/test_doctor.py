@@ -11,6 +11,7 @@ def doctor_says(capsys):
     return status, capsys.readouterr().out
 
 
+@pytest.mark.starts_engine
 def test_a_plugin_list_without_lensvllm_is_the_only_problem_here(capsys, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
     status, text = doctor_says(capsys)
