@@ -139,10 +139,12 @@ def test_a_kill_between_two_renames_is_explained_and_undone(tmp_path):
 def test_one_store_survives_kill_after_kill_at_random_times(run, tmp_path):
     store, times, lengths = tmp_path / "t", random.Random(0), set()
     job(store, "a", 0, 1)
-    stop = 1
+    stop, slowness = 1, 1.0
     while len(lengths) < 8:
         stop += 12
-        committed, _ = run(store, "a", 0, stop, "seconds", times.uniform(0.02, 0.12))
+        committed, _ = run(store, "a", 0, stop, "seconds", slowness * times.uniform(0.02, 0.12))
+        # On a busy machine, every kill could come before the first commit.
+        slowness *= 1 if committed else 1.2
         trace = open_trace(store)
         assert_whole(store, 0, len(trace) if trace.complete else stop, committed)
         lengths.add(len(trace))
