@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import struct
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import google_crc32c
@@ -19,13 +18,11 @@ from numcodecs import VLenUTF8, blosc
 from lensvllm.errors import StoreError
 from lensvllm.store.schema import Document
 
-# Blosc's own threads share one global context, which neither forks nor other threads can use.
-blosc.use_threads = False
-
 _MAGIC = b"lensvllm"
 _STAMP = struct.Struct("<8s16sIQ")
 _CHECKSUM = 4
 _BLOSC_HEADER, _BLOSC_IS_PLAIN = 16, 0x02
+_BLOSC_VERSION, _CODEC_VERSION = 2, 1
 _ABSENT = 2**64 - 1
 
 Bytes = bytes | memoryview
@@ -141,11 +138,13 @@ class Grid:
         return index, is_stamped
 
 
-@cache
 def _plain_header(size: int, itemsize: int) -> bytes:
-    """An uncompressed frame is this, which depends on the sizes alone, and then the data."""
-    zeros = np.zeros(size // itemsize, f"u{itemsize}")
-    return bytes(blosc.compress(zeros, b"lz4", 0, blosc.SHUFFLE, 0)[:_BLOSC_HEADER])
+    """An uncompressed frame of one block is this header, and then the data.
+
+    Blosc itself would not always give it: ``BLOSC_CLEVEL`` in the environment overrides level 0.
+    """
+    kind = _BLOSC_VERSION, _CODEC_VERSION, _BLOSC_IS_PLAIN, itemsize
+    return struct.pack("<4B3I", *kind, size, size, _BLOSC_HEADER + size)
 
 
 def _identity(trace_id: str, key: str) -> tuple[bytes, bytes, int]:
