@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lensvllm.spool.files import StepLog
-from lensvllm.store.schema import STEP_COLUMNS, WORKER_COLUMNS
+from lensvllm.store.schema import STEP_COLUMNS, WORKER_COLUMNS, fill_value
 
 Measure = dict[str, Any]
 
@@ -38,7 +38,7 @@ class StepTables:
         del self._entries[: len(lines)]
         tables = {"steps": (STEP_COLUMNS, lines), "workers": (WORKER_COLUMNS, workers)}
         return {
-            f"{group}/{name}": np.array([line.get(name, _unknown(dtype)) for line in table], dtype)
+            f"{group}/{name}": np.array([line.get(name, fill_value(dtype)) for line in table])
             for group, (columns, table) in tables.items()
             for name, dtype in columns.items()
             if table
@@ -50,7 +50,3 @@ class StepTables:
             [by_rank.get(r, {}).get("seconds", np.nan) for r in ranks] for ranks in self._stages
         ]
         return float(sum(map(np.max, times)))
-
-
-def _unknown(dtype: str) -> float:
-    return np.nan if dtype.startswith("float") else -1

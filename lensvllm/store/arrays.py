@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from xarray.core import indexing
 from lensvllm.errors import DamagedStoreError
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import KEY, Manifest
+from lensvllm.store.schema import Document
 from lensvllm.store.shards import BadFileError, Grid
 from lensvllm.store.threads import in_threads
 
@@ -44,18 +46,30 @@ class StoredArrays:
         first, *others = self.locations
         return f"{first} and {len(others):,} more" if others else str(first)
 
+    @cached_property
+    def columns(self) -> dict[str, Document]:
+        """See ``Manifest.columns``. Values that the store lacks read as the column's fill value."""
+        return self.manifest.columns()
+
+    def document(self, path: str) -> Document:
+        """The metadata of an array as it is read."""
+        return self.columns.get(path) or self.manifest.nodes[path]
+
     def load(self, path: str) -> np.ndarray:
         return self.read(path, (slice(None),))
 
     def read(self, path: str, key: Key) -> np.ndarray:
         """Only the chunks that hold the wanted values are read, one at a time."""
-        document = self.manifest.nodes[path]
+        document = self.document(path)
         key = (*key, *[slice(None)] * (len(document["shape"]) - len(key)))
         rows, *others = map(_indexes, key, document["shape"])
         order = None
         if not isinstance(key[0], slice) or (key[0].step or 1) < 0:
             rows, order = _ascending(rows)
-        values = np.empty((len(rows), *map(len, others)), Grid.of(document).dtype)
+        grid = Grid.of(document)
+        values = np.empty((len(rows), *map(len, others)), grid.dtype)
+        if path in self.columns:
+            values.fill(grid.fill)
         if values.size:
             self.read_into(path, rows, others, values)
         if order is not None:
@@ -66,7 +80,13 @@ class StoredArrays:
     def read_into(
         self, path: str, rows: np.ndarray, others: list[np.ndarray], values: np.ndarray
     ) -> None:
-        """``rows`` ascend without repeats; ``others`` index the remaining dimensions."""
+        """``rows`` ascend without repeats; ``others`` index the remaining dimensions.
+
+        Where the store lacks a column, or the end of one, ``values`` is left as it is.
+        """
+        if path not in self.manifest.nodes:
+            return
+        rows = rows[: rows.searchsorted(self.manifest.length(path))]
         grid = Grid.of(self.manifest.nodes[path])
 
         def read_run(run: slice) -> bool:
@@ -144,7 +164,7 @@ class StoredArrays:
                 if not grid.sharded:
                     wanted[0][1][...] = _take(grid.decode(file.whole()), wanted[0][2])
                     return False
-                committed = min(self.manifest.nodes[path]["shape"][0] - start, grid.file_rows)
+                committed = min(self.manifest.length(path) - start, grid.file_rows)
                 tail = file.tail(grid.footer_bytes)
                 index, is_stamped = grid.read_footer(tail, self.manifest.trace_id, key, committed)
                 spans = index[[chunk for chunk, _, _ in wanted]].tolist()
@@ -216,7 +236,7 @@ class LazyArray(BackendArray):
 
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(self.stored.manifest.nodes[self.path]["shape"])
+        return tuple(self.stored.document(self.path)["shape"])
 
     def __getitem__(self, key: Any) -> Any:
         support = indexing.IndexingSupport.OUTER

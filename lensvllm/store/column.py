@@ -6,7 +6,7 @@ import numpy as np
 
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.location import Location
-from lensvllm.store.schema import Document, fixed_array
+from lensvllm.store.schema import Document, fixed_array, with_rows
 from lensvllm.store.shards import Bytes, Grid
 from lensvllm.store.threads import in_threads
 
@@ -43,14 +43,20 @@ class Column:
         self._bands_encoded = 0
         self._compress = True
         if self.rows < self._written:
-            self.append(stored.location, stored.read(path, (slice(self.rows, None),)))
+            self.append(stored.location, stored.read(path, (slice(self.rows, self._written),)))
 
     @property
     def buffered_bytes(self) -> int:
         return max(self.rows - self._written, 0) * self._band.nbytes // self._grid.band_rows
 
     def document(self, rows: int) -> Document:
-        return {**self._document, "shape": [rows, *self._grid.row_shape]}
+        return with_rows(self._document, rows)
+
+    def fill_to(self, location: Location, rows: int) -> None:
+        """Append the fill value until there are ``rows`` rows."""
+        grid = self._grid
+        shape = (rows - self.rows, *grid.row_shape)
+        self.append(location, np.broadcast_to(np.array(grid.fill, grid.dtype), shape))
 
     def append(self, location: Location, values: np.ndarray) -> None:
         grid = self._grid

@@ -16,6 +16,8 @@ from lensvllm.store.replacing import clear
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.writer import Writer
 
+_COLUMN_STEP = 1 << 17
+
 
 def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: bool) -> None:
     if mode == "a":
@@ -24,11 +26,13 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
         if f"{target}/".startswith(f"{source}/"):
             raise UsageError(f"This trace is read from {source}. Save it somewhere outside that.")
     fixed = snapshot.vocabulary, snapshot.rules, snapshot.directions
-    header = Header(snapshot.layout, snapshot.attributes, *fixed, read_vectors(snapshot.stored))
+    vectors, columns = read_vectors(snapshot.stored), snapshot.stored.columns
+    header = Header(snapshot.layout, snapshot.attributes, *fixed, vectors, columns)
     with closing(Writer(target, header, mode)) as writer:
         try:
-            _copy_rows(snapshot, writer, progress)
-            _copy_tables(snapshot, writer)
+            _copy_sites(snapshot, writer, progress)
+            _copy_columns(snapshot, writer)
+            _copy_token_ids(snapshot, writer)
             writer.seal()
             _copy_labels(snapshot, writer)
             writer.commit(complete=snapshot.attributes["complete"])
@@ -40,12 +44,12 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
             raise
 
 
-def _copy_rows(snapshot: Snapshot, writer: Writer, progress: bool) -> None:
+def _copy_sites(snapshot: Snapshot, writer: Writer, progress: bool) -> None:
     rows, layout = snapshot.rows, snapshot.layout
     count = rows.sizes["token"]
     with progress_bar(count * layout.bytes_per_token, "Saving the trace", progress) as bar:
-        for name in (*schema.ROW_COORDINATES, *layout.sites):
-            row_bytes = layout.site_bytes(name) if name in layout.sites else 0
+        for name in layout.sites:
+            row_bytes = layout.site_bytes(name)
             step = schema.rows_within(schema.SHARD_BYTES, max(row_bytes, 256))
             for start in range(0, count, step):
                 values = rows[name].variable[start : start + step].values
@@ -54,12 +58,23 @@ def _copy_rows(snapshot: Snapshot, writer: Writer, progress: bool) -> None:
                 bar.update(len(values) * row_bytes)
 
 
-def _copy_tables(snapshot: Snapshot, writer: Writer) -> None:
-    requests, steps = snapshot.requests.reset_index(), snapshot.steps.reset_index()
-    writer.append({f"requests/{n}": requests[n].to_numpy() for n in schema.REQUEST_COLUMNS})
-    writer.append({f"steps/{n}": steps[n].to_numpy() for n in schema.STEP_COLUMNS})
-    workers = snapshot.workers
-    writer.append({f"workers/{n}": workers[n].to_numpy() for n in schema.WORKER_COLUMNS})
+def _copy_columns(snapshot: Snapshot, writer: Writer) -> None:
+    """Every column, whether or not this release knows it. Steps and workers are copied whole."""
+    requests = snapshot.all_requests.index.get_indexer(snapshot.requests.index)
+    selected = {"token": snapshot.row_numbers, "request": requests}
+    for path, document in snapshot.stored.columns.items():
+        if path == "requests/rows":
+            writer.append({path: snapshot.requests["rows"].to_numpy()})
+            continue
+        rows = selected.get(document["dimension_names"][0])
+        for start in range(0, document["shape"][0] if rows is None else len(rows), _COLUMN_STEP):
+            part = slice(start, start + _COLUMN_STEP)
+            values = snapshot.stored.read(path, (part if rows is None else rows[part],))
+            writer.require_space(values.nbytes)
+            writer.append({path: values})
+
+
+def _copy_token_ids(snapshot: Snapshot, writer: Writer) -> None:
     stored = snapshot.all_requests
     kept = stored.index.isin(snapshot.requests.index)
     lengths = (stored["prompt_tokens"] + stored["output_tokens"]).to_numpy()

@@ -42,7 +42,7 @@ class Collected:
             manifest = existing_trace(location, mode)
         if manifest is None or mode != "a" or not (count := label_length(manifest, "request")):
             return nothing
-        if _FINGERPRINTS not in manifest.nodes or manifest.nodes[_FINGERPRINTS]["shape"][0] < count:
+        if _FINGERPRINTS not in manifest.nodes or manifest.length(_FINGERPRINTS) < count:
             raise UsageError(
                 f"Cannot resume {location}: capture() or save() wrote some of its requests, so "
                 "their place in a corpus is not known. Collect into another store, and open both "

@@ -32,6 +32,8 @@ class Header:
     """What rows were projected on: (layer, direction, channel), with one layer if they share it."""
     vectors: dict[int, np.ndarray] = field(default_factory=dict)
     """The vectors of interventions, by their place in the list: (layer, vector, channel)."""
+    columns: dict[str, schema.Document] = field(default_factory=dict)
+    """Columns to hold besides the schema's, by path, as when a later release's store is copied."""
 
     def create(self, location: Location) -> Manifest:
         """Write the fixed arrays, and return the manifest of a store with no rows."""

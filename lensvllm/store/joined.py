@@ -74,7 +74,8 @@ class JoinedArrays(StoredArrays):
             part.verify()
 
     def _starts(self, path: str) -> np.ndarray:
-        return _before([part.manifest.nodes[path]["shape"][0] for part in self.parts])
+        counted = schema.table_key(path) if path in self.columns else path
+        return _before([part.manifest.length(counted) for part in self.parts])
 
 
 class JoinedSource(Source):
@@ -151,9 +152,12 @@ def _require_fit(parts: list[StoredArrays]) -> None:
 def _join(parts: list[StoredArrays]) -> JoinedArrays:
     first = parts[0].manifest
     nodes = {p: n for p, n in first.nodes.items() if not p.startswith(("labels", "corpus"))}
-    for path in schema.growing_arrays(first.layout):
-        rows = sum(part.manifest.nodes[path]["shape"][0] for part in parts)
-        nodes[path] = {**nodes[path], "shape": [rows, *nodes[path]["shape"][1:]]}
+    columns = {path: node for part in parts for path, node in part.columns.items()}
+    nodes |= columns
+    for path in {**schema.growing_arrays(first.layout), **columns}:
+        counted = schema.table_key(path) if path in columns else path
+        rows = sum(part.manifest.length(counted) for part in parts)
+        nodes[path] = schema.with_rows(nodes[path], rows)
     held = {}
     for number, (name, label) in enumerate(_merged_labels(parts).items()):
         group = f"labels/{number:012}"

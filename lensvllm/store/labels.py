@@ -84,7 +84,7 @@ def label_groups(manifest: Manifest) -> dict[str, str]:
 
 
 def label_length(manifest: Manifest, over: Over) -> int:
-    return int(manifest.nodes["request" if over == "token" else "requests/request"]["shape"][0])
+    return manifest.length("request" if over == "token" else "requests/request")
 
 
 def read_label(stored: StoredArrays, group: str) -> Label:

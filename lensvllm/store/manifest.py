@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
 from lensvllm.plan.layout import Layout
 from lensvllm.store.location import PARTIAL, Location
-from lensvllm.store.schema import FORMAT, Document, group_document
+from lensvllm.store.schema import (
+    FORMAT,
+    REQUIRED_COLUMNS,
+    TABLE_KEYS,
+    Document,
+    group_document,
+    table_columns,
+    table_key,
+    with_rows,
+)
 from lensvllm.store.threads import in_threads
 
 KEY = "zarr.json"
@@ -54,8 +63,11 @@ class Manifest:
         try:
             manifest = cls(attributes, root["consolidated_metadata"]["metadata"])
             bytes.fromhex(manifest.trace_id)
-            needed = [*manifest.layout.sites, "request", "requests/request", "vocabulary/end"]
-            _ = [manifest.nodes[path]["shape"] for path in needed], attributes["complete"]
+            needed = [*manifest.layout.sites, "vocabulary/end"]
+            _ = [manifest.length(path) for path in needed], attributes["complete"]
+            for path in REQUIRED_COLUMNS:
+                if manifest.length(path) != manifest.length(table_key(path)):
+                    raise ValueError(f"{path} and {table_key(path)} differ in length")
         except (KeyError, TypeError, ValueError) as error:
             raise DamagedStoreError(
                 f"{location}/{KEY} lacks parts of a trace ({error!r}). Restore it from a copy. "
@@ -88,11 +100,25 @@ class Manifest:
 
     @property
     def is_empty(self) -> bool:
-        return not self.nodes["requests/request"]["shape"][0]
+        return not self.length("requests/request")
 
     @property
     def layout(self) -> Layout:
         return Layout.from_dict(self.attributes["layout"])
+
+    def length(self, path: str) -> int:
+        return int(self.nodes[path]["shape"][0])
+
+    def columns(self) -> dict[str, Document]:
+        """The columns of today's schema and then the store's others, each as long as its table."""
+        columns = {path: spec.document() for path, spec in table_columns().items()}
+        sites = self.layout.sites
+        for path, node in self.arrays().items():
+            key = TABLE_KEYS.get(path.rpartition("/")[0])
+            is_in_table = key and node["dimension_names"][:1] == self.nodes[key]["dimension_names"]
+            if is_in_table and path not in sites:
+                columns[path] = node
+        return {p: with_rows(node, self.length(table_key(p))) for p, node in columns.items()}
 
     def arrays(self, group: str | None = None) -> dict[str, Document]:
         """The arrays directly in a group, by name; or all of them, by path."""

@@ -76,6 +76,19 @@ WORKER_COLUMNS = {
     "peak_memory": "int64",
     "cpu": "float32",
 }
+TABLE_KEYS = {
+    "": "request",
+    "requests": "requests/request",
+    "steps": "steps/step",
+    "workers": "workers/step",
+}
+"""For each group that holds a table, the column that gives the table's dimension and length."""
+REQUIRED_COLUMNS = (
+    *TABLE_KEYS.values(),
+    *("position", "token_id", "requests/prompt_index", "requests/sample", "requests/rows"),
+    *("requests/prompt_tokens", "requests/output_tokens", "workers/rank"),
+)
+"""A store that lacks one of these is damaged. Any other column that it lacks reads as fill."""
 ROOT_NAMES = (
     *(*SITES, *ROW_COORDINATES, "layer", "moe_layer", "expert", "slot", *_NUMBERED),
     *("direction", "logit_token", "requests", "steps", "workers", "vocabulary", "routing"),
@@ -120,7 +133,6 @@ class ArraySpec:
                 index_location="end",
             )
             codecs = [sharding]
-        fill = {"s": "", "b": False, "f": "NaN", "i": -1, "u": 255}[self.dtype[0]]
         return {
             "zarr_format": 3,
             "node_type": "array",
@@ -129,24 +141,44 @@ class ArraySpec:
             "dimension_names": list(self.dims),
             "chunk_grid": _codec("regular", chunk_shape=list(self.shards or self.chunks)),
             "chunk_key_encoding": _codec("default", separator="."),
-            "fill_value": fill,
+            "fill_value": "NaN" if self.dtype.startswith("float") else fill_value(self.dtype),
             "codecs": codecs,
             "attributes": self.attributes,
         }
+
+
+def fill_value(dtype: str) -> Any:
+    """What stands for a value that was not recorded."""
+    return {"s": "", "b": False, "f": math.nan, "i": -1, "u": 255}[dtype[0]]
 
 
 def group_document(attributes: Document | None = None) -> Document:
     return {"zarr_format": 3, "node_type": "group", "attributes": attributes or {}}
 
 
+def with_rows(document: Document, rows: int) -> Document:
+    """An array's metadata with another length."""
+    return {**document, "shape": [rows, *document["shape"][1:]]}
+
+
+def table_key(path: str) -> str:
+    """The key column of the table that the column at ``path`` belongs to."""
+    return TABLE_KEYS[path.rpartition("/")[0]]
+
+
 def growing_arrays(layout: Layout) -> dict[str, ArraySpec]:
     """Every array that a capture appends to, by its path."""
-    arrays = {site: _site(site, layout) for site in layout.sites}
+    sites = {site: _site(site, layout) for site in layout.sites}
+    return sites | table_columns() | {"requests/token_ids": column("request_token", "int32")}
+
+
+def table_columns() -> dict[str, ArraySpec]:
+    """The row coordinates and the columns of requests, steps and workers, by path."""
+    arrays = {}
     for name, (dtype, meaning) in ROW_COORDINATES.items():
         arrays[name] = column("token", dtype, description=meaning)
     for name, dtype in REQUEST_COLUMNS.items():
         arrays[f"requests/{name}"] = column("request", dtype)
-    arrays["requests/token_ids"] = column("request_token", "int32")
     for name, dtype in STEP_COLUMNS.items():
         arrays[f"steps/{name}"] = column("step", dtype)
     for name, dtype in WORKER_COLUMNS.items():
@@ -199,7 +231,7 @@ def _site(name: str, layout: Layout) -> ArraySpec:
         chunks=(chunk_rows, *piece),
         shards=(shard_rows, *shape),
         row_shape=shape,
-        attributes={"description": site.meaning, "coordinates": " ".join(ROW_COORDINATES)},
+        attributes={"description": site.meaning},
     )
 
 

@@ -86,17 +86,17 @@ class Snapshot:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return self._table("steps", "step", list(schema.STEP_COLUMNS))
+        return self._table("steps").set_index("step")
 
     @cached_property
     def workers(self) -> pd.DataFrame:
         """One line for each worker in each step."""
-        return pd.DataFrame({n: self.stored.load(f"workers/{n}") for n in schema.WORKER_COLUMNS})
+        return self._table("workers")
 
     @cached_property
     def all_requests(self) -> pd.DataFrame:
         """Every stored request, whatever is selected."""
-        table = self._table("requests", "request", list(schema.REQUEST_COLUMNS))
+        table = self._table("requests").set_index("request")
         for name, label in self.labels.items():
             if label.over == "request":
                 table[name] = label.decode()
@@ -130,7 +130,9 @@ class Snapshot:
     def rows(self) -> xr.Dataset:
         """The rows without dask: indexing is free, and ``.values`` reads just what is indexed."""
         variables, coordinates = {}, {}
-        for name, document in self.stored.manifest.arrays("").items():
+        columns = {path: node for path, node in self.stored.columns.items() if "/" not in path}
+        for name in {**columns, **self.stored.manifest.arrays("")}:
+            document = self.stored.document(name)
             dims = document["dimension_names"]
             attributes = {k: v for k, v in document["attributes"].items() if k != "coordinates"}
             lazy = indexing.LazilyIndexedArray(
@@ -140,10 +142,9 @@ class Snapshot:
                 variables[name] = xr.Variable(dims, lazy, attributes)
             elif dims != [name]:
                 coordinates[name] = xr.Variable(dims, indexing.MemoryCachedArray(lazy), attributes)
-        order = [*schema.ROW_COORDINATES, *coordinates]
         dataset = xr.Dataset(
             {site: variables[site] for site in self.layout.sites},
-            {name: coordinates[name] for name in order}
+            coordinates
             | {name: self._label_coordinate(label) for name, label in self.labels.items()}
             | schema.index_coordinates(self.stored.manifest.layout),
             self.attributes,
@@ -185,11 +186,14 @@ class Snapshot:
         lengths = self.all_requests["prompt_tokens"] + self.all_requests["output_tokens"]
         return np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
 
-    def _table(self, group: str, index: str, first: list[str]) -> pd.DataFrame:
-        arrays = self.stored.manifest.arrays(group)
-        along = [name for name, node in arrays.items() if node["dimension_names"] == [index]]
-        names = [name for name in dict.fromkeys(first + along) if name in along]
-        return pd.DataFrame({n: self.stored.load(f"{group}/{n}") for n in names}).set_index(index)
+    def _table(self, group: str) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                path.removeprefix(f"{group}/"): self.stored.load(path)
+                for path, node in self.stored.columns.items()
+                if path.startswith(f"{group}/") and len(node["shape"]) == 1
+            }
+        )
 
     def _label_coordinate(self, label: Label) -> xr.Variable:
         values = label.decode()

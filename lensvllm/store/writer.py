@@ -17,7 +17,7 @@ from lensvllm.store.header import Header
 from lensvllm.store.labels import Label, commit_labels, label_groups
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import CREATING, KEY, Manifest
-from lensvllm.store.schema import Document, growing_arrays
+from lensvllm.store.schema import Document, growing_arrays, table_key, with_rows
 
 ByPrompt = Callable[[np.ndarray], np.ndarray]
 """From the ``prompt_index`` of some requests to a value for each."""
@@ -67,9 +67,9 @@ class Writer:
 
     def _begin(self, manifest: Manifest, header: Header, run: Document | None) -> None:
         self._manifest = manifest
-        stored = self.committed()
-        self._columns = {path: Column(path, stored) for path in growing_arrays(header.layout)}
+        self._open_columns(header)
         self.seal()
+        stored = self.committed()
         self.next_request = _after(stored.read("requests/request", (slice(-1, None),)))
         self.next_step = _after(stored.read("steps/step", (slice(-1, None),)))
         # A resumed corpus can fill a gap, so the last index need not be the largest.
@@ -79,6 +79,25 @@ class Writer:
         manifest.attributes["complete"] = False
         # Writing every node also takes back metadata that ran ahead of the commit in a crash.
         manifest.write(self.location, manifest.nodes)
+
+    def _open_columns(self, header: Header) -> None:
+        """Continue every growing array. A column that the store lacks is added, and filled."""
+        nodes, known = self._manifest.nodes, growing_arrays(header.layout)
+        columns = self._manifest.columns() | header.columns
+        for path, document in columns.items():
+            nodes.setdefault(path, with_rows(document, 0))
+        stored = self.committed()
+        self._columns = {path: Column(path, stored) for path in {**known, **columns}}
+        self._unknown = [path for path in columns if path not in known]
+        for path in columns:
+            column, rows = self._columns[path], self._manifest.length(table_key(path))
+            column.fill_to(self.location, rows)
+            column.flush(self.location, rows)
+            nodes[path] = column.document(rows)
+        # This attribute is how xarray tells coordinates from data.
+        coordinates = " ".join(path for path in columns if "/" not in path)
+        for site in header.layout.sites:
+            nodes[site]["attributes"]["coordinates"] = coordinates
 
     def require_space(self, coming_bytes: int) -> None:
         if self.location.folder:
@@ -95,7 +114,10 @@ class Writer:
                 self._columns[path].append(self.location, rows)
 
     def seal(self) -> None:
-        """Mark everything appended so far as whole."""
+        """Mark everything appended so far as whole. Columns of a later release get their fill."""
+        for path in self._unknown:
+            with write_errors(self.target):
+                self._columns[path].fill_to(self.location, self._columns[table_key(path)].rows)
         lengths: dict[str, int] = {}
         for path, column in self._columns.items():
             dim = self._manifest.nodes[path]["dimension_names"][0]
@@ -112,7 +134,7 @@ class Writer:
         changed = {
             path: self._columns[path].document(rows)
             for path, rows in self._sealed.items()
-            if rows != self._manifest.nodes[path]["shape"][0]
+            if rows != self._manifest.length(path)
         }
         if not changed and not complete:
             return
