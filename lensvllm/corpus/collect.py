@@ -23,7 +23,7 @@ from lensvllm.progress import count_bar
 from lensvllm.recording.capture import record
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.trace_sink import TraceSink
-from lensvllm.store.corpus import Collected, Ledger
+from lensvllm.store.corpus import Collected, FingerprintWriter
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.request import Request
 from lensvllm.trace import Trace
@@ -91,12 +91,12 @@ def collect(
         sink = held.enter_context(
             record(client, store, options, interventions, mode, progress, collection.revise)
         )
-        ledger = Ledger()
+        fingerprints = FingerprintWriter()
         # Nothing has been submitted, so the writer's own thread is idle.
-        ledger.attach(sink.writer, stored, settings, corpus.labels)
+        fingerprints.attach(sink.writer, stored, settings, corpus.labels)
         done = stored.whole_prompts(feeder.samples)
         with closing(count_bar("Collecting", corpus.total, "prompt", progress, done)) as bar:
-            collection.feed(items, sink, ledger, bar)
+            collection.feed(items, sink, fingerprints, bar)
     return Trace(sink.source)
 
 
@@ -137,8 +137,10 @@ class _Collection:
         self._skipped: list[int] = []
         self._has_warned_of_space = False
 
-    def feed(self, items: Iterator[Item], sink: TraceSink, ledger: Ledger, bar: Any) -> None:
-        self._sink, self._ledger, self._bar = sink, ledger, bar
+    def feed(
+        self, items: Iterator[Item], sink: TraceSink, fingerprints: FingerprintWriter, bar: Any
+    ) -> None:
+        self._sink, self._fingerprints, self._bar = sink, fingerprints, bar
         self._layout = sink.recording.layout
         # 16-bit values are stored as float32, and compress to half of that.
         self._packing = (
@@ -174,7 +176,7 @@ class _Collection:
     def _submit(self, item: Item) -> None:
         self._sink.block.ledger.number_next_prompt(item.index)
         if self._feeder.submit(item.index, item.prompt):
-            self._ledger.expect(item.index, item.fingerprint)
+            self._fingerprints.expect(item.index, item.fingerprint)
             samples = range(self._feeder.samples)
             self._awaited.extend((item.index, s, s in item.stored_samples) for s in samples)
             return

@@ -73,7 +73,7 @@ class Collected:
         return frozenset(self.samples[start:stop].tolist()), fingerprint
 
 
-class Ledger:
+class FingerprintWriter:
     """Has a writer store each request's fingerprint and labels in the same commit as its rows."""
 
     def __init__(self) -> None:
@@ -93,9 +93,9 @@ class Ledger:
         if not len(seen):
             nodes[_FINGERPRINTS] = column("request", "int64").document()
         writer.add_nodes(nodes)
-        writer.follow(_FINGERPRINTS, self._fingerprints)
+        writer.fill_by_prompt(_FINGERPRINTS, self._fingerprints)
         if labels:
-            writer.follow_labels(labels)
+            writer.label_by_prompt(labels)
 
     def expect(self, index: int, fingerprint: int) -> None:
         """Announce the next prompt. Requests reach the writer's thread in this order."""

@@ -12,8 +12,8 @@ from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store import schema
+from lensvllm.store.array_writer import write_fixed
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.column import write_fixed
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
 

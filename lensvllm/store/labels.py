@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from lensvllm.errors import DamagedStoreError, UsageError
+from lensvllm.store.array_writer import ArrayWriter, write_fixed
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.column import Column, write_fixed
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
 from lensvllm.store.schema import column, group_document
@@ -116,7 +116,7 @@ def commit_labels(location: Location, manifest: Manifest, labels: dict[str, Labe
         added[f"{group}/value"] = write_fixed(location, f"{group}/value", ("v",), label.values)
         path = f"{group}/code"
         empty = Manifest(manifest.attributes, {path: column(label.over, "int32").document()})
-        codes = Column(path, StoredArrays(location, empty))
+        codes = ArrayWriter(path, StoredArrays(location, empty))
         codes.append(location, label.codes)
         codes.flush(location, codes.rows)
         added[path] = codes.document(codes.rows)

@@ -26,7 +26,7 @@ from lensvllm.errors import (
     UsageError,
     WrongTypeError,
 )
-from lensvllm.store.files import LocalFile, RemoteFile
+from lensvllm.store.file_readers import LocalFile, RemoteFile
 from lensvllm.store.shards import BadFileError
 
 StoreLike = str | os.PathLike[str]

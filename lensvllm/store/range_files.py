@@ -15,8 +15,8 @@ from lensvllm.errors import (
     StoreNotFoundError,
     UsageError,
 )
+from lensvllm.store.array_writer import write_fixed
 from lensvllm.store.claim import write_errors, writer_lock
-from lensvllm.store.column import write_fixed
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import KEY, Manifest
 from lensvllm.store.ranges import STATISTICS, InputRange, RangeTable

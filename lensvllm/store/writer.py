@@ -10,9 +10,9 @@ import numpy as np
 from lensvllm.disk import require_space
 from lensvllm.errors import StoreError
 from lensvllm.store import replacing
+from lensvllm.store.array_writer import ArrayWriter
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.claim import existing_trace, write_errors, writer_lock
-from lensvllm.store.column import Column
 from lensvllm.store.header import Header
 from lensvllm.store.labels import Label, commit_labels, label_groups
 from lensvllm.store.location import Location
@@ -34,7 +34,7 @@ class Writer:
     ) -> None:
         """``run`` describes this capture, and joins the root's list of runs."""
         self.target = self.location = target
-        self._followers: dict[str, ByPrompt] = {}
+        self._by_prompt: dict[str, ByPrompt] = {}
         with write_errors(target), ExitStack() as held:
             replacing.restore(target)
             existing_trace(target, mode)
@@ -67,7 +67,7 @@ class Writer:
 
     def _begin(self, manifest: Manifest, header: Header, run: Document | None) -> None:
         self._manifest = manifest
-        self._open_columns(header)
+        self._open_arrays(header)
         self.seal()
         stored = self.committed()
         self.next_request = _after(stored.read("requests/request", (slice(-1, None),)))
@@ -80,17 +80,17 @@ class Writer:
         # Writing every node also takes back metadata that ran ahead of the commit in a crash.
         manifest.write(self.location, manifest.nodes)
 
-    def _open_columns(self, header: Header) -> None:
+    def _open_arrays(self, header: Header) -> None:
         """Continue every growing array. A column that the store lacks is added, and filled."""
         nodes, known = self._manifest.nodes, growing_arrays(header.layout)
         columns = self._manifest.columns() | header.columns
         for path, document in columns.items():
             nodes.setdefault(path, with_rows(document, 0))
         stored = self.committed()
-        self._columns = {path: Column(path, stored) for path in {**known, **columns}}
+        self._arrays = {path: ArrayWriter(path, stored) for path in {**known, **columns}}
         self._unknown = [path for path in columns if path not in known]
         for path in columns:
-            column, rows = self._columns[path], self._manifest.length(table_key(path))
+            column, rows = self._arrays[path], self._manifest.length(table_key(path))
             column.fill_to(self.location, rows)
             column.flush(self.location, rows)
             nodes[path] = column.document(rows)
@@ -101,29 +101,29 @@ class Writer:
 
     def require_space(self, coming_bytes: int) -> None:
         if self.location.folder:
-            buffered = sum(column.buffered_bytes for column in self._columns.values())
+            buffered = sum(array.buffered_bytes for array in self._arrays.values())
             with write_errors(self.target):
                 require_space(self.location.folder, buffered + coming_bytes)
 
     def append(self, values: Mapping[str, np.ndarray]) -> None:
         """Add values to the ends of the arrays at the given paths."""
-        if self._followers and (prompts := values.get("requests/prompt_index")) is not None:
-            values = {**values, **{path: look(prompts) for path, look in self._followers.items()}}
+        if self._by_prompt and (prompts := values.get("requests/prompt_index")) is not None:
+            values = {**values, **{path: look(prompts) for path, look in self._by_prompt.items()}}
         with write_errors(self.target):
             for path, rows in values.items():
-                self._columns[path].append(self.location, rows)
+                self._arrays[path].append(self.location, rows)
 
     def seal(self) -> None:
         """Mark everything appended so far as whole. Columns of a later release get their fill."""
         for path in self._unknown:
             with write_errors(self.target):
-                self._columns[path].fill_to(self.location, self._columns[table_key(path)].rows)
+                self._arrays[path].fill_to(self.location, self._arrays[table_key(path)].rows)
         lengths: dict[str, int] = {}
-        for path, column in self._columns.items():
+        for path, array in self._arrays.items():
             dim = self._manifest.nodes[path]["dimension_names"][0]
-            if lengths.setdefault(dim, column.rows) != column.rows:
-                raise AssertionError(f"{path} has {column.rows} rows, its peers {lengths[dim]}")
-        self._sealed = {path: column.rows for path, column in self._columns.items()}
+            if lengths.setdefault(dim, array.rows) != array.rows:
+                raise AssertionError(f"{path} has {array.rows} rows, its peers {lengths[dim]}")
+        self._sealed = {path: array.rows for path, array in self._arrays.items()}
 
     @property
     def is_empty(self) -> bool:
@@ -132,7 +132,7 @@ class Writer:
     def commit(self, complete: bool = False) -> None:
         """Publish what is sealed. An old trace gives way only to requests or a complete run."""
         changed = {
-            path: self._columns[path].document(rows)
+            path: self._arrays[path].document(rows)
             for path, rows in self._sealed.items()
             if rows != self._manifest.length(path)
         }
@@ -143,7 +143,7 @@ class Writer:
         with write_errors(self.target):
             self._require_undisturbed()
             for path in changed:
-                self._columns[path].flush(self.location, self._sealed[path])
+                self._arrays[path].flush(self.location, self._sealed[path])
             try:
                 manifest.write(self.location, changed)
             except OSError:
@@ -177,13 +177,13 @@ class Writer:
             manifest.write(self.location, nodes)
         self._manifest = manifest
 
-    def follow(self, path: str, by_prompt: ByPrompt) -> None:
+    def fill_by_prompt(self, path: str, by_prompt: ByPrompt) -> None:
         """From now on, give the array at ``path`` a value with each request, in the same commit."""
-        self._columns[path] = Column(path, self.committed())
-        self._followers[path] = by_prompt
+        self._arrays[path] = ArrayWriter(path, self.committed())
+        self._by_prompt[path] = by_prompt
         self.seal()
 
-    def follow_labels(self, by_prompt: dict[str, Label]) -> None:
+    def label_by_prompt(self, by_prompt: dict[str, Label]) -> None:
         """Label the stored requests and all to come. The codes are one a ``prompt_index``."""
         stored = self.committed().load("requests/prompt_index")
         self.commit_labels(
@@ -194,7 +194,7 @@ class Writer:
         )
         groups = label_groups(self._manifest)
         for name, label in by_prompt.items():
-            self.follow(f"{groups[name]}/code", label.codes.__getitem__)
+            self.fill_by_prompt(f"{groups[name]}/code", label.codes.__getitem__)
 
     def committed(self) -> StoredArrays:
         """The store as of the last commit."""
@@ -205,7 +205,7 @@ class Writer:
     def close(self) -> None:
         """Let go of the store. What was not committed is dropped."""
         with self._held:
-            self._columns = {}
+            self._arrays = {}
             if self.location != self.target:
                 self.location.remove()
 

@@ -18,7 +18,7 @@ CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
 def job(store, mode, first, stop):
     """Store the numbers from ``first``, or from where the store has come to."""
     with writer(store, mode) as out:
-        out.follow_labels({"square": Label.encode("square", "request", np.arange(stop) ** 2)})
+        out.label_by_prompt({"square": Label.encode("square", "request", np.arange(stop) ** 2)})
         for number in range(max(out.next_prompt, first), stop):
             add(out, [number])
             if number % 3 == 2:

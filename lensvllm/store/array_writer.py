@@ -1,4 +1,4 @@
-"""Appending to one array, holding one band of rows and at most one encoded shard."""
+"""Writing one array: whole, or by appending, which holds one band and one encoded shard."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def write_fixed(
     return document
 
 
-class Column:
+class ArrayWriter:
     def __init__(self, path: str, stored: StoredArrays) -> None:
         """Continue an array from its commit. Raises if the file to be extended is damaged."""
         self.path = path
