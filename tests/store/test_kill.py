@@ -158,6 +158,9 @@ def test_a_dead_process_s_spool_is_swept_and_a_live_one_s_is_not(
     run, spools, tmp_path, monkeypatch
 ):
     monkeypatch.setenv(SCRATCH_VARIABLE, str(spools))
+    # An earlier test may have killed a writer before it had locked its folder.
+    for leftover in spools.iterdir():
+        shutil.rmtree(leftover)
     live = Scratch()
     assert run(tmp_path / "t", "a", 0, 3, "change", 5)[1]
     dead = set(spools.iterdir()) - {live.path}
