@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.errors import DiskFullError, StorePermissionError
+from lensvllm.units import format_bytes
 
 if sys.platform != "win32":
     import fcntl
@@ -19,19 +20,6 @@ SCRATCH_VARIABLE = "LENSVLLM_SPOOL_DIR"
 _PREFIX = "lensvllm-scratch-"
 _CLAIMED = ".claimed"
 _LARGEST_RESERVE = 256 << 20
-
-
-def format_bytes(count: float) -> str:
-    """A size for people to read.
-
-    >>> format_bytes(69_120)
-    '69.1 kB'
-    """
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
 
 
 def require_space(folder: Path, needed: int, reserves: int = 1) -> None:

@@ -14,6 +14,8 @@ import xarray as xr
 import lensvllm
 from lensvllm import Ablate, ForceRouting, Hook, LensError, Patch, Steer
 from tests.support.cache import ROOT
+from tests.support.fleet import MIXTRAL_HERE
+from tests.support.truth import generate
 from tests.views import cases
 
 SCRIPT = """
@@ -132,3 +134,21 @@ def test_experiments_refuse_both_spellings_before_they_touch_the_engine():
         lensvllm.patching_sweep(None, "a", "b", layer=1, layers=1)
     with pytest.raises(LensError, match="two names"):
         lensvllm.batch_sensitivity(None, "a", layer=1, layers=1)
+    for block in (lensvllm.capture, lensvllm.activation_ranges):
+        with pytest.raises(LensError, match="two names"), block(None, layer=1, layers=1):
+            pytest.fail("the block was entered")
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_blocks_and_jobs_take_the_singular_too(llm):
+    chosen = {"layer": 1, "moe_layer": 2, "progress": False}
+    with lensvllm.capture(llm, **chosen) as captured:
+        generate(llm)
+    with lensvllm.capture(llm) as whole:
+        generate(llm)
+    collected = lensvllm.collect(llm, ["Hi"], None, **chosen)
+    for trace in (captured, collected, lensvllm.replay(llm, whole, **chosen)):
+        assert (trace.dataset.layer.item(), trace.dataset.moe_layer.item()) == (1, 2)
+    with lensvllm.activation_ranges(llm, layer=3) as ranges:
+        generate(llm)
+    assert set(ranges.table.layer) == {3}

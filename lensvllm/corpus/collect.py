@@ -12,12 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 from lensvllm.corpus.prompts import Corpus, Item
-from lensvllm.disk import Scratch, format_bytes
+from lensvllm.disk import Scratch
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.feeder import Feeder
 from lensvllm.errors import UsageError, warn
 from lensvllm.interventions.plan import Interventions
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.plan.tokens import check_tokens
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import record
@@ -27,6 +28,7 @@ from lensvllm.store.corpus import Collected, FingerprintWriter
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.request import Request
 from lensvllm.trace import Trace
+from lensvllm.units import format_bytes
 
 _FEED_SECONDS = 1.0
 _REPORTED_AT_ONCE = 5
@@ -52,6 +54,8 @@ def collect(
     project: Any = None,
     candidates: int = 5,
     logit_tokens: int | Iterable[int] | None = None,
+    layer: Layers = NOT_GIVEN,
+    moe_layer: Layers | str = NOT_GIVEN,
 ) -> Trace:
     """Record a corpus of any size, and return its ``Trace``. Called again, it resumes.
 
@@ -73,6 +77,8 @@ def collect(
 
     >>> trace = collect(llm, texts, "corpus.zarr", layers=12, labels={"domain": domains})
     """
+    layers = one_spelling(layers, layer)
+    moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     client = Client(llm)
     feeder, corpus = Feeder(client, params), Corpus(prompts, labels)
     options = CaptureOptions(

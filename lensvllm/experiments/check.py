@@ -16,12 +16,12 @@ from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
 from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import match_modules
+from lensvllm.engine.discovery.lookup import matching_sites
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.experiments.compare import compare
 from lensvllm.experiments.replay.replay import replay
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
-from lensvllm.plan.sites import ROUTER, SITES, resolve_sites
+from lensvllm.plan.sites import ROUTER, resolve_sites, site_named
 from lensvllm.recording.capture import capture
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.trace import Trace
@@ -127,14 +127,14 @@ def check(
 
 def _named(facts: ModelFacts, sites: str | Iterable[str] | None) -> list[str]:
     names = () if sites is None else resolve_sites(sites)
-    return [n for name in names for n in ([name] if name in SITES else match_modules(facts, name))]
+    return [site for name in names for site in matching_sites(facts, name)]
 
 
 def _lacking_in(
     reference: Any, facts: ModelFacts, sites: list[str], more: list[str]
 ) -> dict[str, str]:
     """The sites that cannot be held against the reference, each with the reason."""
-    lacking, routed = {}, [site for site in sites if site in SITES and SITES[site].is_routing]
+    lacking, routed = {}, [site for site in sites if site_named(site).is_routing]
     try:
         shown = reference_sites(reference, [0, 0], routing=bool(routed and facts.rules))
     except UnsupportedError as error:

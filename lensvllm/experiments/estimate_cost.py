@@ -11,10 +11,10 @@ from lensvllm.cost.architecture import COMPONENTS, read_architecture
 from lensvllm.cost.config import load_config
 from lensvllm.cost.counting import CostModel, expected_experts
 from lensvllm.cost.precision import read_precision
-from lensvllm.cost.units import format_amount, format_parameters
 from lensvllm.cost.work import Work, decode, prefill
 from lensvllm.errors import UsageError
 from lensvllm.plan.arrays import is_integer
+from lensvllm.units import format_amount, format_parameters
 from lensvllm.views.summaries.render import Summarized, Summary
 
 _LARGEST = 10**9

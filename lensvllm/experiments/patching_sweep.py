@@ -21,11 +21,11 @@ from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.engine.discovery.lookup import require_site, resolve_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError, warn
-from lensvllm.interventions.activations import Place, site_places
+from lensvllm.interventions.activations import site_places
 from lensvllm.interventions.definitions import Patch
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.positions import Positions, check_positions, position_runs
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import SITES, Place
 from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture

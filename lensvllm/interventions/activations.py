@@ -11,17 +11,15 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import match_modules, require_site, resolve_moe_layers
+from lensvllm.engine.discovery.lookup import matching_sites, require_site, resolve_moe_layers
 from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.definitions import Ablate, Hook, Patch, Steer
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
 from lensvllm.plan.arrays import as_array, by_layer, directions_by_layer, numbers_below
 from lensvllm.plan.layers import layers_as_given
-from lensvllm.plan.sites import GROUPS, Origin, resolve_sites, site_named
+from lensvllm.plan.sites import GROUPS, Place, resolve_sites, site_named
 from lensvllm.trace import Trace
-
-Place = tuple[str, int | None]
 
 
 @dataclass(frozen=True)
@@ -117,11 +115,8 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
             f"{site} cannot be changed directly. Change an activation site or router_logits, or "
             "use MaskExperts, ScaleExperts or ForceRouting."
         )
-    places: list[Place]
-    if named.origin is Origin.MODULE:
-        places = [(name, None) for name in match_modules(facts, site)]
-    elif named.layer_dim is None:
-        places = [(site, None)]
+    if named.layer_dim is None:
+        places: list[Place] = [(name, None) for name in matching_sites(facts, site)]
     else:
         order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
         held = resolve_moe_layers(facts, layers, "layer") if named.is_routing else order

@@ -9,6 +9,9 @@ from functools import partial
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 
+Place = tuple[str, int | None]
+"""A site, and its layer if it has layers."""
+
 
 class Origin(Enum):
     """Where a site's values come from."""

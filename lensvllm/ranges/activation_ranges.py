@@ -12,6 +12,7 @@ from lensvllm.engine.client.ranges import check_engine
 from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.layers import Layers, resolve_layers
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.ranges.result import Ranges
 from lensvllm.ranges.sink import RangesSink
 from lensvllm.recording.block import Block
@@ -29,6 +30,7 @@ def activation_ranges(
     layers: Layers = None,
     experts: bool = True,
     interventions: Interventions = (),
+    layer: Layers = NOT_GIVEN,
 ) -> Iterator[Ranges]:
     """Collect the range of each input channel of every linear layer, over the block's requests.
 
@@ -44,6 +46,7 @@ def activation_ranges(
     ...     llm.generate(calibration_prompts, SamplingParams(max_tokens=1))
     >>> ranges.absmax("model.layers.0.mlp.down_proj")
     """
+    layers = one_spelling(layers, layer)
     client, given = Client(llm), as_list(interventions)
     if not isinstance(tokens, str) or tokens not in _TOKENS:
         raise UsageError(

@@ -11,6 +11,7 @@ from lensvllm.engine.client.ledger import Revise
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.recording.block import Block
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
@@ -37,6 +38,8 @@ def capture(
     project: Any = None,
     candidates: int = 5,
     logit_tokens: int | Iterable[int] | None = None,
+    layer: Layers = NOT_GIVEN,
+    moe_layer: Layers | str = NOT_GIVEN,
 ) -> Iterator[Trace]:
     """Record every request that ``llm`` runs inside the block, and yield the ``Trace``.
 
@@ -67,6 +70,8 @@ def capture(
     ...     llm.generate(["The capital of France is"])
     >>> trace[0].resid_post.sel(layer=0)
     """
+    layers = one_spelling(layers, layer)
+    moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     client = Client(llm)
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens

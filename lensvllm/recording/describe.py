@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from lensvllm.disk import format_bytes
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.hook_code import HOW_TO_ALLOW, can_take_hooks
 from lensvllm.engine.client.offline_llm.client import Client
@@ -16,9 +15,10 @@ from lensvllm.engine.client.provenance import model_provenance, run_provenance
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import GROUPS, SITES
+from lensvllm.plan.sites import GROUPS, SITES, site_named
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
+from lensvllm.units import format_bytes
 from lensvllm.views.summaries.render import Summarized, Summary
 
 
@@ -97,7 +97,7 @@ def _site(facts: ModelFacts, site: str) -> dict[str, Any]:
         size, why_not = _size(facts, site), ""
     except UsageError as error:
         size, why_not = 0, facts.problem(site) or str(error)
-        if site in SITES and SITES[site].layer_dim and facts.problem(site):
+        if site_named(site).layer_dim and facts.problem(site):
             layers = facts.layers_with(site)
             why_not += f"; the layers that have it are {format_layers(layers)}" if layers else ""
     return {"site": site, "available": not why_not, "bytes_per_token": size, "why_not": why_not}

@@ -9,7 +9,7 @@ from typing import Any
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.engine.discovery.lookup import (
     list_moe_layers,
-    match_modules,
+    matching_sites,
     require_site,
     resolve_moe_layers,
 )
@@ -67,7 +67,7 @@ def _sites(facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...]) 
         asked = ["resid_post", *(ROUTER if with_router else ())]
     asked = with_logit_sites(asked, options.logit_tokens)
     patterns = (name for name in asked if site_named(name).origin is Origin.MODULE)
-    modules = [name for pattern in patterns for name in match_modules(facts, pattern)]
+    modules = [name for pattern in patterns for name in matching_sites(facts, pattern)]
     if len(modules) > MOST_MODULES:
         raise UsageError(
             f"sites names {len(modules):,} modules, and the limit is {MOST_MODULES}. Narrow it."

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lensvllm.disk import SCRATCH_VARIABLE, format_bytes
+from lensvllm.disk import SCRATCH_VARIABLE
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.ledger import Entry
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
@@ -32,6 +32,7 @@ from lensvllm.store.location import Location
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits, Source, apply_edits
 from lensvllm.store.writer import Writer
+from lensvllm.units import format_bytes
 
 BACKLOG_BYTES = 1 << 30
 """When finished requests of this size wait for the writer, the engine waits too."""

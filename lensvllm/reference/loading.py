@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lensvllm.disk import format_bytes
 from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.units import format_bytes
 
 DTYPES = ("float32", "bfloat16", "float16")
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 
 from lensvllm.analysis.steps.costs import StepCosts
-from lensvllm.cost.units import format_amount
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.units import format_amount
 from lensvllm.views.captions import model_name
 from lensvllm.views.markup import count, percent
 from lensvllm.views.summaries.render import Summarized, Summary

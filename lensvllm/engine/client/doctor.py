@@ -17,6 +17,7 @@ from lensvllm.engine.client.offline_llm.client import plugin_problem
 from lensvllm.engine.client.supported import is_tested_version
 from lensvllm.engine.monkeypatch import SUPPORTED
 from lensvllm.errors import LensError
+from lensvllm.units import format_bytes
 
 _LIBRARIES = ("torch", "transformers", "zarr", "xarray", "dask", "plotly", "ipywidgets")
 _LOW_SPACE = 10**9
@@ -80,7 +81,7 @@ def _scratch() -> Finding:
         return Finding("problem", "spool", str(error.__cause__), fix)
     root = disk.scratch_root()
     free = shutil.disk_usage(root).free
-    detail = f"{root}, {disk.format_bytes(free)} free"
+    detail = f"{root}, {format_bytes(free)} free"
     if disk.is_in_memory(root):
         return Finding("note", "spool", f"{detail}, but in RAM", fix)
     return (

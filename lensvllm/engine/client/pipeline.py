@@ -13,11 +13,8 @@ from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.engine.protocol import Edit, StagePlan, TappedSite
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.recording import FINAL, Recording
-from lensvllm.plan.sites import ROUTER, SITES, Origin, Site
+from lensvllm.plan.sites import ROUTER, SITES, Origin, Place, Site
 from lensvllm.spool.fields import INDEX, SPAN, Field
-
-Place = tuple[str, int | None]
-"""A site, and its layer if it has layers."""
 
 
 def stage_plans(

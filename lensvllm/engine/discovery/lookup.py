@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from lensvllm.engine.discovery.facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
 from lensvllm.plan.layers import Layers, format_layers, resolve_layers
-from lensvllm.plan.sites import ROUTER, site_named
+from lensvllm.plan.sites import ROUTER, Origin, site_named
 
 
 def require_site(
@@ -25,9 +25,9 @@ def require_site(
         )
 
 
-def match_modules(facts: ModelFacts, pattern: str) -> list[str]:
-    """By layer. A glob matches whole names, and its ``*`` matches dots too."""
-    if pattern in facts.modules:
+def matching_sites(facts: ModelFacts, pattern: str) -> list[str]:
+    """A site, or modules by layer. A glob matches whole names, and its ``*`` matches dots too."""
+    if site_named(pattern).origin is not Origin.MODULE or pattern in facts.modules:
         return [pattern]
     if not (names := [name for name in facts.modules if fnmatchcase(name, pattern)]):
         raise UsageError(

@@ -14,6 +14,7 @@ from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.experiments.replay.storing import store_replay
 from lensvllm.plan.arrays import integers
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.store.claim import check_mode, existing_trace
 from lensvllm.store.location import Location, StoreLike
@@ -33,6 +34,8 @@ def replay(
     progress: bool = True,
     candidates: int | None = None,
     logit_tokens: int | Iterable[int] | None = None,
+    layer: Layers = NOT_GIVEN,
+    moe_layer: Layers | str = NOT_GIVEN,
 ) -> Trace:
     """Run each request's prompt and output through a model, and return the new ``Trace``.
 
@@ -51,6 +54,8 @@ def replay(
 
     >>> compare(replay(trainer_model, rollouts), rollouts).errors.next_logprob
     """
+    layers = one_spelling(layers, layer)
+    moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     snapshot = snapshot_of(trace, "replay(model, trace)")
     backend_type = _backend_type(model)
     if candidates is None:

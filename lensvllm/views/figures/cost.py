@@ -10,8 +10,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from lensvllm.analysis.steps.costs import PHASES, StepCosts
-from lensvllm.cost.units import format_amount
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.units import format_amount
 from lensvllm.views import svg
 from lensvllm.views.figures.canvas import faded, new_figure, short_model
 from lensvllm.views.markup import count

@@ -6,10 +6,10 @@ import numpy as np
 
 from lensvllm.analysis.activations import attention, logit_lens
 from lensvllm.analysis.arguments import is_activation
-from lensvllm.disk import format_bytes
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.routing import MASKED
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.units import format_bytes
 from lensvllm.views.captions import model_name, row_count
 from lensvllm.views.markup import count, shorten
 from lensvllm.views.summaries.interventions import changes

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.disk import format_bytes
 from lensvllm.engine.discovery.structure import as_items, flat_rows
 from lensvllm.engine.protocol import pack
 from lensvllm.engine.taps import ModuleTap, Tap
@@ -20,6 +19,7 @@ from lensvllm.engine.worker.ranges.linear_inputs import Input, InputFinder
 from lensvllm.engine.worker.ranges.moments import BYTES_PER_CHANNEL, MomentTable
 from lensvllm.errors import UsageError
 from lensvllm.spool.transfer import to_device
+from lensvllm.units import format_bytes
 
 
 class RangeObserver:

@@ -13,6 +13,10 @@ def format_amount(amount: float, unit: str) -> str:
     return _scaled(amount, [f" {prefix}{unit}" for prefix in ("", *"kMGTPE")])
 
 
+def format_bytes(count: float) -> str:
+    return format_amount(count, "B")
+
+
 def format_parameters(count: float) -> str:
     """
     >>> format_parameters(46_702_792_704)
