@@ -13,7 +13,7 @@ import xarray as xr
 
 import lensvllm
 from lensvllm import Ablate, ForceRouting, Hook, LensError, Patch, Steer
-from tests.support.cache import ROOT
+from tests.support.cache import CACHE, ROOT
 from tests.support.fleet import MIXTRAL_HERE
 from tests.support.truth import generate
 from tests.views import cases
@@ -50,7 +50,7 @@ def test_mypy_finds_exactly_the_mistakes_in_a_users_script(tmp_path):
     config = re.sub(r"(?m)^packages = .*", "", (ROOT / "pyproject.toml").read_text())
     (tmp_path / "pyproject.toml").write_text(config)
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "script.py"]
-    command += ["--config-file", tmp_path / "pyproject.toml"]
+    command += ["--config-file", tmp_path / "pyproject.toml", "--cache-dir", CACHE / "mypy"]
     env = os.environ | {"MYPYPATH": str(ROOT)}
     said = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True).stdout
     lines = enumerate(SCRIPT.splitlines(), 1)

@@ -143,9 +143,9 @@ def test_one_store_survives_kill_after_kill_at_random_times(run, tmp_path):
     while len(lengths) < 8:
         stop += 12
         committed, _ = run(store, "a", 0, stop, "seconds", slowness * times.uniform(0.02, 0.12))
-        # On a busy machine, every kill could come before the first commit.
-        slowness *= 1 if committed else 1.2
         trace = open_trace(store)
+        # However busy the machine is, most kills must fall between the first commit and the last.
+        slowness *= 0.7 if len(trace) == stop else 1 if committed else 2
         assert_whole(store, 0, len(trace) if trace.complete else stop, committed)
         lengths.add(len(trace))
         stop = len(trace)
