@@ -98,26 +98,11 @@ class Block:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.is_running, unfinished = False, len(self.ledger.running)
-        # One interrupt waits for the sinks to finish; a second one does not.
-        with deferred_interrupt(), self._files as files:
-            for sink in self._sinks:
-                files.enter_context(sink.closing(error))
-            with self._changes:
-                self._abort()
-                self.sync()
-        name = "capture" if self._recording else "block"
-        if error is None:
-            self.raise_failure()
-            for note in self._warnings(unfinished):
-                warn(note)
-        elif isinstance(error, GeneratorExit):
-            warn(
-                f"A {name} has ended because its context manager was dropped. To go on across "
-                "cells, keep it in a contextlib.ExitStack, and close that when you are done."
-            )
-        elif (report := self._report()) and error is not report:
-            error.add_note(f"The {name} had failed too: {report}")
+        try:
+            self._end(error)
+        finally:
+            # These point back at the block, and a cycle would keep a deleted LLM in memory.
+            self._abort, self._sinks, self._revise = lambda: None, (), None
 
     def admit(self, request: Request) -> list[EditRun]:
         for sink in self._sinks:
@@ -151,6 +136,28 @@ class Block:
     def raise_failure(self) -> None:
         if report := self._report():
             raise report
+
+    def _end(self, error: BaseException | None) -> None:
+        self.is_running, unfinished = False, len(self.ledger.running)
+        # One interrupt waits for the sinks to finish; a second one does not.
+        with deferred_interrupt(), self._files as files:
+            for sink in self._sinks:
+                files.enter_context(sink.closing(error))
+            with self._changes:
+                self._abort()
+                self.sync()
+        name = "capture" if self._recording else "block"
+        if error is None:
+            self.raise_failure()
+            for note in self._warnings(unfinished):
+                warn(note)
+        elif isinstance(error, GeneratorExit):
+            warn(
+                f"A {name} has ended because its context manager was dropped. To go on across "
+                "cells, keep it in a contextlib.ExitStack, and close that when you are done."
+            )
+        elif (report := self._report()) and error is not report:
+            error.add_note(f"The {name} had failed too: {report}")
 
     def _report(self) -> LensError | None:
         """At the first failure, abort the block's requests and ask the sinks what is left."""

@@ -46,7 +46,7 @@ def _projected(recording: Recording, project: Any) -> Recording:
             "project= needs activation sites of one shape, and sites has "
             f"{', '.join(site.name for site in sites) or 'none'}. Capture each shape on its own."
         )
-    layers, vector_dims = layout.layers_of(sites[0]), sites[0].vector_dims
+    layers, vector_dims = [n or 0 for n in layout.layers_of(sites[0])], sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
     names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
     if len(names) > MOST_DIRECTIONS:

@@ -91,9 +91,10 @@ class TraceSink(Sink):
         writer = Writer(self._location or Location.temporary(), self._header, self._mode, about_run)
         self.writer = files.enter_context(closing(writer))
         block.ledger.resume(writer.next_request, writer.next_prompt)
+        calls = self._engine_calls
 
         def read(*arguments: Any) -> Any:
-            return self._engine_calls.ask(partial(read_out, client, facts, *arguments))
+            return calls.ask(partial(read_out, client, facts, *arguments))
 
         assembler = Assembler(
             self.recording.layout,

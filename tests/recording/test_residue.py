@@ -3,11 +3,14 @@
 import gc
 import os
 import threading
+import weakref
+from functools import partial
 
 import numpy as np
 import pytest
 
-from lensvllm import capture, describe
+from lensvllm import activation_ranges, capture, collect, describe, intervene
+from lensvllm.engine.client.offline_llm.client import Client
 from tests.support.fleet import LLAMA, LLAMAS, MIXTRAL, MIXTRAL_HERE, MIXTRALS
 from tests.support.inspector import on_workers
 from tests.support.truth import PROMPTS, assert_matches, assert_values, generate, greedy, sequences
@@ -107,3 +110,26 @@ def test_the_users_sampling_params_are_left_alone(llm):
     assert params.extra_args == {"mine": 1}
     assert not params.skip_reading_prefix_cache
     assert '"extra_args": {"mine": 1}' in trace.requests.settings[0]
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_no_result_or_cycle_keeps_the_engine_after_its_block(llm, monkeypatch):
+    clients, start = [], Client.start
+
+    def noting(client, *args, **options):
+        clients.append(weakref.ref(client))
+        return start(client, *args, **options)
+
+    describe(llm)
+    monkeypatch.setattr(Client, "start", noting)
+    blocks = capture, partial(capture, sites="lens"), intervene, activation_ranges
+    gc.disable()
+    try:
+        results = [collect(llm, ["Hi"], None, progress=False)]
+        for block in blocks:
+            with block(llm) as result:
+                generate(llm)
+            results.append(result)
+        assert [client() for client in clients] == [None] * len(results)
+    finally:
+        gc.enable()

@@ -29,7 +29,7 @@ def discover(client: Client) -> ModelFacts:
     if None in workers:
         raise EngineError(
             f"Worker {workers.index(None)} never ran the request by which lensvllm learns the "
-            "model. EditRun lensvllm doctor, and check that llm.generate() works."
+            "model. Run lensvllm doctor, and check that llm.generate() works."
         )
     return ModelFacts(client.model, workers, client.config, client.ask)
 

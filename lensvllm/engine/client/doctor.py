@@ -117,7 +117,7 @@ def _import_vllm() -> Iterator[Finding]:
     try:
         run = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_SECONDS)
     except subprocess.TimeoutExpired:
-        fix = "EditRun python -X importtime -c 'from vllm import LLM' to see where it stops."
+        fix = "Run python -X importtime -c 'from vllm import LLM' to see where it stops."
         yield Finding("problem", "import", f"took more than {_IMPORT_SECONDS} s", fix)
         return
     results = [line.split()[1:] for line in run.stdout.splitlines() if line.startswith("result ")]

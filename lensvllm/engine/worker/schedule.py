@@ -28,6 +28,8 @@ class Schedule:
     def __init__(self, config: Any, mark: str, tokens: str | None) -> None:
         """With ``tokens=None`` no row is recorded."""
         self.requests: dict[str, Marked] = {}
+        self.prompt_lengths: dict[str, int] = {}
+        """Of every request that began while the block ran, since a step's cost counts them all."""
         self.starts: dict[str, int] = {}
         """Each scheduled request's first position. Drafts can make it too high past the prompt."""
         self.wanted: dict[str, range] = {}
@@ -43,12 +45,13 @@ class Schedule:
         self.wanted, self.edited = {}, []
         for request_id in scheduled.finished_req_ids:
             self.requests.pop(request_id, None)
+            self.prompt_lengths.pop(request_id, None)
         cached = scheduled.scheduled_cached_reqs
         self.starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for new in scheduled.scheduled_new_reqs:
             self.starts[new.req_id] = new.num_computed_tokens
+            length = self.prompt_lengths[new.req_id] = len(new.prompt_token_ids or ())
             if mark_of(params := new.sampling_params or new.pooling_params) == self._mark:
-                length = len(new.prompt_token_ids)
                 positions = candidate_positions(self._tokens, length) if self._tokens else range(0)
                 self.requests[new.req_id] = Marked(length, positions, *targets_of(params))
         for request_id, count in scheduled.num_scheduled_tokens.items():

@@ -56,7 +56,7 @@ class StepMeter:
         for received in inputs:
             if hasattr(received, "wait_for_comm"):
                 received.wait_for_comm()
-        starts, requests = self._schedule.starts, self._schedule.requests
+        starts, prompts = self._schedule.starts, self._schedule.prompt_lengths
         # After preemption a request computes its output again, and samples only at the end of it.
         cached = scheduled.scheduled_cached_reqs
         outputs = dict(zip(cached.req_ids, cached.num_output_tokens, strict=True))
@@ -65,7 +65,7 @@ class StepMeter:
         }
         work = []
         for name, count in scheduled.num_scheduled_tokens.items():
-            prompt = requests[name].prompt_length if name in requests else 0
+            prompt = prompts.get(name, 0)
             length = lengths.get(name) or prompt + outputs.get(name, 0)
             work.append((starts[name], count, prompt, length))
         self._steps.append(step := _Step(work, time.perf_counter(), time.process_time()))

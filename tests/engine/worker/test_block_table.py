@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from lensvllm import LensError, LensWarning, MaskExperts, Steer, Trace, capture
+from lensvllm import Hook, LensError, LensWarning, MaskExperts, Steer, Trace, capture
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.monkeypatch import wrap
@@ -15,7 +15,7 @@ from lensvllm.recording.capture import record
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.spool.files import SpoolReader
 from lensvllm.store.request import Request
-from tests.recording.test_parallel import TP
+from tests.recording.test_parallel import PP, TP
 from tests.support.fleet import MIXTRAL, MIXTRAL_HERE, MIXTRAL_V2
 from tests.support.inspector import on_workers
 from tests.support.truth import (
@@ -99,7 +99,7 @@ def spooled(block):
     return sum(step["rows"] for step in steps), names - {""}
 
 
-@pytest.mark.engine(MIXTRAL, MIXTRAL_V2, TP)
+@pytest.mark.engine(MIXTRAL, MIXTRAL_V2, TP, PP)
 def test_two_blocks_in_the_same_steps_record_and_change_only_their_own_rows(llm, engine):
     prompts = {name: token_prompt(9 + i, i) for i, name in enumerate(["changed", "seen", "plain"])}
     sites = ["resid_post", "router"]
@@ -116,7 +116,8 @@ def test_two_blocks_in_the_same_steps_record_and_change_only_their_own_rows(llm,
         client.run_until(*prompts)
         assert spooled(first) == (9 + 5, {client.owners["changed"][1]})
         assert spooled(second) == (10 + 5, {client.owners["seen"][1]})
-    assert (seen.steps.requests == 3).all()
+    assert seen.steps.requests.max() == 3
+    assert (seen.steps.prompt_tokens.sum(), seen.steps.sampled.sum()) == (9 + 10 + 11, 3 * 6)
     assert_matches(seen, [client.outputs["seen"]], engine.path)
     assert len(changed) == 1
     together, apart = changed[0].compute(), alone[0].compute()
@@ -125,7 +126,41 @@ def test_two_blocks_in_the_same_steps_record_and_change_only_their_own_rows(llm,
     assert client.outputs["plain"].outputs[0].token_ids == untouched.outputs[0].token_ids
 
 
-@pytest.mark.engine(MIXTRAL, MIXTRAL_HERE)
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_two_blocks_that_change_the_same_sites_each_get_their_own_changes(llm):
+    def halve(rows):
+        return rows.values / 2
+
+    plans = [CHANGES, [Hook(halve, layers=1), MaskExperts({2: [2, 3]})]]
+    alone, client = [], SharedClient(llm)
+    for changes in plans:
+        with capture(llm, interventions=changes) as trace:
+            generate(llm, token_prompt(9), 6)
+        alone.append(trace)
+    with ExitStack() as stack:
+        opened = [client.open(stack, None, changes) for changes in plans]
+        for name, (block, _) in zip("ab", opened, strict=True):
+            client.submit(name, block, token_prompt(9), 6)
+        client.run_until("a", "b")
+    for (_, together), apart in zip(opened, alone, strict=True):
+        assert (together.steps.requests == 2).all()
+        assert (
+            relative_error(*(t[0].resid_post.values for t in (together, apart))).max() < TOLERANCE
+        )
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_leaving_a_capture_aborts_no_request_but_its_own(llm, monkeypatch):
+    discover(Client(llm))
+    monkeypatch.setattr(Client, "exclusive", lambda _: nullcontext())
+    llm.enqueue([token_prompt(5)], greedy(300), use_tqdm=False)
+    with pytest.warns(LensWarning, match="1 unfinished requests"), capture(llm):
+        llm.enqueue([token_prompt(6)], greedy(480), use_tqdm=False)
+    (output,) = llm.wait_for_completion(use_tqdm=False)
+    assert (len(output.prompt_token_ids), len(output.outputs[0].token_ids)) == (5, 300)
+
+
+@pytest.mark.engine(MIXTRAL, MIXTRAL_HERE, TP)
 @pytest.mark.parametrize("leaving", [0, 1], ids=["the first leaves", "the second leaves"])
 def test_an_exit_aborts_its_own_requests_and_leaves_the_other_block_whole(llm, engine, leaving):
     client = SharedClient(llm)
@@ -142,7 +177,8 @@ def test_an_exit_aborts_its_own_requests_and_leaves_the_other_block_whole(llm, e
         client.run_until("short")
         with pytest.warns(LensWarning, match="1 unfinished requests"):
             stacks[leaving].close()
-        assert on_workers(llm, "open_marks") == [[kept.mark]]
+        assert on_workers(llm, "open_marks") == [[kept.mark]] * engine.workers
+        assert all(("SIG_IGN" in one["interrupt"]) == engine.multiprocess for one in footprint(llm))
         client.run_until("long")
     assert not llm.llm_engine.has_unfinished_requests()
     assert list(cut.requests.prompt_tokens) == [5]

@@ -107,7 +107,7 @@ def _vllm() -> Any:
         import vllm
     except ImportError as error:
         raise UnsupportedError(
-            f"This command needs vLLM, which cannot be imported ({error}). EditRun: lensvllm doctor"
+            f"This command needs vLLM, which cannot be imported ({error}). Run: lensvllm doctor"
         ) from error
     return vllm
 

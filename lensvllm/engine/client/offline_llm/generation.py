@@ -20,7 +20,7 @@ def require_generation(client: Client, job: str = "this job", otherwise: str = "
 
 
 def read_prompts(client: Client, prompts: Sequence[Any]) -> None:
-    """EditRun these token ids through the model, and no more."""
+    """Run these token ids through the model, and no more."""
     from vllm import SamplingParams
 
     if prompts:
