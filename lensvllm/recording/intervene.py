@@ -18,7 +18,8 @@ from lensvllm.recording.saved_sink import SavedSink
 class Intervened:
     """What ``intervene`` yields.
 
-    >>> with intervene(llm, Hook(keep_norms)) as block:
+    >>> keep_norms = Hook(lambda rows: rows.save(norm=rows.values.norm(dim=-1)))
+    >>> with intervene(llm, keep_norms) as block:
     ...     llm.generate(prompts)
     """
 
