@@ -115,7 +115,12 @@ class StreamFinder:
         calls = self._outputs[number]
         tensors = calls[0] if len(calls) == 1 else {}
         options = [[item] for item in tensors] + ([list(tensors)] if len(tensors) == 2 else [])
-        verdict = self._verdict(reader, [sum(tensors[i] for i in option) for option in options])
+        streams = [sum(tensors[i] for i in option) for option in options]
+        verdict = self._verdict(reader, streams)
+        # If a layer adds less than rounding shows, its residual alone ties with the sum.
+        if verdict is None and len(tensors) == 2:
+            first, _, both = streams
+            return options[-1] if self._verdict(reader, [first, both]) == 1 else None
         return None if verdict is None else options[verdict]
 
     def _verdict(self, reader: _Reader, streams: list[Any]) -> int | None:

@@ -278,3 +278,20 @@ def test_ranks_that_hold_partial_sums_are_refused(llm):
     split = replace(facts, workers=[*facts.workers, peer])
     assert "in layer 2, ranks hold partial sums" in split.problem("resid_post")
     assert split.problem("resid_post", (0, 1)) is None
+
+
+@pytest.mark.engine(LLAMA)
+def test_a_last_layer_whose_mlp_adds_nothing_still_shows_its_stream(llm, engine, monkeypatch):
+    describe(llm)
+    (state,) = llm.collective_rpc(lambda worker: worker._lensvllm_state)
+    monkeypatch.setattr(state, "model", None)
+    (ours,) = llm.apply_model(lambda model: model.model.layers[-1].mlp)
+    theirs = reference(engine.path).model.layers[-1].mlp
+
+    def silence(module, arguments, output):
+        return output * 0
+
+    with ours.register_forward_hook(silence), theirs.register_forward_hook(silence):
+        with capture(llm) as trace:
+            outputs = generate(llm)
+        assert_matches(trace, outputs, engine.path)
