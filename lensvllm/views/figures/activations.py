@@ -83,17 +83,14 @@ def layer_similarity(
     values = Activations(snapshot).layer_similarity(site, center=center).to_numpy()
     title = f"Similarity of {'centred ' * center}{site} between layers"
     figure = canvas.new_figure(colours, title, canvas.source(snapshot), 400)
-    signed = bool((values < -0.05).any())
+    low, shades = (-1, colours.diverging) if (values < -0.05).any() else (0, colours.sequential)
     figure.add_heatmap(
         z=values.astype(np.float32),
         x=layers,
         y=layers,
-        zmin=-1 if signed else 0,
-        zmax=1,
-        colorscale=canvas.evenly(colours.diverging if signed else colours.sequential),
-        colorbar=canvas.colour_bar("Mean cosine", 400),
         hovertemplate="<b>Layers %{y} and %{x}</b><br>a token's two vectors have a mean cosine "
         "of %{z:.3f}<extra></extra>",
+        **canvas.colour_scale(low, 1, shades, "Mean cosine", 400),
     )
     axis = canvas.layer_axis(layers, 300)
     return figure.update_layout(

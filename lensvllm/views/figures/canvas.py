@@ -154,6 +154,14 @@ def evenly(colours: Sequence[str]) -> list[tuple[float, str]]:
     return list(zip(np.linspace(0, 1, len(colours)).tolist(), colours, strict=True))
 
 
+def colour_scale(
+    low: float, high: float, colours: Sequence[str], title: str, pixels: float, **ticks: Any
+) -> dict[str, Any]:
+    """Heatmap settings for colours spread evenly over a range, with their bar."""
+    bar = colour_bar(title, pixels, **ticks)
+    return {"zmin": low, "zmax": high, "colorscale": evenly(colours), "colorbar": bar}
+
+
 def around_chance(
     shares: np.ndarray, chance: float, theme: Theme, title: str, pixels: float
 ) -> dict[str, Any]:
@@ -184,13 +192,7 @@ def around_zero(
     """Heatmap settings for signed values, with outliers trimmed."""
     known = np.abs(values[np.isfinite(values)])
     reach = (float(np.quantile(known, 0.995) or known.max()) if known.size else 0) or 1
-    return {
-        "zmin": -reach,
-        "zmid": 0,
-        "zmax": reach,
-        "colorscale": evenly(theme.diverging),
-        "colorbar": colour_bar(title, pixels, **ticks),
-    }
+    return colour_scale(-reach, reach, theme.diverging, title, pixels, **ticks) | {"zmid": 0}
 
 
 def faded(colour: str, opacity: float) -> str:
@@ -241,11 +243,6 @@ def on_log_scale(values: np.ndarray, theme: Theme, title: str, pixels: float) ->
     known = logs[np.isfinite(logs)]
     low, high = (float(known.min()), float(known.max())) if known.size else (0.0, 1.0)
     high = max(high, low + 0.01)
-    ticks = np.log10(svg.log_ticks(low, high))
+    ticks = np.log10(svg.log_ticks(low, high)).tolist()
     names = [svg.number(10**tick) for tick in ticks]
-    return {
-        "zmin": low,
-        "zmax": high,
-        "colorscale": evenly(theme.sequential),
-        "colorbar": colour_bar(title, pixels, tickvals=ticks.tolist(), ticktext=names),
-    }
+    return colour_scale(low, high, theme.sequential, title, pixels, tickvals=ticks, ticktext=names)

@@ -64,12 +64,7 @@ def logit_lens(
         values = canvas.logarithms(values)
     else:
         top = np.fmax.reduce(values, None, initial=0.01) if color == "entropy" else 1
-        settings = {
-            "zmin": 0,
-            "zmax": float(top),
-            "colorscale": canvas.evenly(shades),
-            "colorbar": canvas.colour_bar(name, height),
-        }
+        settings = canvas.colour_scale(0, float(top), shades, name, height)
     count = len(window.positions)
     note = "colour is " + meaning.replace("its", "the top token's")
     if count <= _MOST_WRITTEN:

@@ -67,14 +67,11 @@ def routing_map(
             for line in zip(values, cells, strict=True)
         ]
         # The margin is infinite where no other expert is eligible.
-        values = np.where(np.isfinite(values), values, np.nan)
-        settings = {
-            "z": values.astype(np.float32),
-            "zmin": float(np.float32(np.fmin.reduce(window.ordinary(values), None))),
-            "zmax": float(np.float32(np.fmax.reduce(window.ordinary(values), None))),
-            "colorscale": canvas.evenly(colours.sequential),
-            "colorbar": canvas.colour_bar(color.title(), canvas.rows_height(len(ids))),
-        }
+        values = np.where(np.isfinite(values), values, np.nan).astype(np.float32)
+        ordinary, height = window.ordinary(values), canvas.rows_height(len(ids))
+        low, high = float(np.fmin.reduce(ordinary, None)), float(np.fmax.reduce(ordinary, None))
+        settings = canvas.colour_scale(low, high, colours.sequential, color.title(), height)
+        settings["z"] = values
     note = f"colour is {_COLOURINGS[color]}"
     if ids.shape[1] <= DEFAULT_TOKENS and len(ids) <= 48:
         settings |= {"text": ids[..., 0], "texttemplate": "%{text}", "textfont": {"size": 9}}
