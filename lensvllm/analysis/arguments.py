@@ -78,20 +78,29 @@ def require_tokens(snapshot: Snapshot, caller: str) -> None:
         )
 
 
+def whole_number(name: str, value: Any) -> int:
+    if not is_integer(plain(value)):
+        raise WrongTypeError(f"{name}={value!r} must be a whole number.")
+    return int(value)
+
+
+def number_among(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
+    """``value`` if it is among the ascending numbers ``held``; -1 is the last of them."""
+    number = whole_number(name, value)
+    if -len(held) <= number < 0:
+        return int(held[number])
+    if number not in held:
+        listed = format_layers(list(held))
+        if len(listed) > 80:
+            listed = f"{listed[:60].rpartition(',')[0]}, …, {held[-1]}"
+        raise UsageError(f"{name}={number} is not there: {owner} has {name}s {listed}.")
+    return number
+
+
 def request_number(snapshot: Snapshot, request: Any) -> int:
     """The number of a selected request with rows. Negatives count back from the last of them."""
-    request, table = plain(request), snapshot.requests
-    if not is_integer(request):
-        raise WrongTypeError(f"request={request!r} must be a whole number.")
-    held = table.index[table["rows"] > 0]
-    if -len(held) <= request < 0:
-        return int(held[request])
-    if request not in held:
-        some = ", ".join(map(str, held[:6])) + f", …, {held[-1]}" * (len(held) > 6)
-        raise UsageError(
-            f"request={request} is not there: this trace, with rows, has requests {some}."
-        )
-    return int(request)
+    held = snapshot.requests.index[snapshot.requests["rows"] > 0]
+    return number_among("request", plain(request), held, "this trace, with rows,")
 
 
 def rows_of(snapshot: Snapshot, request: int, positions: Any) -> xr.Dataset:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.vectors import vectors
-from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.layers import format_layers
+from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.captions import row_count
 
@@ -61,22 +59,3 @@ def vector_layers(snapshot: Snapshot, site: str, view: str, layered: bool = True
 def by_layer(found: Labelled) -> Labelled:
     """A measure whose layers are called ``layer``, even those of an MoE block's site."""
     return found.rename(moe_layer="layer") if "moe_layer" in found.coords else found
-
-
-def whole_number(name: str, value: Any) -> int:
-    if not arguments.is_integer(arguments.plain(value)):
-        raise WrongTypeError(f"{name}={value!r} must be a whole number.")
-    return int(value)
-
-
-def number_among(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
-    """``value`` if it is among the ascending numbers ``held``; -1 is the last of them."""
-    number = whole_number(name, value)
-    if -len(held) <= number < 0:
-        return int(held[number])
-    if number not in held:
-        listed = format_layers(list(held))
-        if len(listed) > 80:
-            listed = f"{listed[:60].rpartition(',')[0]}, …, {held[-1]}"
-        raise UsageError(f"{name}={number} is not there: {owner} has {name}s {listed}.")
-    return number

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.analysis.arguments import require_tokens, row_at
+from lensvllm.analysis.arguments import number_among, require_tokens, row_at, whole_number
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import number_among, require_rows, require_site, whole_number
+from lensvllm.views.arguments import require_rows, require_site
 from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample
 from lensvllm.views.explorer.options import Focus, PanelOptions
 from lensvllm.views.explorer.passages import Passages

@@ -10,10 +10,11 @@ import plotly.graph_objects as go
 import xarray as xr
 
 from lensvllm.analysis.activations.accessor import Activations
+from lensvllm.analysis.arguments import number_among
 from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
-from lensvllm.views.arguments import by_layer, number_among, require_few_channels, vector_layers
+from lensvllm.views.arguments import by_layer, require_few_channels, vector_layers
 from lensvllm.views.captions import row_noun
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split

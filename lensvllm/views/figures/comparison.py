@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
+from lensvllm.analysis.arguments import whole_number
 from lensvllm.analysis.comparing.divergence import Divergence
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError, did_you_mean
-from lensvllm.views.arguments import whole_number
 from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, token_name

@@ -9,11 +9,12 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
+from lensvllm.analysis.arguments import number_among
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import number_among, require_site
+from lensvllm.views.arguments import require_site
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
 from lensvllm.views.figures.groups import by_words, require_few, split

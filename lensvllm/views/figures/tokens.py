@@ -13,7 +13,7 @@ from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import by_layer, number_among, require_site, vector_layers
+from lensvllm.views.arguments import by_layer, require_site, vector_layers
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.token_window import DEFAULT_TOKENS, TokenWindow, request_or_first
 from lensvllm.views.markup import for_plotly, tail, token_name
@@ -96,7 +96,7 @@ def token_path(
     request = request_or_first(snapshot, request)
     span = snapshot.row_span(request)
     held = snapshot.rows["position"][span].to_numpy().tolist()
-    position = number_among("position", position, held, f"request {request}")
+    position = arguments.number_among("position", position, held, f"request {request}")
     ids, weights = _routing(snapshot.rows.isel(token=span.start + held.index(position)))
     before, own, _ = in_context(snapshot.vocabulary, snapshot.token_ids(request), position, 8)
     subtitle = f"{canvas.short_model(snapshot)} · request {request}, position {position}"
