@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from lensvllm.errors import LensWarning, UsageError
+from lensvllm.errors import UsageError, warn
 from lensvllm.store import schema
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
@@ -89,11 +88,9 @@ class JoinedSource(Source):
         parts = self._parts()
         _require_fit(parts)
         if any(SOURCE in label_groups(part.manifest) for part in parts):
-            warnings.warn(
+            warn(
                 f"In a join, {SOURCE!r} names each request's store, so the stores' own label of "
-                f"that name appears as {_OWN_SOURCE!r}.",
-                LensWarning,
-                stacklevel=3,
+                f"that name appears as {_OWN_SOURCE!r}."
             )
         super().__init__(_join(parts))
 
@@ -106,12 +103,8 @@ class JoinedSource(Source):
         known, parts = self._snapshot.labels, self._parts()
         for name, (places, new) in edits.items():
             # What would be refused in one store must not be written to the others.
-            if name in known and known[name].over == new.over:
+            if name in known:
                 known[name].updated(name, places, new)
-            elif name in known:
-                raise UsageError(
-                    f"{name!r} already labels each {known[name].over}. Choose another name."
-                )
         try:
             for number, source in enumerate(self._sources):
                 if own := _own_edits(parts, number, edits):
@@ -194,8 +187,7 @@ def _merged_labels(parts: list[StoredArrays]) -> dict[str, Label]:
             starts = _label_starts(parts, own.over)
             unset = Label(own.over, np.full(starts[-1], -1, np.int32), own.values[:0])
             try:
-                if (whole := merged.get(name, unset)).over != own.over:
-                    raise UsageError
+                whole = merged.get(name, unset)
                 merged[name] = whole.updated(name, np.arange(*starts[number : number + 2]), own)
             except UsageError:
                 raise UsageError(

@@ -64,6 +64,11 @@ class Label:
 
     def updated(self, name: str, places: np.ndarray, new: Label) -> Label:
         """This label with ``new`` written at the given places."""
+        if new.over != self.over:
+            raise UsageError(
+                f"{name!r} already labels each {self.over}, so it cannot label each {new.over}. "
+                "Choose another name."
+            )
         codes = self.codes.copy()
         codes[places] = np.where(new.codes < 0, -1, new.codes + len(self.values))
         values = np.array([*self.values.tolist(), *new.values.tolist()], object)

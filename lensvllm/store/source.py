@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.errors import DamagedStoreError, StorePermissionError, UsageError
+from lensvllm.errors import DamagedStoreError, StorePermissionError
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.claim import write_errors, writer_lock
 from lensvllm.store.labels import (
@@ -74,10 +74,5 @@ def apply_edits(stored: StoredArrays, edits: LabelEdits) -> dict[str, Label]:
         else:
             unset = np.full(label_length(stored.manifest, new.over), -1, np.int32)
             old = Label(new.over, unset, new.values[:0])
-        if old.over != new.over:
-            raise UsageError(
-                f"{name!r} already labels each {old.over}, so it cannot label each {new.over}. "
-                "Choose another name."
-            )
         labels[name] = old.updated(name, places, new)
     return labels
