@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing, suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
             _copy_columns(snapshot, writer)
             _copy_token_ids(snapshot, writer)
             writer.seal()
-            _copy_labels(snapshot, writer)
+            copy_labels(snapshot, writer, snapshot.requests.index, snapshot.row_numbers)
             writer.commit(complete=snapshot.attributes["complete"])
         except BaseException:
             if writer.location == target and writer.committed().manifest.is_empty:
@@ -87,14 +88,12 @@ def _copy_token_ids(snapshot: Snapshot, writer: Writer) -> None:
             writer.append({"requests/token_ids": ids[np.repeat(kept[part], lengths[part])]})
 
 
-def _copy_labels(snapshot: Snapshot, writer: Writer) -> None:
-    places: dict[str, np.ndarray | slice] = {
-        "request": snapshot.all_requests.index.isin(snapshot.requests.index),
-        "token": slice(None) if snapshot.row_numbers is None else snapshot.row_numbers,
-    }
-    labels = {
-        name: replace(label, codes=label.codes[places[label.over]])
-        for name, label in snapshot.labels.items()
-    }
+def copy_labels(snapshot: Snapshot, writer: Writer, numbers: Any, rows: np.ndarray | None) -> None:
+    """The labels of these requests and stored rows. ``None`` is all rows; a row of -1 has none."""
+    places = {"request": snapshot.all_requests.index.get_indexer(numbers), "token": rows}
+    labels = dict(snapshot.labels)
+    for name, label in labels.items():
+        if (at := places[label.over]) is not None:
+            labels[name] = replace(label, codes=np.append(label.codes, np.int32(-1))[at])
     if labels:
         writer.commit_labels(labels)

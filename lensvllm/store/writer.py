@@ -125,10 +125,6 @@ class Writer:
                 raise AssertionError(f"{path} has {array.rows} rows, its peers {lengths[dim]}")
         self._sealed = {path: array.rows for path, array in self._arrays.items()}
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._sealed["requests/request"]
-
     def commit(self, complete: bool = False) -> None:
         """Publish what is sealed. An old trace gives way only to requests or a complete run."""
         changed = {
@@ -151,7 +147,7 @@ class Writer:
                     self._manifest.write(self.location, changed)
                 raise
             self._manifest = manifest
-            if self.location != self.target and (complete or not self.is_empty):
+            if self.location != self.target and (complete or not manifest.is_empty):
                 # The capture may have run for long, and files been put there meanwhile.
                 existing_trace(self.target, "w")
                 replacing.take_place(self.location, self.target)

@@ -12,9 +12,9 @@ from lensvllm.errors import UsageError
 from lensvllm.experiments.replay.on_vllm import Backend, Replayed, Values
 from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.progress import count_bar
+from lensvllm.store.copy import copy_labels
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
-from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
 from lensvllm.store.writer import Writer
 
@@ -39,7 +39,7 @@ def store_replay(
         finally:
             writer.commit()
             if numbers:
-                _copy_labels(plan.snapshot, writer, numbers, np.concatenate(rows))
+                copy_labels(plan.snapshot, writer, numbers, np.concatenate(rows))
         writer.commit(complete=True)
     return Source.open(target)
 
@@ -97,12 +97,3 @@ def _reduced(plan: ReplayPlan, header: Header, replayed: Replayed) -> Iterator[V
         sums = {site: sums.get(site, 0) + rows.sum(0, np.float64) for site, rows in values.items()}
     if sums:
         yield {site: total[None] / count for site, total in sums.items()}
-
-
-def _copy_labels(snapshot: Snapshot, writer: Writer, numbers: list[int], rows: np.ndarray) -> None:
-    places = {"request": snapshot.all_requests.index.get_indexer(numbers), "token": rows}
-    if labels := {
-        name: replace(label, codes=np.append(label.codes, np.int32(-1))[places[label.over]])
-        for name, label in snapshot.labels.items()
-    }:
-        writer.commit_labels(labels)
