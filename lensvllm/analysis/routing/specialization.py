@@ -112,7 +112,7 @@ def _units(
 
     The tokens of a prompt, and its samples, are not independent, so they stay together.
     """
-    prompt = CodedValues.read(snapshot, "prompt_index").along_rows(snapshot)
+    prompt = CodedValues.of_rows(snapshot, "prompt_index")
     kept = groups.codes >= 0
     pairs, pair_of_row = np.unique(
         groups.codes[kept] * len(prompt.values) + prompt.codes[kept], return_inverse=True

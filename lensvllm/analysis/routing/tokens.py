@@ -132,11 +132,7 @@ def examples(
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
     expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
     context, layout = arguments.at_least("context", context, 0), snapshot.layout
-    keys = (
-        None
-        if distinct is None
-        else CodedValues.read(snapshot, distinct).along_rows(snapshot).codes
-    )
+    keys = None if distinct is None else CodedValues.of_rows(snapshot, distinct).codes
     inputs = [routing(snapshot, site, [layer]) for site in ("expert_ids", "expert_weights")]
     work = partial(_weights_of, layout.experts, expert)
     weights, slots, means = each_row(work, *inputs).T

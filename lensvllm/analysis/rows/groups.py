@@ -55,14 +55,15 @@ class CodedValues:
         dtype = snapshot.labels[name].values.dtype if name in snapshot.labels else None
         return cls(per_request, codes, np.asarray(values, dtype))
 
-    def along_rows(self, snapshot: Snapshot) -> CodedValues:
+    @classmethod
+    def of_rows(cls, snapshot: Snapshot, name: str) -> CodedValues:
         """For each row, and with only the values that some row has."""
-        if not self.per_request:
-            return self
+        if not (column := cls.read(snapshot, name)).per_request:
+            return column
         rows = snapshot.requests["rows"].to_numpy()
-        used = np.unique(self.codes[(rows > 0) & (self.codes >= 0)])
-        codes = np.where(self.codes < 0, -1, np.searchsorted(used, self.codes))
-        return CodedValues(False, np.repeat(codes, rows), self.values[used])
+        used = np.unique(column.codes[(rows > 0) & (column.codes >= 0)])
+        codes = np.where(column.codes < 0, -1, np.searchsorted(used, column.codes))
+        return cls(False, np.repeat(codes, rows), column.values[used])
 
 
 @dataclass(frozen=True)
@@ -78,9 +79,7 @@ class Groups:
         """``cells`` is the shape of one group's result, so that too large a table is refused."""
         groups = cls(np.zeros(snapshot.rows.sizes["token"], np.int64), {})
         for name in _names_in(by):
-            groups = groups.split(
-                name, CodedValues.read(snapshot, name).along_rows(snapshot), cells
-            )
+            groups = groups.split(name, CodedValues.of_rows(snapshot, name), cells)
         unlabelled = int((groups.codes < 0).sum())
         if unlabelled == len(groups.codes):
             raise UsageError(

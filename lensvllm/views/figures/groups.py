@@ -19,9 +19,7 @@ def require_few(snapshot: Snapshot, by: By, most: int) -> None:
     names = [by] if isinstance(by, str) else list(by) if isinstance(by, list | tuple) else []
     # The analysis says what is wrong with anything else.
     known = [name for name in names if isinstance(name, str)]
-    groups = math.prod(
-        len(CodedValues.read(snapshot, n).along_rows(snapshot).values) for n in known
-    )
+    groups = math.prod(len(CodedValues.of_rows(snapshot, n).values) for n in known)
     if groups > most:
         raise UsageError(
             f"by={by!r} makes {groups:,} groups, and this figure shows at most {most}. Narrow the "
