@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ class ExpertColoring(Coloring):
         self.layers, self.columns = layout.moe_layers, list(range(layout.experts))
         self.chance = layout.top_k / layout.experts
         self.has_weights = "expert_weights" in layout.sites
-        self._counted: dict[Any, np.ndarray] = {}
+        self._counted = lru_cache(64)(self._count)
 
     def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
         chosen = self.passages.snapshot.rows
@@ -142,12 +142,7 @@ class ExpertColoring(Coloring):
             for name, value in filters.items():
                 chosen &= codes[name] == self.passages.fields[name].values.index(value)
             return np.asarray(table.sum(0, where=chosen[:, None, None]))
-        key = (*sorted(filters.items()), request)
-        if key not in self._counted:
-            if len(self._counted) == 64:
-                del self._counted[next(iter(self._counted))]
-            self._counted[key] = self._count(self.passages.mask(filters, request))
-        return self._counted[key]
+        return self._counted(frozenset(filters.items()), request)
 
     def is_tabled(self, name: str) -> bool:
         return name in self._table[0]
@@ -182,7 +177,8 @@ class ExpertColoring(Coloring):
         counts = visits(self.passages.snapshot, Groups(groups, {"group": examples}))
         return {field.name: field.codes[examples] for field in tabled}, counts
 
-    def _count(self, mask: np.ndarray) -> np.ndarray:
+    def _count(self, filters: frozenset[tuple[str, Any]], request: int | None) -> np.ndarray:
+        mask = self.passages.mask(dict(filters), request)
         rows, sample = np.flatnonzero(mask), self.sample(mask)
         if (places := sample.places(rows)) is None:
             return np.asarray(visits(self.passages.snapshot, Groups(mask - 1, {}))[0])
