@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from lensvllm.analysis.comparing.matching import shared_start
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts
@@ -259,8 +260,7 @@ def _answers(client: Client, answers: Any) -> list[int]:
 def _first_difference(good: list[int], bad: list[int], *texts: list[str]) -> int:
     if good == bad:
         raise UsageError("clean and corrupted are the same tokens. Change one of the prompts.")
-    pairs = enumerate(zip(good, bad, strict=False))
-    first = next((n for n, (a, b) in pairs if a != b), min(len(good), len(bad)))
+    first = shared_start(good, bad)
     if len(good) != len(bad):
         ours, theirs = (one[first : first + 6] for one in texts)
         raise UsageError(

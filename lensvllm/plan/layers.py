@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arrays import integer
+from lensvllm.plan.arrays import integers
 
 Layers = int | slice | Iterable[int] | None
 
@@ -29,10 +29,8 @@ def layers_as_given(layers: Layers | str, count: int, model: str, argument: str)
     try:
         if isinstance(layers, slice):
             numbers = list(range(count)[layers])
-        elif isinstance(layers, Iterable) and getattr(layers, "shape", None) != ():
-            numbers = [integer(number) for number in layers]
         else:
-            numbers = [integer(layers)]
+            numbers = integers(layers, argument, empty=True)
     except (TypeError, ValueError):
         raise WrongTypeError(
             f"{asked} must be an integer, a slice or a sequence of integers: {truth}"

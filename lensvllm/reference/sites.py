@@ -10,7 +10,7 @@ import numpy as np
 
 from lensvllm.errors import UsageError
 from lensvllm.plan.arrays import integers, numbers_below
-from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites
+from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, with_logit_sites
 from lensvllm.reference.inner import InnerSites
 from lensvllm.reference.predictions import Predictions
 from lensvllm.reference.routing import Routers
@@ -76,12 +76,10 @@ def reference_sites(
     return found | predictions.sites(logits, layers[-1], found["resid_post"], ids)
 
 
-def _asked(sites: str | Iterable[str], logit_tokens: Any) -> tuple[str, ...]:
+def _asked(sites: str | Iterable[str], logit_tokens: Any) -> list[str]:
     names = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else sites
     asked = () if names == [] else resolve_sites(names)
-    if logit_tokens is not None and {"logits", "lens_logits"}.isdisjoint(asked):
-        asked += ("logits", "lens_logits") if "lens_probs" in asked else ("logits",)
-    return asked
+    return with_logit_sites(asked, logit_tokens)
 
 
 def _predictions(model: Any, asked: Sequence[str], candidates: Any, tokens: Any) -> Predictions:

@@ -21,7 +21,6 @@ from lensvllm.plan.layers import format_layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 from lensvllm.plan.sites import SITES, Origin, module_site, site_named, with_logit_sites
-from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.reference.loading import load_tokenizer
 from lensvllm.store.header import Header
@@ -36,7 +35,8 @@ class TransformersBackend:
     def __init__(self, model: Any, plan: ReplayPlan) -> None:
         vocabulary = None
         if isinstance(model, str | os.PathLike):
-            model, vocabulary = load_model(model), _vocabulary(model)
+            model, tokenizer = load_model(model), load_tokenizer(model)
+            vocabulary = None if tokenizer is None else read_vocabulary(tokenizer, 0)
         self._model, self._plan = model, plan
         self._name = model.name_or_path or type(model).__name__
         size = model.get_input_embeddings().num_embeddings
@@ -197,9 +197,3 @@ def _evaluating(model: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _vocabulary(checkpoint: str | os.PathLike[str]) -> Vocabulary | None:
-    """``None`` for a checkpoint that was saved without its tokenizer."""
-    tokenizer = load_tokenizer(checkpoint)
-    return None if tokenizer is None else read_vocabulary(tokenizer, 0)
