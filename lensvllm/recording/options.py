@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from lensvllm.errors import UsageError
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import resolve_sites
 from lensvllm.plan.tokens import check_tokens
-from lensvllm.recording.reductions import check_pool
 
 CANDIDATES = 5
 
@@ -31,4 +31,8 @@ class CaptureOptions:
         if self.sites is not None:
             object.__setattr__(self, "sites", resolve_sites(self.sites))
         check_tokens(self.tokens)
-        check_pool(self.pool)
+        if self.pool is not None and (not isinstance(self.pool, str) or self.pool != "mean"):
+            raise UsageError(
+                f"pool={self.pool!r} must be 'mean' or None. For one row a request, use "
+                "tokens='last' or tokens='last_prompt'."
+            )

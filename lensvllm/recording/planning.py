@@ -14,7 +14,7 @@ from lensvllm.engine.discovery.lookup import (
     resolve_moe_layers,
 )
 from lensvllm.errors import UnsupportedError, UsageError
-from lensvllm.plan.arrays import integers, numbers_below
+from lensvllm.plan.arrays import directions_by_layer, integers, numbers_below
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.recording import Recording
@@ -22,15 +22,16 @@ from lensvllm.plan.sites import (
     ROUTER,
     SITES,
     Origin,
+    Site,
     module_site,
     site_named,
     with_logit_sites,
 )
 from lensvllm.recording.options import CANDIDATES, CaptureOptions
-from lensvllm.recording.reductions import reduced
 
 MOST_CANDIDATES = 1024
 MOST_MODULES = 512
+MOST_DIRECTIONS = 4096
 
 
 def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
@@ -54,7 +55,7 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
     layout = _with_tokens(facts, _with_widths(facts, layout), options)
     attention = {n: facts.attention(n) for n in numbers if {"q", "k"} & set(sites)}
     plain = Recording(layout, attention=attention)
-    return reduced(plain, options.pool, options.project)
+    return _reduced(plain, options.pool, options.project)
 
 
 def _sites(facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...]) -> tuple[str, ...]:
@@ -142,3 +143,45 @@ def _moe_layers(facts: ModelFacts, asked: Layers | str, layers: tuple[int, ...])
     if asked is None:
         return tuple(layer for layer in layers if layer in facts.rules)
     return resolve_moe_layers(facts, asked, "moe_layers")
+
+
+def _reduced(recording: Recording, pool: str | None, project: Any) -> Recording:
+    """``pool=`` and ``project=``: recording a summary of each site in the place of its rows."""
+    if project is not None:
+        recording = _projected(recording, project)
+    if pool is None:
+        return recording
+    layout = recording.layout
+    if others := [site.name for site in layout.each_site() if site.is_read_out or site.top_k]:
+        raise UsageError(
+            f"pool='mean' keeps one row a request, and {others[0]} cannot be averaged in the "
+            "worker. Leave it out of sites, or record it in another capture."
+        )
+    means = {site.name: site.pooled() for site in layout.each_site()}
+    return _renamed(recording, replace(layout, pooled=True), means)
+
+
+def _projected(recording: Recording, project: Any) -> Recording:
+    layout = recording.layout
+    sites = [site for site in layout.each_site() if not (site.is_read_out or site.is_at_router)]
+    kinds = {(site.layer_dim, site.vector_dims) for site in sites}
+    if len(kinds) != 1:
+        raise UsageError(
+            "project= needs activation sites of one shape, and sites has "
+            f"{', '.join(site.name for site in sites) or 'none'}. Capture each shape on its own."
+        )
+    layers, vector_dims = [n or 0 for n in layout.layers_of(sites[0])], sites[0].vector_dims
+    shape = tuple(layout.sizes[name] for name in vector_dims)
+    names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
+    if len(names) > MOST_DIRECTIONS:
+        raise UsageError(f"project has {len(names):,} directions; the limit is {MOST_DIRECTIONS}.")
+    projections = {site.name: site.projected() for site in sites}
+    layout = replace(layout, coordinates=layout.coordinates | {"direction": names})
+    shared = directions[:1] if (directions == directions[0]).all() else directions
+    return _renamed(replace(recording, directions=shared), layout, projections)
+
+
+def _renamed(recording: Recording, layout: Layout, new: dict[str, Site]) -> Recording:
+    names = tuple(new[old].name if old in new else old for old in layout.sites)
+    custom = (*(site for site in layout.custom if site.name not in new), *new.values())
+    return replace(recording, layout=replace(layout, sites=names, custom=custom), attention={})
