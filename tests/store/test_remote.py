@@ -11,7 +11,7 @@ import xarray as xr
 
 from lensvllm import open_trace
 from lensvllm.errors import DamagedStoreError, StoreError, StoreExistsError, StoreNotFoundError
-from lensvllm.store.file_readers import RemoteFile
+from lensvllm.store.location import RemoteFile
 from tests.support.stores import add, assert_holds, assert_rows, numbered, values, writer
 
 NUMBERS = itertools.count()
