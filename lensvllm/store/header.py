@@ -37,19 +37,12 @@ class Header:
 
     def create(self, location: Location) -> Manifest:
         """Write the fixed arrays, and return the manifest of a store with no rows."""
-        groups = [
-            "requests",
-            "steps",
-            "workers",
-            "vocabulary",
-            *(["routing"] if self.rules else []),
-        ]
-        groups += [] if self.directions is None else ["projection"]
-        groups += ["interventions"] if self.vectors else []
+        growing, fixed = schema.growing_arrays(self.layout), self._fixed_arrays()
+        groups = [path.partition("/")[0] for path in (*growing, *fixed) if "/" in path]
         nodes = {group: schema.group_document() for group in groups}
-        for path, spec in schema.growing_arrays(self.layout).items():
+        for path, spec in growing.items():
             nodes[path] = spec.document()
-        for path, (dims, values) in self._fixed_arrays().items():
+        for path, (dims, values) in fixed.items():
             nodes[path] = write_fixed(location, path, dims, values)
         attributes = {
             "runs": [],

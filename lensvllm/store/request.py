@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from lensvllm.plan.vocabulary import Vocabulary
+from lensvllm.store.schema import REQUEST_COLUMNS, fill_value
 
-_SETTINGS = {
-    "temperature": math.nan,
-    "top_p": math.nan,
-    "top_k": -1,
-    "min_p": math.nan,
-    "seed": -1,
-    "max_tokens": -1,
-}
+_SETTINGS = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
 
 
 @dataclass(frozen=True)
@@ -70,8 +63,9 @@ class Request:
             "interventions": ",".join(map(str, self.interventions)),
             "settings": json.dumps(self.settings, default=repr, skipkeys=True),
         }
-        for name, unset in _SETTINGS.items():
-            line[name] = unset if self.settings.get(name) is None else self.settings[name]
+        for name in _SETTINGS:
+            value = self.settings.get(name)
+            line[name] = fill_value(REQUEST_COLUMNS[name]) if value is None else value
         return {
             "request": np.full(count, number),
             "position": kept,

@@ -74,17 +74,11 @@ class VllmBackend:
                 f"vLLM finished only {len(recorded.requests):,} of {len(originals):,} requests "
                 "of the replay. Its log says why."
             )
-        tables = {
-            f"{group}/{name}": table[name].to_numpy()
-            for group, table, names in (
-                ("steps", recorded.steps.reset_index(), schema.STEP_COLUMNS),
-                ("workers", recorded.workers, schema.WORKER_COLUMNS),
-            )
-            for name in names
-        }
+        paths = [p for p in recorded.stored.columns if p.startswith(("steps/", "workers/"))]
+        tables = {path: recorded.stored.load(path) for path in paths}
         tables |= {p: tables[p] + self._first_step for p in ("steps/step", "workers/step")}
         steps = recorded.rows["step"].to_numpy() + self._first_step
-        self._first_step += int(recorded.steps.index.to_numpy().max(initial=-1)) + 1
+        self._first_step = int(tables["steps/step"].max(initial=self._first_step - 1)) + 1
         for number, original in enumerate(originals):
             rows = recorded.row_span(number).start + original.positions
             yield Replayed(original, _pieces(recorded, rows), steps[rows], {} if number else tables)
