@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from plotly.colors import make_colorscale
 
 from lensvllm.analysis.activations import attention as patterns
 from lensvllm.analysis.rows.text import display_texts
@@ -71,7 +72,7 @@ def attention(
     x_axis, below = _axis("Key", keys, texts, is_alone)
     y_axis, beside = _axis("Query", queries, texts, is_alone)
     # Most weights are small, and a linear scale would show only the first token's.
-    scale = [(share**2, colour) for share, colour in canvas.evenly(colours.sequential)]
+    scale = [(share**2, colour) for share, colour in make_colorscale(colours.sequential)]
     for number, weights in zip(heads, found.where(found["key"] <= found["query"]), strict=True):
         facets.add(
             figure,

@@ -150,16 +150,12 @@ def colour_bar(title: str, pixels: float, **ticks: Any) -> dict[str, Any]:
     }
 
 
-def evenly(colours: Sequence[str]) -> list[tuple[float, str]]:
-    return list(zip(np.linspace(0, 1, len(colours)).tolist(), colours, strict=True))
-
-
 def colour_scale(
     low: float, high: float, colours: Sequence[str], title: str, pixels: float, **ticks: Any
 ) -> dict[str, Any]:
     """Heatmap settings for colours spread evenly over a range, with their bar."""
     bar = colour_bar(title, pixels, **ticks)
-    return {"zmin": low, "zmax": high, "colorscale": evenly(colours), "colorbar": bar}
+    return {"zmin": low, "zmax": high, "colorscale": colours, "colorbar": bar}
 
 
 def around_chance(

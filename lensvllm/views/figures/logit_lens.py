@@ -60,7 +60,7 @@ def logit_lens(
     shades = colours.sequential[:3]
     if color == "rank":
         settings = canvas.on_log_scale(np.append(values, [1, 10]), colours, name, height)
-        settings |= {"colorscale": canvas.evenly(shades[::-1])}
+        settings |= {"colorscale": shades[::-1]}
         values = canvas.logarithms(values)
     else:
         top = np.fmax.reduce(values, None, initial=0.01) if color == "entropy" else 1

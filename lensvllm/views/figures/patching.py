@@ -55,7 +55,7 @@ def patching(
         zmin=-reach,
         zmid=0,
         zmax=reach,
-        colorscale=canvas.evenly(colours.diverging),
+        colorscale=colours.diverging,
         colorbar=canvas.colour_bar("Share of the gap", height, tickformat="~%"),
         hovertemplate=f"<b>{'' if dim == 'site' else 'Layer '}%{{y}}, %{{text}}</b><br>recovers "
         "%{z:.1%}; the metric is %{customdata:.4g}<extra></extra>",
