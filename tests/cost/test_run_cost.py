@@ -77,7 +77,7 @@ def test_steps_are_the_same_however_few_are_read_at_once(tmp_path, monkeypatch):
     trace = open_trace(ROOT / "notebooks" / "data" / "sample.zarr")
     ids, step = trace.dataset.expert_ids.values, trace.dataset.step.values
     read = [[len(np.unique(a)) for a in ids[step == n].swapaxes(0, 1)] for n in trace.steps.index]
-    monkeypatch.setattr("lensvllm.analysis.steps.routing._CELLS_AT_ONCE", 24 * 32 * 4)
+    monkeypatch.setattr("lensvllm.analysis.steps.costs._CELLS_AT_ONCE", 24 * 32 * 4)
     np.testing.assert_allclose(trace.cost(**PEAKS).steps.experts_read, np.mean(read, 1))
 
 

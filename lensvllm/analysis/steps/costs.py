@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lensvllm.analysis.routing.expert_parallel import rank_load
+from lensvllm.analysis.routing.load import counts
 from lensvllm.analysis.rows.groups import ratio
-from lensvllm.analysis.steps.routing import StepRouting, step_routing
 from lensvllm.cost.architecture import COMPONENTS, Architecture, read_architecture
 from lensvllm.cost.config import Config
 from lensvllm.cost.counting import CostModel, expected_experts
@@ -22,6 +23,7 @@ from lensvllm.store.snapshot import Snapshot
 PHASES = ("prefill", "mixed", "decode")
 _WORK = ("tokens", "sampled", "context", "attended", "window_context", "window_attended")
 _SUMMED = ["steps", "tokens", "seconds", "flops", "bytes"]
+_CELLS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,18 @@ class StepCosts:
         return self.rates(sums)
 
 
+@dataclass(frozen=True)
+class StepRouting:
+    """What the stored rows show. Arrays have a line for each step."""
+
+    rows: np.ndarray
+    """How many of the step's rows have their routing stored."""
+    experts: dict[int, np.ndarray]
+    """For each recorded layer, how many experts those rows visit."""
+    busiest: np.ndarray
+    """The (row, expert) pairs of each layer's busiest rank, summed over the recorded layers."""
+
+
 def step_costs(selection: Snapshot, peak_flops: Any, peak_bandwidth: Any) -> StepCosts:
     given = {
         "peak_flops": given_peak("peak_flops", peak_flops, "989e12 for 989 TFLOP/s"),
@@ -98,8 +112,8 @@ def step_costs(selection: Snapshot, peak_flops: Any, peak_bandwidth: Any) -> Ste
     is_decode = (steps["prompt_tokens"] == 0) & (steps["sampled"] == steps["tokens"])
     is_mixed = steps["prompt_tokens"].between(1, steps["tokens"] - 1)
     phase = np.select([is_decode, is_mixed], ["decode", "mixed"], "prefill")
-    counts = {name: steps[name].to_numpy(float) for name in _WORK}
-    work = Work(**counts, passes=np.ones(len(steps)), is_decode=is_decode.to_numpy())
+    amounts = {name: steps[name].to_numpy(float) for name in _WORK}
+    work = Work(**amounts, passes=np.ones(len(steps)), is_decode=is_decode.to_numpy())
     table = steps[["eager", "requests", "tokens", "seconds"]].copy()
     table.insert(0, "phase", pd.Categorical(phase, PHASES))
 
@@ -181,7 +195,7 @@ def _routing(
     if not model.experts:
         return {}, {}
     ranks = setup.expert_ranks if setup.placement else 1
-    seen = step_routing(snapshot, steps.index, ranks, setup.placement or "")
+    seen = _step_routing(snapshot, steps.index, ranks, setup.placement or "")
     tokens, read = steps["tokens"].to_numpy(), {}
     for number, layer in model.experts.items():
         unseen = tokens - seen.rows * (number in seen.experts)
@@ -196,6 +210,34 @@ def _routing(
         "routing_known": known,
         "imbalance": _imbalance(seen, tokens, snapshot.layout.top_k, setup, notes),
     }
+
+
+def _step_routing(snapshot: Snapshot, steps: pd.Index, ranks: int, placement: str) -> StepRouting:
+    """Which experts each engine step read, and how evenly it loaded the ranks that hold them.
+
+    ``steps`` ascend. ``ranks`` is the number of devices among which experts are dealt out.
+    """
+    layout, rows = snapshot.layout, np.zeros(len(steps), np.int64)
+    if "expert_ids" not in layout.sites or layout.pooled:
+        return StepRouting(rows, {}, np.zeros(len(steps)))
+    experts = np.zeros((len(layout.moe_layers), len(steps)), np.int32)
+    busiest = np.zeros(len(steps))
+    places = steps.get_indexer(snapshot.rows["step"].values)
+    order = np.argsort(places, kind="stable")
+    # A table of every step, layer and expert would not fit in memory.
+    stride = max(_CELLS_AT_ONCE // (len(layout.moe_layers) * layout.experts), 1)
+    cuts = np.searchsorted(places[order], np.arange(0, len(steps) + stride, stride))
+    for own in np.split(order, cuts)[1:]:
+        if not len(own):
+            continue
+        part = snapshot.take(np.sort(own), snapshot.requests.index.to_numpy())
+        visits = counts(part, "step", False)
+        at = steps.get_indexer(visits["step"].values)
+        rows[at] = visits["tokens"].values
+        experts[:, at] = (visits.values > 0).sum(-1).T
+        if ranks > 1:
+            busiest[at] = rank_load(part, ranks, placement, "step").values.max(-1).sum(-1)
+    return StepRouting(rows, dict(zip(layout.moe_layers, experts, strict=True)), busiest)
 
 
 def _imbalance(
