@@ -53,7 +53,7 @@ def _info(arguments: argparse.Namespace) -> int:
 
 
 def _collect(arguments: argparse.Namespace) -> int:
-    from lensvllm.corpus.collect_file import collect_file
+    from lensvllm.corpus.collect_command import collect_file
 
     def given(*names: str) -> dict[str, Any]:
         return {n: getattr(arguments, n) for n in names if getattr(arguments, n) is not None}

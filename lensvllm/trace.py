@@ -25,8 +25,8 @@ from lensvllm.analysis.rows.select import select
 from lensvllm.analysis.rows.spans import Spans, span_edits
 from lensvllm.analysis.steps.costs import step_costs
 from lensvllm.errors import NoSuchRequestError, WrongTypeError
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.routing import RoutingRule
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
 from lensvllm.store.joined import JoinedSource

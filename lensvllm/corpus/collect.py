@@ -17,8 +17,8 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.feeder import Feeder
 from lensvllm.errors import UsageError, warn
 from lensvllm.interventions.plan import Interventions
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.plan.tokens import check_tokens
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import record

@@ -26,7 +26,7 @@ def register() -> None:
 
 def call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
-        from lensvllm.engine.worker.operations import perform
+        from lensvllm.engine.worker.rpc_handlers import perform
 
         return {"value": perform(owner, operation, arguments)}
     except Exception as error:

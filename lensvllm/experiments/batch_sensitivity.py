@@ -18,14 +18,14 @@ from lensvllm.corpus.prompts import plain_prompt
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.batcher import Answer, Batcher, engine_traits, logprob_gap
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.experiments.batch_sensitivity_result import BatchSensitivity, shortfalls
 from lensvllm.experiments.compare import Comparison, compare
-from lensvllm.plan.arrays import integers
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.numeric_arguments import integers
 from lensvllm.plan.sites import ROUTER
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.recording.capture import capture
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording

@@ -15,8 +15,8 @@ from lensvllm.analysis.comparing.differences import RANKED
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
-from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import matching_sites
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.site_lookup import matching_sites
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.experiments.compare import compare
 from lensvllm.experiments.replay.replay import replay

@@ -11,7 +11,7 @@ from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
 from lensvllm.experiments.check import PROMPTS, check
-from lensvllm.interventions.definitions import Steer
+from lensvllm.interventions.classes import Steer
 from lensvllm.recording.capture import capture
 
 _SITES = ("attn_out", "mlp_out", "z", "next_logprob")

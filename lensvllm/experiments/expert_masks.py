@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from lensvllm.analysis.arguments import at_least
-from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import list_moe_layers
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.site_lookup import list_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.interventions.definitions import MaskExperts
-from lensvllm.interventions.experts import resolve_mask
+from lensvllm.interventions.classes import MaskExperts
+from lensvllm.interventions.resolve_experts import resolve_mask
 from lensvllm.trace import Trace
 
 Mask = dict[int, list[int]]

@@ -17,10 +17,10 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.client.token_ids import prompt_ids
 from lensvllm.engine.client.vocabulary import engine_vocabulary
-from lensvllm.engine.discovery.lookup import require_site
+from lensvllm.engine.discovery.site_lookup import require_site
 from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.experiments.expert_masks import Mask, found_masks, given_masks, random_masks
-from lensvllm.interventions.definitions import MaskExperts
+from lensvllm.interventions.classes import MaskExperts
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture

@@ -19,15 +19,15 @@ from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.client.token_ids import prompt_ids, single_token
 from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.client.vocabulary import engine_vocabulary
-from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import require_site, resolve_moe_layers
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.site_lookup import require_site, resolve_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError, warn
-from lensvllm.interventions.activations import site_places
-from lensvllm.interventions.definitions import Patch
+from lensvllm.interventions.classes import Patch
+from lensvllm.interventions.resolve_activations import site_places
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.positions import Positions, check_positions, position_runs
 from lensvllm.plan.sites import SITES, Place
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
 from lensvllm.views.summaries.render import Summarized, Summary

@@ -9,13 +9,13 @@ from typing import Any
 
 from lensvllm.engine.client.hook_code import hook_code
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import WrongTypeError
-from lensvllm.interventions import activations, experts
-from lensvllm.interventions import definitions as kinds
-from lensvllm.interventions.activations import Resolved
-from lensvllm.interventions.definitions import Intervention
+from lensvllm.interventions import classes as kinds
+from lensvllm.interventions import resolve_activations, resolve_experts
+from lensvllm.interventions.classes import Intervention
+from lensvllm.interventions.resolve_activations import Resolved
 from lensvllm.interventions.targets import (
     MOST_PATCH_BYTES,
     SourceReader,
@@ -28,14 +28,14 @@ Interventions = Intervention | Iterable[Intervention]
 
 _MOST_NOTES = 3
 _RESOLVERS: dict[type, Callable[..., Resolved]] = {
-    kinds.Steer: activations.resolve_steer,
-    kinds.Ablate: activations.resolve_ablate,
-    kinds.Patch: activations.resolve_patch,
-    kinds.Hook: activations.resolve_hook,
-    kinds.MaskExperts: experts.resolve_mask,
-    kinds.ScaleExperts: experts.resolve_scale,
-    kinds.BiasRouter: experts.resolve_bias,
-    kinds.ForceRouting: experts.resolve_force,
+    kinds.Steer: resolve_activations.resolve_steer,
+    kinds.Ablate: resolve_activations.resolve_ablate,
+    kinds.Patch: resolve_activations.resolve_patch,
+    kinds.Hook: resolve_activations.resolve_hook,
+    kinds.MaskExperts: resolve_experts.resolve_mask,
+    kinds.ScaleExperts: resolve_experts.resolve_scale,
+    kinds.BiasRouter: resolve_experts.resolve_bias,
+    kinds.ForceRouting: resolve_experts.resolve_force,
 }
 
 

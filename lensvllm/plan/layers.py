@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arrays import integers
+from lensvllm.plan.numeric_arguments import integers
 
 Layers = int | slice | Iterable[int] | None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
-from lensvllm.plan.arrays import integer, integers
+from lensvllm.plan.numeric_arguments import integer, integers
 from lensvllm.plan.tokens import TOKENS, UNBOUNDED, candidate_positions
 
 Positions = str | int | slice | Iterable[int] | None

@@ -11,8 +11,8 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.ranges import check_engine
 from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.interventions.plan import Interventions, as_list
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers, resolve_layers
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.ranges.result import Ranges
 from lensvllm.ranges.sink import RangesSink
 from lensvllm.recording.block import Block

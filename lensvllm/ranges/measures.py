@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError, did_you_mean
-from lensvllm.store.ranges import EXPERT, InputRange, RangeTable
+from lensvllm.store.range_table import EXPERT, InputRange, RangeTable
 
 
 def absmax(one: InputRange) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 
 from lensvllm.errors import UsageError
 from lensvllm.ranges import measures
-from lensvllm.store.ranges import RangeTable
+from lensvllm.store.range_table import RangeTable
 from lensvllm.views.arguments import require_few_channels
 from lensvllm.views.captions import base_name
 from lensvllm.views.figures import canvas

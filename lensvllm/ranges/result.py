@@ -13,7 +13,7 @@ from lensvllm.errors import UnsupportedError, UsageError, warn
 from lensvllm.ranges import measures
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.range_files import write_ranges
-from lensvllm.store.ranges import RangeTable
+from lensvllm.store.range_table import RangeTable
 from lensvllm.views.markup import count
 from lensvllm.views.summaries.render import Summarized, Summary
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lensvllm.engine.client.ledger import Entry
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
 from lensvllm.engine.client.ranges import WorkerRanges, check_request
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.client.request_ledger import Entry
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import EngineError, LensError, UsageError
 from lensvllm.plan.tokens import kept_positions
 from lensvllm.recording.block import Block, Sink
-from lensvllm.store.ranges import RangeTable
+from lensvllm.store.range_table import RangeTable
 from lensvllm.store.request import Request
 
 

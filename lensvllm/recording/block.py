@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from lensvllm.engine.client.block_handle import BlockHandle
 from lensvllm.engine.client.interrupts import deferred_interrupt
-from lensvllm.engine.client.ledger import Entry, Ledger, Revise
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.client.pipeline import stage_plans
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise
+from lensvllm.engine.client.stage_plans import stage_plans
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import LensError, warn
-from lensvllm.interventions.definitions import Intervention
+from lensvllm.interventions.classes import Intervention
 from lensvllm.interventions.plan import InterventionPlan
 from lensvllm.plan.recording import Recording
 from lensvllm.store.request import Request

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from lensvllm.engine.client.discover import discover
-from lensvllm.engine.client.ledger import Revise
 from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.request_ledger import Revise
 from lensvllm.interventions.plan import Interventions, as_list
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.recording.block import Block
+from lensvllm.recording.hook_results_sink import HookResultsSink
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
-from lensvllm.recording.saved_sink import SavedSink
 from lensvllm.recording.trace_sink import TraceSink
-from lensvllm.store.claim import check_mode
 from lensvllm.store.location import Location, StoreLike
+from lensvllm.store.write_access import check_mode
 from lensvllm.trace import Trace
 
 
@@ -94,7 +94,7 @@ def record(
     given = as_list(interventions)
     check_mode(mode)
     location = None if store is None else Location.parse(store)
-    facts, saved = discover(client), SavedSink()
+    facts, saved = discover(client), HookResultsSink()
     sink = TraceSink(plan_recording(facts, options), location, mode, progress, saved.results)
     with Block(client, facts, given, [saved, sink], revise):
         yield sink

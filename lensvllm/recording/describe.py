@@ -12,7 +12,7 @@ from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.hook_code import HOW_TO_ALLOW, can_take_hooks
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import GROUPS, SITES, site_named

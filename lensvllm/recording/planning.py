@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import (
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.site_lookup import (
     list_moe_layers,
     matching_sites,
     require_site,
     resolve_moe_layers,
 )
 from lensvllm.errors import UnsupportedError, UsageError
-from lensvllm.plan.arrays import directions_by_layer, integers, numbers_below
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
+from lensvllm.plan.numeric_arguments import directions_by_layer, integers, numbers_below
 from lensvllm.plan.recording import Recording
 from lensvllm.plan.sites import (
     ROUTER,

@@ -12,8 +12,8 @@ from typing import Any
 
 from lensvllm.disk import SCRATCH_VARIABLE
 from lensvllm.engine.client.interrupts import deferred_interrupt
-from lensvllm.engine.client.ledger import Entry
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
+from lensvllm.engine.client.request_ledger import Entry
 from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.rpc import EngineLostError

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lensvllm.engine.client.ledger import Entry
+from lensvllm.engine.client.request_ledger import Entry
 from lensvllm.errors import EngineError, LensError
 from lensvllm.recording.assembly import Assembler, BadRowsError
 from lensvllm.recording.step_tables import Measure, StepTables

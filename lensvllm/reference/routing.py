@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lensvllm.plan.sites import ROUTER
-from lensvllm.reference.watching import Call, once, unsupported, watch
+from lensvllm.reference.hooks import Call, once, unsupported, watch
 
 
 class Routers:

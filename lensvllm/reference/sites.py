@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from lensvllm.errors import UsageError
-from lensvllm.plan.arrays import integers, numbers_below
+from lensvllm.plan.numeric_arguments import integers, numbers_below
 from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, with_logit_sites
-from lensvllm.reference.inner import InnerSites
+from lensvllm.reference.hooks import decoder_layers, once, unsupported, watch
 from lensvllm.reference.predictions import Predictions
 from lensvllm.reference.routing import Routers
-from lensvllm.reference.watching import decoder_layers, once, unsupported, watch
+from lensvllm.reference.sublayer_sites import InnerSites
 
 
 def reference_sites(

@@ -9,11 +9,11 @@ import numpy as np
 
 from lensvllm.errors import StoreError, UsageError
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.claim import existing_trace, write_errors
 from lensvllm.store.labels import Label, label_length
 from lensvllm.store.location import Location
 from lensvllm.store.replacing import restore
 from lensvllm.store.schema import Document, column, group_document
+from lensvllm.store.write_access import existing_trace, write_errors
 from lensvllm.store.writer import Writer
 
 _GROUP = "corpus"

@@ -16,14 +16,14 @@ from lensvllm.errors import (
     UsageError,
 )
 from lensvllm.store.array_writer import write_fixed
-from lensvllm.store.claim import write_errors, writer_lock
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import KEY, Manifest
-from lensvllm.store.ranges import STATISTICS, InputRange, RangeTable
+from lensvllm.store.range_table import STATISTICS, InputRange, RangeTable
 from lensvllm.store.replacing import clear, take_place
 from lensvllm.store.schema import Document
 from lensvllm.store.shards import BadFileError, Grid
 from lensvllm.store.threads import in_threads
+from lensvllm.store.write_access import write_errors, writer_lock
 
 FORMAT = 1
 _VERSION = "lensvllm_ranges_format"

@@ -6,11 +6,11 @@ import ctypes
 import os
 import sys
 
-from lensvllm.store.claim import writer_lock
 from lensvllm.store.location import PARTIAL, Location
 from lensvllm.store.manifest import CREATING, KEY, Manifest
 from lensvllm.store.shards import Grid
 from lensvllm.store.threads import in_threads
+from lensvllm.store.write_access import writer_lock
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from lensvllm.errors import DamagedStoreError, StorePermissionError
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.claim import write_errors, writer_lock
 from lensvllm.store.labels import (
     Label,
     commit_labels,
@@ -20,6 +19,7 @@ from lensvllm.store.labels import (
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.store.write_access import write_errors, writer_lock
 
 LabelEdits = Mapping[str, tuple[np.ndarray, Label]]
 """By name: places in the stored requests or rows, and the label for just those places."""

@@ -12,12 +12,12 @@ from lensvllm.errors import StoreError
 from lensvllm.store import replacing
 from lensvllm.store.array_writer import ArrayWriter
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.claim import existing_trace, write_errors, writer_lock
 from lensvllm.store.header import Header
 from lensvllm.store.labels import Label, commit_labels, label_groups
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import CREATING, KEY, Manifest
 from lensvllm.store.schema import Document, growing_arrays, table_key, with_rows
+from lensvllm.store.write_access import existing_trace, write_errors, writer_lock
 
 ByPrompt = Callable[[np.ndarray], np.ndarray]
 """From the ``prompt_index`` of some requests to a value for each."""

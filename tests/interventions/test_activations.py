@@ -6,7 +6,7 @@ import torch
 
 from lensvllm import Ablate, BiasRouter, MaskExperts, Patch, ScaleExperts, Steer, capture, intervene
 from tests.engine.discovery.test_families import BACK_END, DEEPSEEK, LLAMA, MIXTRAL
-from tests.engine.discovery.test_layer_sites import DENSE_TP
+from tests.engine.discovery.test_sublayer_sites import DENSE_TP
 from tests.recording.test_parallel import PP, TP
 from tests.support.by_hand import Change, by_hand
 from tests.support.engines import Engine

@@ -185,7 +185,7 @@ def test_a_capture_keeps_no_request_whose_hook_failed(llm, engine):
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_saving_has_a_limit(llm, monkeypatch):
-    monkeypatch.setattr("lensvllm.engine.worker.edits.user_hooks.MOST_SAVED_BYTES", 1000)
+    monkeypatch.setattr("lensvllm.engine.worker.interventions.user_hooks.MOST_SAVED_BYTES", 1000)
     everything = Hook(lambda rows: rows.save(values=rows.values))
     with pytest.raises(HookError, match="record the site"), intervene(llm, everything):
         generate(llm, PROMPT, 1)

@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 from lensvllm import LensError, Steer
-from lensvllm.plan.arrays import by_layer, directions_by_layer
+from lensvllm.plan.numeric_arguments import by_layer, directions_by_layer
 from lensvllm.plan.positions import check_positions, position_runs
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from lensvllm.plan.roles import align_roles, outline
+from lensvllm.plan.chat_roles import align_roles, outline
 from lensvllm.plan.routing import RoutingRule, heaviest_first
 
 

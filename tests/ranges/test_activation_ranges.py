@@ -81,7 +81,7 @@ def test_ranks_shares_join_into_the_whole_in_bounded_pieces(llm, engine, monkeyp
 
     monkeypatch.setattr(client.Client, "ask", counting)
     before = on_workers(llm, "footprint")
-    on_workers(llm, "patch", "lensvllm.engine.worker.operations.PIECE_BYTES", 16_016)
+    on_workers(llm, "patch", "lensvllm.engine.worker.rpc_handlers.PIECE_BYTES", 16_016)
     try:
         ranges, outputs = collect(llm, [token_prompt(7), token_prompt(30, 1)], tokens="all")
     finally:
@@ -276,7 +276,7 @@ def test_a_bypassed_layer_is_an_error_and_leaves_no_ranges(llm, engine, monkeypa
 @pytest.mark.engine(LLAMA)
 def test_rows_that_the_workers_did_not_count_are_an_error(llm, monkeypatch):
     monkeypatch.setattr(
-        "lensvllm.engine.worker.schedule.candidate_positions", lambda _, n: range(1, n)
+        "lensvllm.engine.worker.scheduled_rows.candidate_positions", lambda _, n: range(1, n)
     )
     with pytest.raises(LensError, match="counted 6 rows, and the requests have 7"):
         collect(llm, token_prompt(7), 1)

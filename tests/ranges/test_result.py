@@ -11,7 +11,7 @@ import xarray as xr
 from lensvllm import LensError, LensWarning, open_ranges, open_trace
 from lensvllm.errors import DamagedStoreError
 from lensvllm.ranges.result import Ranges
-from lensvllm.store.ranges import InputRange, RangeTable
+from lensvllm.store.range_table import InputRange, RangeTable
 from tests.support.traces import random_trace
 
 EXPERTS = "model.layers.1.mlp.experts.down_proj"

@@ -65,7 +65,7 @@ def test_layers_of_any_pipeline_stage_keep_their_numbers(llm, engine, layers):
 def test_a_spool_that_the_client_cannot_see_arrives_in_pieces(llm, engine, tmp_path, monkeypatch):
     monkeypatch.setattr("lensvllm.recording.block.SYNC_SECONDS", 0)
     on_workers(llm, "hide_spool", str(tmp_path))
-    on_workers(llm, "patch", "lensvllm.engine.worker.operations.PIECE_BYTES", 10_000)
+    on_workers(llm, "patch", "lensvllm.engine.worker.rpc_handlers.PIECE_BYTES", 10_000)
     on_workers(llm, "patch", "lensvllm.spool.files.SEGMENT_BYTES", 30_000)
     pieces, ask = [], client.Client.ask
 

@@ -123,7 +123,7 @@ def fail_from_step(worker, first_step, how, rank=0):
 
 def fail_to_start(worker, rank):
     if worker.rank == rank:
-        patch(worker, "lensvllm.engine.worker.block_table.BlockTable._install", lambda *_: 1 / 0)
+        patch(worker, "lensvllm.engine.worker.open_blocks.OpenBlocks._install", lambda *_: 1 / 0)
 
 
 def drop_plugin(worker, rank):

@@ -14,9 +14,9 @@ from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.analysis.rows.per_row import layer_dims, per_row
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 

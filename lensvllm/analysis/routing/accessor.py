@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lensvllm.analysis.accessor import Accessor, method
-from lensvllm.analysis.routing import cooccurrence, expert_parallel, load, tokens
+from lensvllm.analysis.routing import cooccurrence, expert_load, expert_parallel, tokens
 from lensvllm.analysis.routing.scores import agreement, balance_loss, entropy, margin, scores
 from lensvllm.analysis.routing.specialization import specialization
 
@@ -17,11 +17,11 @@ class Experts(Accessor):
     >>> trace.experts.utilization(by=["domain", "generated"])
     """
 
-    counts = method(load.counts)
-    utilization = method(load.utilization)
-    dead = method(load.dead)
-    overloaded = method(load.overloaded)
-    max_violation = method(load.max_violation)
+    counts = method(expert_load.counts)
+    utilization = method(expert_load.utilization)
+    dead = method(expert_load.dead)
+    overloaded = method(expert_load.overloaded)
+    max_violation = method(expert_load.max_violation)
     balance_loss = method(balance_loss)
     scores = method(scores)
     agreement = method(agreement)

@@ -14,8 +14,8 @@ from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing
 from lensvllm.analysis.rows.blockwise import sum_groups, sum_rows
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers, format_layers
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 _FEWER = "Give layer=, one layer or a few."

@@ -11,7 +11,7 @@ import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.analysis.routing.counting import count_visits, routing
-from lensvllm.analysis.routing.load import random_excess
+from lensvllm.analysis.routing.expert_load import random_excess
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot

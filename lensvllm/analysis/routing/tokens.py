@@ -15,8 +15,8 @@ from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.analysis.rows.groups import By, CodedValues, Groups
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.errors import UsageError
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 _COORDINATES = {"input": "token_id", "next": "next_token_id"}

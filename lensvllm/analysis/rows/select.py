@@ -15,8 +15,8 @@ import xarray as xr
 from lensvllm.analysis.arguments import in_slice, layer_numbers, listed, plain, recorded_layers
 from lensvllm.analysis.rows.groups import CodedValues
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.argument_aliases import one_spelling
 from lensvllm.plan.sites import SITES
-from lensvllm.plan.spellings import one_spelling
 from lensvllm.store.snapshot import Snapshot
 
 _HINTS = {

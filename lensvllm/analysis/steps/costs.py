@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lensvllm.analysis.routing.expert_load import counts
 from lensvllm.analysis.routing.expert_parallel import rank_load
-from lensvllm.analysis.routing.load import counts
 from lensvllm.analysis.rows.groups import ratio
 from lensvllm.cost.architecture import COMPONENTS, Architecture, read_architecture
 from lensvllm.cost.config import Config

@@ -9,7 +9,7 @@ from typing import Any
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.ledger_adapter import abort_requests
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.monkeypatch import wrap
 from lensvllm.engine.protocol import mark_request
 from lensvllm.engine.rpc import worker_error

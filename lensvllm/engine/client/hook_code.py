@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError
 
 HOW_TO_ALLOW = (

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 
 _LIBRARIES = ("lensvllm", "vllm", "torch", "transformers", "zarr")
 _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")

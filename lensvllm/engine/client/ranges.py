@@ -9,7 +9,7 @@ import numpy as np
 from lensvllm.engine.client.block_handle import BlockHandle
 from lensvllm.engine.protocol import unpack
 from lensvllm.errors import EngineError, UnsupportedError
-from lensvllm.store.ranges import EXPERT, STATISTICS, InputRange
+from lensvllm.store.range_table import EXPERT, STATISTICS, InputRange
 from lensvllm.store.request import Request
 
 _INSTEAD = "Or generate first, and give each prompt with its output as a prompt."

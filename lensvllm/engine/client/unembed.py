@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import pack, unpack
 
 _PIECE_BYTES = 8 << 20

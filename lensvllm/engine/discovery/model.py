@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from lensvllm.engine.discovery.layer_sites import LayerSiteFinder
-from lensvllm.engine.discovery.module_sites import ModuleSiteFinder
+from lensvllm.engine.discovery.modules_by_name import ModuleSiteFinder
+from lensvllm.engine.discovery.residual_stream import StreamFinder
 from lensvllm.engine.discovery.routers import LogitsSource, RouterFinder
-from lensvllm.engine.discovery.stream import StreamFinder
 from lensvllm.engine.discovery.structure import ModelStructure
+from lensvllm.engine.discovery.sublayer_sites import LayerSiteFinder
 from lensvllm.engine.taps import Tap, TapGuard
 from lensvllm.plan.routing import RoutingRule
 

@@ -11,7 +11,7 @@ import torch
 from lensvllm.engine.discovery.structure import ModelStructure
 from lensvllm.engine.taps import Tap, TapGuard
 from lensvllm.engine.worker.model_runners import Batch
-from lensvllm.engine.worker.schedule import Schedule
+from lensvllm.engine.worker.scheduled_rows import Schedule
 from lensvllm.engine.worker.step_meter import StepMeter
 
 

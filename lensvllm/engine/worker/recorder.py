@@ -10,7 +10,7 @@ import torch
 from lensvllm.disk import Scratch, machine_id
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.worker.model_runners import Batch
-from lensvllm.engine.worker.schedule import Schedule
+from lensvllm.engine.worker.scheduled_rows import Schedule
 from lensvllm.spool.fields import INDEX, SPAN
 from lensvllm.spool.files import SpoolWriter
 from lensvllm.spool.reduction import Reduction

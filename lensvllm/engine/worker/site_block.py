@@ -14,8 +14,8 @@ from lensvllm.engine.discovery.structure import as_items, given_items
 from lensvllm.engine.protocol import Point, StagePlan, TappedSite
 from lensvllm.engine.taps import ModuleTap, RouterTap, Tap
 from lensvllm.engine.worker.block import WorkerBlock
-from lensvllm.engine.worker.edits.editor import Editor
 from lensvllm.engine.worker.expert_math import ExpertMath
+from lensvllm.engine.worker.interventions.editor import Editor
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.ranges.linear_inputs import InputFinder
 from lensvllm.engine.worker.ranges.observer import RangeObserver

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from lensvllm.cost.work import attention_work
-from lensvllm.engine.worker.schedule import Schedule
+from lensvllm.engine.worker.scheduled_rows import Schedule
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

@@ -11,7 +11,7 @@ from lensvllm.plan.sites import GROUPS, SITES
 from lensvllm.recording import trace_sink
 from lensvllm.reference import reference_sites
 from tests.engine.discovery.test_families import DEEPSEEK, LLAMA, UNSCALED
-from tests.engine.discovery.test_layer_sites import DENSE_TP
+from tests.engine.discovery.test_sublayer_sites import DENSE_TP
 from tests.recording.test_parallel import PP, TP
 from tests.recording.test_scheduling import ADAPTED, POOLING, SPECULATING, TIGHT, metric
 from tests.support.cache import ROOT

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.monkeypatch import wrap
-from lensvllm.plan.roles import Conversation, align_roles, outline
+from lensvllm.plan.chat_roles import Conversation, align_roles, outline
 from lensvllm.plan.vocabulary import Vocabulary
 
 _RENDER = "_preprocess_chat_one"

@@ -14,9 +14,9 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import lensvllm
-from lensvllm.engine.client.ledger import LedgerOwner
 from lensvllm.engine.client.offline_llm.ledger_adapter import LedgerAdapter
-from lensvllm.engine.client.supported import check_settings, is_tested_version
+from lensvllm.engine.client.request_ledger import LedgerOwner
+from lensvllm.engine.client.support_checks import check_settings, is_tested_version
 from lensvllm.engine.monkeypatch import SUPPORTED, require
 from lensvllm.engine.plugin import call
 from lensvllm.engine.rpc import METHOD, EngineLostError, lost_engine, worker_error

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.client.interrupts import deferred_interrupt
-from lensvllm.engine.client.ledger import LedgerOwner
 from lensvllm.engine.client.offline_llm.chat_roles import Chat, ChatRoles
+from lensvllm.engine.client.request_ledger import LedgerOwner
 from lensvllm.engine.client.request_settings import request_settings
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import wrap

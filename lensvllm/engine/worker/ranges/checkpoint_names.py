@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from lensvllm.engine.discovery.structure import ModelStructure, MoELayer
-from lensvllm.store.ranges import EXPERT
+from lensvllm.store.range_table import EXPERT
 
 _FILES = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json")
 _MATRIX = re.compile(r"(.*)\.(?:weight|qweight|weight_packed)|(.*_proj)(?:_blocks)?")

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.engine.client.block_handle import BlockHandle
-from lensvllm.engine.client.ledger import Entry
+from lensvllm.engine.client.request_ledger import Entry
 from lensvllm.engine.protocol import unpack
 from lensvllm.errors import HookError
 from lensvllm.recording.block import Block, Sink
@@ -19,7 +19,7 @@ Piece = dict[str, Any]
 """What one call of a hook saved under one name."""
 
 
-class SavedSink(Sink):
+class HookResultsSink(Sink):
     def __init__(self) -> None:
         self._pieces: dict[str, list[Piece]] = defaultdict(list)
         self._requests: dict[str, tuple[int, int]] = {}

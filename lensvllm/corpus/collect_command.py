@@ -17,9 +17,9 @@ from lensvllm.corpus.prompts import Corpus
 from lensvllm.engine.client.offline_llm.feeder import build_engine, build_params, describe_params
 from lensvllm.errors import UsageError
 from lensvllm.plan.sites import resolve_sites
-from lensvllm.store.claim import write_errors, writer_lock
 from lensvllm.store.corpus import Collected
 from lensvllm.store.location import Location
+from lensvllm.store.write_access import write_errors, writer_lock
 from lensvllm.trace import Trace
 
 _KINDS = {"O": "text", "b": "truth values", "i": "integers", "f": "numbers"}

@@ -5,7 +5,7 @@ import pytest
 
 from lensvllm import LensError, capture, describe, open_trace
 from tests.engine.discovery.test_families import BACK_END, LLAMA
-from tests.engine.discovery.test_layer_sites import DENSE_TP
+from tests.engine.discovery.test_sublayer_sites import DENSE_TP
 from tests.recording.test_parallel import PP, TP
 from tests.support.engines import Engine
 from tests.support.fleet import LLAMAS

@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, InitVar, dataclass, fields
 from typing import Any
 
 from lensvllm.errors import WrongTypeError
+from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.positions import Positions
-from lensvllm.plan.spellings import NOT_GIVEN, one_spelling
 
 Requests = int | Iterable[int] | None
 

@@ -12,7 +12,7 @@ import torch
 
 from lensvllm.engine.protocol import Edit, pack
 from lensvllm.engine.worker.block import WorkerBlock
-from lensvllm.engine.worker.edits.target_rows import TargetRows
+from lensvllm.engine.worker.interventions.target_rows import TargetRows
 from lensvllm.engine.worker.site_access import Ranks
 from lensvllm.errors import HookError, UnsupportedError, UsageError
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lensvllm.engine.worker.model_runners import Batch
-from lensvllm.engine.worker.schedule import Schedule
+from lensvllm.engine.worker.scheduled_rows import Schedule
 from lensvllm.spool.transfer import to_device
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
 from lensvllm.plan.layers import Layers, format_layers, resolve_layers
 from lensvllm.plan.sites import ROUTER, Origin, site_named

@@ -7,7 +7,7 @@ import pytest
 
 from lensvllm import open_trace
 from lensvllm.cli import main
-from lensvllm.corpus import collect_file
+from lensvllm.corpus import collect_command
 from tests.support.fleet import MIXTRAL
 from tests.support.stores import add, numbered, writer
 from tests.support.truth import assert_values
@@ -20,7 +20,7 @@ def test_the_command_collects_a_file_with_its_labels_and_resumes(
     llm, engine, tmp_path, monkeypatch
 ):
     built = []
-    monkeypatch.setattr(collect_file, "build_engine", lambda *asked: built.append(asked) or llm)
+    monkeypatch.setattr(collect_command, "build_engine", lambda *asked: built.append(asked) or llm)
     (tmp_path / "p.csv").write_bytes(CSV.encode())
     command = ["collect", "some/model", str(tmp_path / "p.csv"), str(tmp_path / "t"), "--chat"]
     command += ["--layers=-1", "--moe-layers", "all", "--max-tokens", "3", "--dtype", "float32"]
@@ -61,7 +61,7 @@ def test_mistakes_are_reported_before_the_model_loads(
     arguments, said, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(collect_file, "build_engine", lambda *_: pytest.fail("the model loaded"))
+    monkeypatch.setattr(collect_command, "build_engine", lambda *_: pytest.fail("the model loaded"))
     (tmp_path / "p.csv").write_bytes(CSV.encode())
     with writer("busy"):
         assert main(["collect", "some/model", *arguments]) == 1

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import matching_sites, require_site, resolve_moe_layers
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.site_lookup import matching_sites, require_site, resolve_moe_layers
 from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.interventions.definitions import Ablate, Hook, Patch, Steer
+from lensvllm.interventions.classes import Ablate, Hook, Patch, Steer
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
-from lensvllm.plan.arrays import as_array, by_layer, directions_by_layer, numbers_below
 from lensvllm.plan.layers import layers_as_given
+from lensvllm.plan.numeric_arguments import as_array, by_layer, directions_by_layer, numbers_below
 from lensvllm.plan.sites import GROUPS, Place, resolve_sites, site_named
 from lensvllm.trace import Trace
 

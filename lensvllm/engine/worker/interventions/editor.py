@@ -12,9 +12,9 @@ import torch
 
 from lensvllm.engine.protocol import Edit, TappedSite
 from lensvllm.engine.worker.block import WorkerBlock
-from lensvllm.engine.worker.edits.routing_rule import TorchRule
-from lensvllm.engine.worker.edits.target_rows import TargetRows, find_target_rows
-from lensvllm.engine.worker.edits.user_hooks import HookRunner
+from lensvllm.engine.worker.interventions.routing_rule import TorchRule
+from lensvllm.engine.worker.interventions.target_rows import TargetRows, find_target_rows
+from lensvllm.engine.worker.interventions.user_hooks import HookRunner
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.site_access import Ranks, SiteAccess
 from lensvllm.errors import UsageError

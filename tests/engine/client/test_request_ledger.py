@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lensvllm.engine.client.ledger import Ledger
+from lensvllm.engine.client.request_ledger import Ledger
 from lensvllm.store.request import Request
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.discovery.facts import ModelFacts
-from lensvllm.engine.discovery.lookup import require_site, resolve_moe_layers
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.site_lookup import require_site, resolve_moe_layers
 from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
-from lensvllm.interventions.activations import Resolved, finite
-from lensvllm.interventions.definitions import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
+from lensvllm.interventions.classes import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
+from lensvllm.interventions.resolve_activations import Resolved, finite
 from lensvllm.interventions.targets import Share, SourceReader, SourceRows, Target
-from lensvllm.plan.arrays import integers, is_several, numbers_below
+from lensvllm.plan.numeric_arguments import integers, is_several, numbers_below
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.discovery.points import Found, StageLocator
+from lensvllm.engine.discovery.sites_across_ranks import Found, StageLocator
 from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
 from lensvllm.plan.routing import RoutingRule

@@ -9,7 +9,7 @@ from dataclasses import astuple
 
 import numpy as np
 
-from lensvllm.engine.discovery.facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import Edit, StagePlan, TappedSite
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.recording import FINAL, Recording

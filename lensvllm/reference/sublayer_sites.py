@@ -15,8 +15,8 @@ import numpy as np
 
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.plan.sites import SITES, Origin, site_named
+from lensvllm.reference.hooks import Call, arrays, once, unsupported, watch
 from lensvllm.reference.routing import expert_count
-from lensvllm.reference.watching import Call, arrays, once, unsupported, watch
 
 _ADDITIONS = ("attn_out", "resid_mid", "mlp_out")
 _BY_HEAD = ("q", "k", "v", "z")

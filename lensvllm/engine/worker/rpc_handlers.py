@@ -2,7 +2,7 @@
 
 The method exists in every vLLM process, servers included. So operations take and return plain
 data, never a path. One that concerns a block names its mark, and touches no other block. They take
-code only where vLLM itself would: see ``edits/user_hooks.py``.
+code only where vLLM itself would: see ``interventions/user_hooks.py``.
 """
 
 from __future__ import annotations
@@ -19,11 +19,11 @@ from lensvllm.cost.hardware import hardware_name
 from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.protocol import pack, unpack
 from lensvllm.engine.rpc import METHOD
-from lensvllm.engine.worker.block_table import BlockTable
 from lensvllm.engine.worker.discovery_block import DiscoveryBlock
-from lensvllm.engine.worker.edits.user_hooks import takes_code
 from lensvllm.engine.worker.expert_math import ExpertMath
+from lensvllm.engine.worker.interventions.user_hooks import takes_code
 from lensvllm.engine.worker.model_runners import adapt
+from lensvllm.engine.worker.open_blocks import OpenBlocks
 from lensvllm.engine.worker.ranges.observer import RangeObserver
 from lensvllm.engine.worker.site_block import SiteBlock
 from lensvllm.engine.worker.unembed import read_out
@@ -36,7 +36,7 @@ _STATE = "_lensvllm_state"
 class _State:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
-        self.blocks = BlockTable(owner)
+        self.blocks = OpenBlocks(owner)
         self.model: DiscoveredModel | None = None
         self.shielded: set[str] = set()
         """The marks of the blocks for which this process ignores interrupts."""

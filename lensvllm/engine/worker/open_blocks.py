@@ -15,7 +15,7 @@ from lensvllm.engine.worker.tap_backends.interface import TapBackend
 from lensvllm.errors import UsageError
 
 
-class BlockTable:
+class OpenBlocks:
     """The worker is changed only while a block runs. A stopped one stays until it is discarded."""
 
     def __init__(self, worker: Any) -> None:
