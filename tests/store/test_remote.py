@@ -3,6 +3,7 @@
 import itertools
 import logging
 import multiprocessing
+import threading
 
 import fsspec
 import numpy as np
@@ -19,14 +20,16 @@ NUMBERS = itertools.count()
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    from moto.server import ThreadedMotoServer
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
+    # moto's own server lists all its services again at every request.
+    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     nowhere = str(tmp_path_factory.mktemp("aws") / "none")
     variables = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": "dummy",
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -43,7 +46,7 @@ def s3(tmp_path_factory):
         fs.mkdir("traces")
         yield fs
         type(fs).clear_instance_cache()
-    server.stop()
+    server.shutdown()
 
 
 @pytest.fixture

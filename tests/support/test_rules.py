@@ -57,6 +57,8 @@ def run_suite(folder, files, *options):
     for name, text in files.items():
         (folder / name).write_text(text)
     command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "--junitxml=out.xml"]
+    # Without a folder of its own, it would first clear away those of earlier runs.
+    command.append(f"--basetemp={folder / 'temp'}")
     variables = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     variables |= {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     run = subprocess.run([*command, *options], cwd=folder, env=variables, capture_output=True)
