@@ -91,5 +91,7 @@ def warn(message: str) -> None:
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that suggests the closest choice; or nothing."""
-    close = difflib.get_close_matches(str(word), list(choices), n=1, cutoff=0.5)
+    if not isinstance(word, str) or len(word) > 200:
+        return ""
+    close = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {close[0]!r}?" if close else ""

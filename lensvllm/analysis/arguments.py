@@ -11,8 +11,8 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.arguments import is_integer
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.numeric_arguments import is_integer
 from lensvllm.plan.sites import GROUPS, SITES, Site
 from lensvllm.store.snapshot import Snapshot
 

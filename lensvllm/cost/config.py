@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
-from lensvllm.plan.numeric_arguments import is_integer
+from lensvllm.plan.arguments import is_integer
 
 _LARGEST_FILE = 16 << 20
 _LARGEST_SIZE = 1 << 31

@@ -23,8 +23,8 @@ from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.experiments.batch_sensitivity_result import BatchSensitivity, shortfalls
 from lensvllm.experiments.compare import Comparison, compare
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import integers
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.numeric_arguments import integers
 from lensvllm.plan.sites import ROUTER
 from lensvllm.recording.capture import capture
 from lensvllm.recording.options import CaptureOptions

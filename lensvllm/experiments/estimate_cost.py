@@ -13,7 +13,7 @@ from lensvllm.cost.counting import CostModel, expected_experts
 from lensvllm.cost.precision import read_precision
 from lensvllm.cost.work import Work, decode, prefill
 from lensvllm.errors import UsageError
-from lensvllm.plan.numeric_arguments import is_integer
+from lensvllm.plan.arguments import is_integer
 from lensvllm.units import format_amount, format_parameters
 from lensvllm.views.summaries.render import Summarized, Summary
 

@@ -16,9 +16,10 @@ from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import Ablate, Hook, Patch, Steer
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
+from lensvllm.plan.arguments import numbers_below
 from lensvllm.plan.layers import layers_as_given
-from lensvllm.plan.numeric_arguments import as_array, by_layer, directions_by_layer, numbers_below
 from lensvllm.plan.sites import GROUPS, Place, resolve_sites, site_named
+from lensvllm.plan.vectors import as_array, by_layer, directions_by_layer
 from lensvllm.trace import Trace
 
 

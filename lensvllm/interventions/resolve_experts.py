@@ -15,7 +15,7 @@ from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.interventions.classes import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
 from lensvllm.interventions.resolve_activations import Resolved, finite
 from lensvllm.interventions.targets import Share, SourceReader, SourceRows, Target
-from lensvllm.plan.numeric_arguments import integers, is_several, numbers_below
+from lensvllm.plan.arguments import integers, is_several, numbers_below
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 
 
@@ -124,7 +124,7 @@ def _per_expert(
                 f"{name} takes lists of experts and one {argument}, as in {name}({{12: [3]}}, "
                 f"2.0), or a {argument} for each, as in {name}({{12: {{3: 2.0}}}})."
             )
-        experts = _experts(facts, layer, named)
+        experts = _experts(facts, layer, list(named) if shared is None else named)
         values = named.values() if shared is None else [shared] * len(experts)
         numbers = [finite(value, argument) for value in values]
         rows[layer] = np.full((1, facts.rules[layer].experts), neutral, np.float32)

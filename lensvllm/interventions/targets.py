@@ -12,7 +12,7 @@ import numpy as np
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import ForceRouting, Intervention, Patch
-from lensvllm.plan.numeric_arguments import integers
+from lensvllm.plan.arguments import integers
 from lensvllm.plan.positions import Checked, check_positions, is_open, position_runs
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.numeric_arguments import integers
+from lensvllm.plan.arguments import integer_slice, integers, short
 
 Layers = int | slice | Iterable[int] | None
+MOST_LAYERS = 1 << 14
+"""How long a list of layers may be, repeats included."""
 
 
 def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) -> tuple[int, ...]:
@@ -24,16 +26,17 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
 def layers_as_given(layers: Layers | str, count: int, model: str, argument: str) -> tuple[int, ...]:
     if layers is None or (isinstance(layers, str) and layers == "all"):
         return tuple(range(count))
-    asked = f"{argument}={layers!r}"
+    asked = f"{argument}={short(layers)}"
     truth = f"{model} has layers 0 to {count - 1} (-1 is the last)."
     try:
         if isinstance(layers, slice):
-            numbers = list(range(count)[layers])
+            numbers = list(range(count)[integer_slice(layers, argument)])
         else:
-            numbers = integers(layers, argument, empty=True)
-    except (TypeError, ValueError):
+            numbers = integers(layers, argument, empty=True, most=MOST_LAYERS)
+    except ValueError:
         raise WrongTypeError(
-            f"{asked} must be an integer, a slice or a sequence of integers: {truth}"
+            f"{asked} must be an integer, a slice or a sequence of at most {MOST_LAYERS:,} "
+            f"integers: {truth}"
         ) from None
     if not numbers:
         raise UsageError(f"{asked} selects no layer: {truth}")

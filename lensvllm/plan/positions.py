@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
-from lensvllm.plan.numeric_arguments import integer, integers
+from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.arguments import integer_slice, integers
 from lensvllm.plan.tokens import TOKENS, UNBOUNDED, candidate_positions
 
 Positions = str | int | slice | Iterable[int] | None
@@ -28,11 +28,9 @@ def check_positions(positions: Any, argument: str) -> Checked:
         return positions
     if not isinstance(positions, slice):
         return [_bounded(position) for position in integers(positions, argument)]
-    try:
-        ends = (positions.start, positions.stop, positions.step)
-        start, stop, step = (None if end is None else _bounded(integer(end)) for end in ends)
-    except TypeError:
-        raise WrongTypeError(f"{argument}={positions!r} must be a slice of integers.") from None
+    span = integer_slice(positions, argument)
+    ends = (span.start, span.stop, span.step)
+    start, stop, step = (None if end is None else _bounded(end) for end in ends)
     if step is not None and step < 1:
         raise UsageError(f"{argument}={positions!r} must have a positive step.")
     return slice(start, stop, step)

@@ -14,9 +14,9 @@ from lensvllm.engine.discovery.site_lookup import (
     resolve_moe_layers,
 )
 from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.plan.arguments import integers, numbers_below
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
-from lensvllm.plan.numeric_arguments import directions_by_layer, integers, numbers_below
 from lensvllm.plan.recording import Recording
 from lensvllm.plan.sites import (
     ROUTER,
@@ -27,11 +27,11 @@ from lensvllm.plan.sites import (
     site_named,
     with_logit_sites,
 )
+from lensvllm.plan.vectors import directions_by_layer
 from lensvllm.recording.options import CANDIDATES, CaptureOptions
 
 MOST_CANDIDATES = 1024
 MOST_MODULES = 512
-MOST_DIRECTIONS = 4096
 
 
 def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
@@ -173,8 +173,6 @@ def _projected(recording: Recording, project: Any) -> Recording:
     layers, vector_dims = [n or 0 for n in layout.layers_of(sites[0])], sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
     names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
-    if len(names) > MOST_DIRECTIONS:
-        raise UsageError(f"project has {len(names):,} directions; the limit is {MOST_DIRECTIONS}.")
     projections = {site.name: site.projected() for site in sites}
     layout = replace(layout, coordinates=layout.coordinates | {"direction": names})
     shared = directions[:1] if (directions == directions[0]).all() else directions

@@ -14,8 +14,8 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.errors import UnsupportedError, UsageError
-from lensvllm.plan.numeric_arguments import as_array
 from lensvllm.plan.recording import FINAL, Recording
+from lensvllm.plan.vectors import as_array
 from lensvllm.recording.planning import check_candidates
 
 MOST_RESULTS = 1 << 20

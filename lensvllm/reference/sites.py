@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lensvllm.errors import UsageError
-from lensvllm.plan.numeric_arguments import integers, numbers_below
+from lensvllm.plan.arguments import integers, numbers_below
 from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, with_logit_sites
 from lensvllm.reference.hooks import decoder_layers, once, unsupported, watch
 from lensvllm.reference.predictions import Predictions

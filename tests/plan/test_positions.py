@@ -5,8 +5,8 @@ import pytest
 import xarray as xr
 
 from lensvllm import LensError, Steer
-from lensvllm.plan.numeric_arguments import by_layer, directions_by_layer
 from lensvllm.plan.positions import check_positions, position_runs
+from lensvllm.plan.vectors import by_layer, directions_by_layer
 
 
 @pytest.mark.parametrize(

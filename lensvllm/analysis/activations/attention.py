@@ -11,8 +11,8 @@ import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.plan.arguments import integers, numbers_below
 from lensvllm.plan.attention import AttentionRule
-from lensvllm.plan.numeric_arguments import integers, numbers_below
 from lensvllm.store.snapshot import Snapshot
 
 NEEDED = ("q", "k")

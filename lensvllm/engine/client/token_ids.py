@@ -8,7 +8,7 @@ from typing import Any
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.numeric_arguments import integers, numbers_below
+from lensvllm.plan.arguments import integers, numbers_below
 
 
 def prompt_ids(client: Client, prompt: Any, argument: str) -> list[int]:

@@ -16,9 +16,9 @@ from lensvllm.engine.client.vocabulary import read_vocabulary
 from lensvllm.errors import UsageError, warn
 from lensvllm.experiments.replay.on_vllm import Replayed, Values
 from lensvllm.experiments.replay.plan import ReplayPlan
+from lensvllm.plan.arguments import integers
 from lensvllm.plan.layers import format_layers, resolve_layers
 from lensvllm.plan.layout import Layout
-from lensvllm.plan.numeric_arguments import integers
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 from lensvllm.plan.sites import SITES, Origin, module_site, site_named, with_logit_sites
 from lensvllm.reference import load_model, reference_sites

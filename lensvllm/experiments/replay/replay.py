@@ -13,8 +13,8 @@ from lensvllm.experiments.replay.on_vllm import Backend, VllmBackend
 from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.experiments.replay.storing import store_replay
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import integers
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.numeric_arguments import integers
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.write_access import check_mode, existing_trace
