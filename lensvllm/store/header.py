@@ -15,7 +15,7 @@ from lensvllm.store import schema
 from lensvllm.store.array_writer import write_fixed
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.location import Location
-from lensvllm.store.manifest import Manifest
+from lensvllm.store.manifest import WAITING, Manifest
 
 _RULE_FIELDS = ("scoring", "renormalize", "scale", "groups", "top_groups", "recomputed")
 _IDENTITY = ("model", "revision", "dtype", "quantization", "config", "interventions")
@@ -52,6 +52,7 @@ class Header:
             "layout": self.layout.to_dict(),
             "complete": False,
         }
+        attributes.pop(WAITING, None)
         return Manifest(attributes, nodes)
 
     @classmethod

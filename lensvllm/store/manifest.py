@@ -24,6 +24,8 @@ from lensvllm.store.threads import in_threads
 KEY = "zarr.json"
 CREATING = ".creating"
 """A file that is there until the first commit, so that a killed writer's remains are known."""
+WAITING = "waiting"
+"""The folder, and the root's attribute, for requests that finished before their turn."""
 
 
 @dataclass
@@ -100,7 +102,12 @@ class Manifest:
 
     @property
     def is_empty(self) -> bool:
-        return not self.length("requests/request")
+        return not self.length("requests/request") and not self.waiting
+
+    @property
+    def waiting(self) -> dict[str, int]:
+        """How many requests are committed in each store of the folder ``WAITING``, by its name."""
+        return dict(self.attributes.get(WAITING, {}))
 
     @property
     def layout(self) -> Layout:

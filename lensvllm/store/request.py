@@ -33,6 +33,8 @@ class Request:
     """Those that changed a row of it, by their place in the block's list."""
     missed: tuple[int, ...] = ()
     """Those that were meant for it, at positions that it does not have."""
+    fingerprint: int | None = None
+    """From ``collect``: a hash of the prompt as it was given."""
 
     @property
     def rows(self) -> int:

@@ -17,11 +17,12 @@ from lensvllm.errors import (
     UsageError,
 )
 from lensvllm.store.location import PARTIAL, Location
-from lensvllm.store.manifest import CREATING, KEY, Manifest
+from lensvllm.store.manifest import CREATING, KEY, WAITING, Manifest
 from lensvllm.store.schema import ROOT_NAMES
 
 MODES = ("w-", "a", "w")
-_OURS = {KEY, KEY + PARTIAL, "labels", "corpus", ".DS_Store", ".ipynb_checkpoints"}
+_OURS = {KEY, KEY + PARTIAL, WAITING, "labels", "corpus", "saved"}
+_OURS |= {".DS_Store", ".ipynb_checkpoints"}
 _MARKS = {CREATING, CREATING + PARTIAL}
 
 

@@ -15,7 +15,7 @@ from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
 from lensvllm.store.labels import Label, commit_labels, label_groups
 from lensvllm.store.location import Location
-from lensvllm.store.manifest import CREATING, KEY, Manifest
+from lensvllm.store.manifest import CREATING, KEY, WAITING, Manifest
 from lensvllm.store.schema import Document, growing_arrays, table_key, with_rows
 from lensvllm.store.write_access import existing_trace, write_errors, writer_lock
 
@@ -125,16 +125,22 @@ class Writer:
                 raise AssertionError(f"{path} has {array.rows} rows, its peers {lengths[dim]}")
         self._sealed = {path: array.rows for path, array in self._arrays.items()}
 
-    def commit(self, complete: bool = False) -> None:
-        """Publish what is sealed. An old trace gives way only to requests or a complete run."""
+    def commit(self, complete: bool = False, waiting: dict[str, int] | None = None) -> None:
+        """Publish what is sealed. An old trace gives way only to requests or a complete run.
+
+        ``waiting`` replaces ``Manifest.waiting``.
+        """
         changed = {
             path: self._arrays[path].document(rows)
             for path, rows in self._sealed.items()
             if rows != self._manifest.length(path)
         }
-        if not changed and not complete:
+        waiting = self._manifest.waiting if waiting is None else waiting
+        if not changed and not complete and waiting == self._manifest.waiting:
             return
-        attributes = {**self._manifest.attributes, "complete": complete}
+        attributes = {**self._manifest.attributes, "complete": complete, WAITING: waiting}
+        if not waiting:
+            del attributes[WAITING]
         manifest = Manifest(attributes, self._manifest.nodes | changed)
         with write_errors(self.target):
             self._require_undisturbed()
@@ -173,9 +179,13 @@ class Writer:
             manifest.write(self.location, nodes)
         self._manifest = manifest
 
+    def open_array(self, path: str) -> None:
+        """Let ``append`` continue a committed array that is neither a site nor a column."""
+        self._arrays[path] = ArrayWriter(path, self.committed())
+
     def fill_by_prompt(self, path: str, by_prompt: ByPrompt) -> None:
         """From now on, give the array at ``path`` a value with each request, in the same commit."""
-        self._arrays[path] = ArrayWriter(path, self.committed())
+        self.open_array(path)
         self._by_prompt[path] = by_prompt
         self.seal()
 
