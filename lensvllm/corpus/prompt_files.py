@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from lensvllm.corpus.prompts import plain_prompt
 from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.prompts import plain_prompt
 
 PROMPT_COLUMNS = ("prompt", "text", "messages", "prompt_token_ids")
 _KINDS = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")

@@ -17,10 +17,10 @@ import pandas as pd
 
 from lensvllm.analysis.rows.labelling import check_new_names
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.prompts import plain_prompt
 from lensvllm.store.corpus import Collected
 from lensvllm.store.labels import Label
 
-_FORMS = "a text, a list of token ids, a list of chat messages, or a dict with one of those"
 _START_AGAIN = "Pass the same prompts in the same order, or mode='w' to start again."
 
 
@@ -94,31 +94,6 @@ class Corpus:
             count += 1
         if self._labelled is not None and count < self._labelled:
             raise _mismatch(next(iter(self.labels)), self._labelled, f"{count:,}")
-
-
-def plain_prompt(prompt: Any, name: str) -> Any:
-    """One spelling for each kind of prompt.
-
-    >>> plain_prompt((5, 6), "Prompt 0"), plain_prompt({"prompt": "Hi"}, "Prompt 1")
-    ({'prompt_token_ids': [5, 6]}, 'Hi')
-    """
-    given = prompt
-    if isinstance(prompt, Mapping) and len(prompt) == 1:
-        keys = ("prompt", "prompt_token_ids", "messages")
-        prompt = next((prompt[key] for key in keys if key in prompt), prompt)
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
-    if isinstance(prompt, str):
-        return str(prompt)
-    if isinstance(prompt, list | tuple):
-        if all(isinstance(p, int | np.integer) and not isinstance(p, bool) for p in prompt):
-            return {"prompt_token_ids": [int(token) for token in prompt]}
-        if all(isinstance(message, Mapping) and "role" in message for message in prompt):
-            return [dict(message) for message in prompt]
-    raise WrongTypeError(
-        f"{name} is {reprlib.repr(given)}. A prompt is {_FORMS} as its only entry, under "
-        "'prompt', 'prompt_token_ids' or 'messages'."
-    )
 
 
 def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:

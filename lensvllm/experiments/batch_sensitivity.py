@@ -14,7 +14,6 @@ import pandas as pd
 
 from lensvllm.analysis.arguments import at_least
 from lensvllm.analysis.comparing.matching import shared_start
-from lensvllm.corpus.prompts import plain_prompt
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.batcher import Answer, Batcher, engine_traits, logprob_gap
 from lensvllm.engine.client.offline_llm.client import Client
@@ -25,6 +24,7 @@ from lensvllm.experiments.compare import Comparison, compare
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import integers
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.prompts import plain_prompt
 from lensvllm.plan.sites import ROUTER
 from lensvllm.recording.capture import capture
 from lensvllm.recording.options import CaptureOptions
