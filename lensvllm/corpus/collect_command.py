@@ -18,11 +18,10 @@ from lensvllm.engine.client.offline_llm.feeder import build_engine, build_params
 from lensvllm.errors import UsageError
 from lensvllm.plan.sites import resolve_sites
 from lensvllm.store.corpus import Collected
+from lensvllm.store.labels import KIND_NAMES
 from lensvllm.store.location import Location
 from lensvllm.store.write_access import write_errors, writer_lock
 from lensvllm.trace import Trace
-
-_KINDS = {"O": "text", "b": "truth values", "i": "integers", "f": "numbers"}
 
 
 class _AsChat:
@@ -57,7 +56,7 @@ def collect_file(
     file = PromptFile(path, column, encoding)
     prompts, labels = _AsChat(file) if chat else file, _with_free_names(file.labels)
     corpus, location = Corpus(prompts, labels), Location.parse(store)
-    kinds = [f"{n} ({_KINDS[label.values.dtype.kind]})" for n, label in corpus.labels.items()]
+    kinds = [f"{n} ({KIND_NAMES[label.values.dtype.kind]})" for n, label in corpus.labels.items()]
     _note(f"{len(file):,} prompts" + f", labelled with {', '.join(kinds)}" * bool(kinds) + ".")
     stored = Collected.read(location, mode)
     with write_errors(location), writer_lock(location), open(os.devnull, "wb") as nowhere:

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import IO, Any
 
-import numpy as np
 import pandas as pd
 
-from lensvllm.analysis.rows.labelling import check_new_names
+from lensvllm.analysis.rows.labelling import check_new_names, label_values
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.arguments import plain
 from lensvllm.plan.prompts import plain_prompt
 from lensvllm.store.corpus import Collected
 from lensvllm.store.labels import Label
@@ -105,7 +105,7 @@ def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:
             f"not a {type(labels).__name__}."
         )
     check_new_names(labels, "labels={'domain': [...]}")
-    columns = {name: labels[name] for name in labels}
+    columns = {name: plain(labels[name]) for name in labels}
     for name, given in columns.items():
         if isinstance(given, Iterable) and not isinstance(given, str):
             if isinstance(given, Mapping | Set) or not isinstance(given, Sized):
@@ -118,16 +118,12 @@ def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:
                 raise _mismatch(name, len(given), f"{total:,}")
     encoded = {}
     for name, given in columns.items():
-        if isinstance(given, Iterable) and not isinstance(given, str):
-            values = given.tolist() if hasattr(given, "tolist") else list(given)
-        elif total is None:
+        if total is None:
             raise UsageError(
                 f"The label {name!r} has one value for all prompts, whose number is not known. "
                 f"Give it when the run has ended: trace.label({name}={given!r})."
             )
-        else:
-            values = [given] * total
-        encoded[name] = Label.encode(name, "request", np.fromiter(values, object))
+        encoded[name] = Label.encode(name, "request", label_values(name, given, total))
     return encoded
 
 

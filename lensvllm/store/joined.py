@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +13,7 @@ from lensvllm.errors import UsageError, warn
 from lensvllm.store import schema
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
-from lensvllm.store.labels import Label, Over, label_groups, label_length, read_label
+from lensvllm.store.labels import KIND_NAMES, Label, Over, label_groups, label_length, read_label
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
 from lensvllm.store.source import LabelEdits, Source
@@ -92,7 +93,8 @@ class JoinedSource(Source):
                 f"In a join, {SOURCE!r} names each request's store, so the stores' own label of "
                 f"that name appears as {_OWN_SOURCE!r}."
             )
-        super().__init__(_join(parts))
+        self._merged: dict[tuple[str, ...], Label] = {}
+        super().__init__(_join(parts, self._labels(parts)))
 
     def write_labels(self, edits: LabelEdits) -> None:
         """Each store keeps the labels of its own requests."""
@@ -100,30 +102,46 @@ class JoinedSource(Source):
             raise UsageError(
                 f"In a join, {SOURCE!r} names each request's store. Choose another name."
             )
-        known, parts = self._snapshot.labels, self._parts()
+        parts = self._parts()
+        known = self._labels(parts)
         for name, (places, new) in edits.items():
             # What would be refused in one store must not be written to the others.
             if name in known:
                 known[name].updated(name, places, new)
         try:
-            for number, source in enumerate(self._sources):
-                if own := _own_edits(parts, number, edits):
+            for source, own in zip(self._sources, _own_edits(parts, edits), strict=True):
+                if own:
                     source.write_labels(own)
         finally:
-            self.show(_join(self._parts()))
+            parts = self._parts()
+            self.show(_join(parts, self._labels(parts)))
 
     def _parts(self) -> list[StoredArrays]:
         return [source.snapshot().stored for source in self._sources]
 
+    def _labels(self, parts: list[StoredArrays]) -> dict[str, Label]:
+        """A label that is given again moves to a new group, so only such labels are read again."""
+        groups: dict[str, dict[int, str]] = {}
+        for number, part in enumerate(parts):
+            for name, group in label_groups(part.manifest).items():
+                groups.setdefault(_joined_name(part, name), {})[number] = group
+        labels, before, self._merged = {SOURCE: _source_label(parts)}, self._merged, {}
+        for name, own in groups.items():
+            key = tuple(own.values())
+            self._merged[key] = labels[name] = before.get(key) or _merged_label(parts, name, own)
+        return labels
 
-def _own_edits(parts: list[StoredArrays], number: int, edits: LabelEdits) -> LabelEdits:
-    own = {}
+
+def _own_edits(parts: list[StoredArrays], edits: LabelEdits) -> list[LabelEdits]:
+    """Each store's share of the edits."""
+    shares: list[dict[str, tuple[np.ndarray, Label]]] = [{} for _ in parts]
     for name, (places, new) in edits.items():
-        start, stop = _label_starts(parts, new.over)[number : number + 2]
-        if (inside := (places >= start) & (places < stop)).any():
-            label = Label(new.over, new.codes[inside], new.values)
-            own[_stored_name(parts[number], name)] = places[inside] - start, label
-    return own
+        order, starts = places.argsort(kind="stable"), _label_starts(parts, new.over)
+        insides = np.split(order, places[order].searchsorted(starts[1:-1]))
+        for part, share, start, inside in zip(parts, shares, starts, insides, strict=False):
+            if len(inside):
+                share[_stored_name(part, name)] = places[inside] - start, new.take(inside)
+    return [*shares]
 
 
 def _require_fit(parts: list[StoredArrays]) -> None:
@@ -142,7 +160,7 @@ def _require_fit(parts: list[StoredArrays]) -> None:
             )
 
 
-def _join(parts: list[StoredArrays]) -> JoinedArrays:
+def _join(parts: list[StoredArrays], labels: dict[str, Label]) -> JoinedArrays:
     first = parts[0].manifest
     nodes = {p: n for p, n in first.nodes.items() if not p.startswith(("labels", "corpus"))}
     columns = {path: node for part in parts for path, node in part.columns.items()}
@@ -152,7 +170,7 @@ def _join(parts: list[StoredArrays]) -> JoinedArrays:
         rows = sum(part.manifest.length(counted) for part in parts)
         nodes[path] = schema.with_rows(nodes[path], rows)
     held = {}
-    for number, (name, label) in enumerate(_merged_labels(parts).items()):
+    for number, (name, label) in enumerate(labels.items()):
         group = f"labels/{number:012}"
         nodes[group] = schema.group_document({"name": name, "over": label.over})
         for array, values in (("code", label.codes), ("value", label.values)):
@@ -177,25 +195,26 @@ def _join(parts: list[StoredArrays]) -> JoinedArrays:
     return JoinedArrays(parts[0].location, manifest, tuple(parts), requests, offsets, held)
 
 
-def _merged_labels(parts: list[StoredArrays]) -> dict[str, Label]:
+def _source_label(parts: list[StoredArrays]) -> Label:
     counts = np.diff(_label_starts(parts, "request"))
     codes = np.repeat(np.arange(len(parts), dtype=np.int32), counts)
-    merged = {SOURCE: Label("request", codes, np.array([str(p.location) for p in parts], object))}
-    for number, part in enumerate(parts):
-        for own_name, group in label_groups(part.manifest).items():
-            name, own = _joined_name(part, own_name), read_label(part, group)
-            starts = _label_starts(parts, own.over)
-            unset = Label(own.over, np.full(starts[-1], -1, np.int32), own.values[:0])
-            try:
-                whole = merged.get(name, unset)
-                merged[name] = whole.updated(name, np.arange(*starts[number : number + 2]), own)
-            except UsageError:
-                raise UsageError(
-                    f"Cannot join {part.location}: its label {own_name!r} is of another kind "
-                    "than in the stores before it (text, numbers or truth values, for requests "
-                    "or for tokens). Label them alike, then join them."
-                ) from None
-    return merged
+    return Label("request", codes, np.array([str(part.location) for part in parts], object))
+
+
+def _merged_label(parts: list[StoredArrays], name: str, groups: dict[int, str]) -> Label:
+    """``groups`` holds the label's group in each store that has it, by the store's number."""
+    own = {number: read_label(parts[number], group) for number, group in groups.items()}
+    over, *others = {label.over for label in own.values()}
+    if not others:
+        unset = [Label.unset(over, label_length(part.manifest, over)) for part in parts]
+        with suppress(UsageError):
+            return Label.concatenate(name, [own.get(n, none) for n, none in enumerate(unset)])
+    kinds = {(one.values.dtype, one.over): parts[number].location for number, one in own.items()}
+    found = [f"{KIND_NAMES[d.kind]} for {o}s in {place}" for (d, o), place in kinds.items()]
+    raise UsageError(
+        f"Cannot join these stores: their label {name!r} is of another kind in each, and no kind "
+        f"holds all values exactly: {'; '.join(found)}. Label them alike, then join them."
+    )
 
 
 def _joined_name(part: StoredArrays, name: str) -> str:

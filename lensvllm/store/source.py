@@ -72,7 +72,6 @@ def apply_edits(stored: StoredArrays, edits: LabelEdits) -> dict[str, Label]:
         if name in groups:
             old = read_label(stored, groups[name])
         else:
-            unset = np.full(label_length(stored.manifest, new.over), -1, np.int32)
-            old = Label(new.over, unset, new.values[:0])
+            old = Label.unset(new.over, label_length(stored.manifest, new.over))
         labels[name] = old.updated(name, places, new)
     return labels

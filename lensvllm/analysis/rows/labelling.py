@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.arguments import is_integer, plain, require_tokens, row_at
+from lensvllm.analysis.arguments import require_tokens, row_at
 from lensvllm.analysis.rows.groups import names
 from lensvllm.analysis.rows.select import along_rows
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.arguments import is_integer, plain
 from lensvllm.plan.sites import SITES
-from lensvllm.store.labels import Label
+from lensvllm.store.labels import Label, with_only_labels
 from lensvllm.store.schema import REQUEST_COLUMNS, ROW_COORDINATES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits
@@ -37,6 +39,7 @@ TAKEN_NAMES = _RESERVED.union(ROW_COORDINATES, REQUEST_COLUMNS)
 
 def request_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
     """See ``Trace.label``."""
+    snapshot = for_labelling(snapshot, labels)
     check_names(snapshot, labels, "trace.label(domain=['code', 'math'])")
     edits = {}
     for name, given in labels.items():
@@ -49,6 +52,7 @@ def request_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
 def token_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
     """See ``Trace.label_tokens``."""
     require_tokens(snapshot, "label_tokens()")
+    snapshot = for_labelling(snapshot, labels)
     check_names(snapshot, labels, "trace.label_tokens(digit=values)")
     count, edits = snapshot.rows.sizes["token"], {}
     for name, given in labels.items():
@@ -57,9 +61,9 @@ def token_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
             given = along_rows(snapshot, given, f"The label {name!r}")
         if isinstance(given, Mapping):
             rows = np.array([_keyed_row(snapshot, name, key) for key in given], np.int64)
-            values = _values(name, list(given.values()), len(rows))
+            values = label_values(name, list(given.values()), len(rows))
         else:
-            values = _values(name, given, count)
+            values = label_values(name, given, count)
         if len(values) != len(rows):
             raise UsageError(
                 f"The label {name!r} has {len(values):,} values, and this trace has {count:,} "
@@ -74,6 +78,12 @@ def row_edit(
 ) -> tuple[np.ndarray, Label]:
     places = rows if snapshot.row_numbers is None else snapshot.row_numbers[rows]
     return places, Label.encode(name, "token", values)
+
+
+def for_labelling(snapshot: Snapshot, given: Iterable[Any]) -> Snapshot:
+    """Without the other labels, so that a call takes no longer for those that a store has."""
+    texts = {name for name in given if isinstance(name, str)}
+    return replace(snapshot, stored=with_only_labels(snapshot.stored, texts))
 
 
 def check_names(snapshot: Snapshot, labels: Iterable[Any], example: str) -> None:
@@ -121,8 +131,8 @@ def _by_request(requests: pd.DataFrame, name: str, given: Any) -> tuple[pd.Index
         if len(set(numbers)) < len(numbers):
             raise UsageError(f"The label {name!r} names a request twice. Give each one value.")
         values = list(given.values()) if isinstance(given, Mapping) else given
-        return pd.Index(numbers, np.int64), _values(name, values, len(numbers))
-    values = _values(name, given, len(requests))
+        return pd.Index(numbers, np.int64), label_values(name, values, len(numbers))
+    values = label_values(name, given, len(requests))
     if len(values) == len(requests):
         return requests.index, values
     if len(values) == len(prompts):
@@ -134,16 +144,20 @@ def _by_request(requests: pd.DataFrame, name: str, given: Any) -> tuple[pd.Index
     )
 
 
-def _values(name: str, given: Any, count: int) -> np.ndarray:
-    """A flat array; a single value is repeated ``count`` times."""
+def label_values(name: str, given: Any, count: int) -> np.ndarray:
+    """A flat array of exactly these values; a single value is repeated ``count`` times."""
     if isinstance(given, Set) or callable(given):
         raise WrongTypeError(
             f"The label {name!r} needs its values in order, not a {type(given).__name__}. "
             "Give a list."
         )
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        return np.full(count, given, object)
-    if hasattr(given, "shape"):
+        return np.fromiter([given], object).repeat(count)
+    if isinstance(given, np.ma.MaskedArray) and given.ndim == 1:
+        given = [None if value is np.ma.masked else value for value in given]
+    # As an array, a nullable or categorical column with a gap would turn its integers to floats.
+    is_extended = isinstance(getattr(given, "dtype", None), pd.api.extensions.ExtensionDtype)
+    if hasattr(given, "shape") and not is_extended:
         values = np.asarray(given)
     else:
         values = np.fromiter(map(plain, given), object)

@@ -150,7 +150,9 @@ def _matches(snapshot: Snapshot, name: str, condition: Any, column: CodedValues)
                 f"such as {reprlib.repr(plain(values[0]))}. A mask goes in where=."
             )
     _refuse_typos(snapshot, name, given)
-    return np.append(pd.Index(values).isin(given), len(given) < len(wanted))
+    # pandas would compare large integers as floats.
+    asked = set(given) if len(values) else set()
+    return np.array([*(value in asked for value in values.tolist()), len(given) < len(wanted)])
 
 
 def _holds(name: str, condition: Callable[[Any], Any], value: Any) -> bool:

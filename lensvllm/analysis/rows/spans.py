@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from lensvllm.analysis.arguments import is_integer, one_of, require_tokens
-from lensvllm.analysis.rows.labelling import check_names, row_edit
+from lensvllm.analysis.rows.labelling import check_names, for_labelling, row_edit
 from lensvllm.analysis.rows.token_offsets import align
 from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.store.snapshot import Snapshot
@@ -33,6 +33,7 @@ _FORMS = (
 def span_edits(snapshot: Snapshot, name: str, spans: Spans, text: str) -> LabelEdits:
     """See ``Trace.label_spans``."""
     require_tokens(snapshot, "label_spans()")
+    snapshot = for_labelling(snapshot, [name])
     check_names(snapshot, [name], "trace.label_spans('entity', [(0, 4, 16)])")
     texts = snapshot.requests[one_of("text", text, ("prompt", "output"))]
     by_request = _parse(spans, texts)
