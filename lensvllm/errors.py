@@ -7,10 +7,13 @@ import difflib
 import os
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 _NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
 class LensError(Exception):
@@ -82,11 +85,30 @@ class LensWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warn at the user's own line, however deep in the package the call is."""
+    """Warn at the user's own line, however deep in the package, or in vLLM, the call is."""
+    if (said := _said.get()) is not None:
+        if message in said:
+            return
+        said.add(message)
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USER):
+    while frame.f_back and not _is_the_users(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, LensWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    """For a job of several blocks, each of which would say the same. It decorates, too."""
+    token = _said.set(set())
+    try:
+        yield
+    finally:
+        _said.reset(token)
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    in_vllm = str(frame.f_globals.get("__name__")).startswith("vllm.")
+    return not (in_vllm or frame.f_code.co_filename.startswith(_NOT_THE_USER))
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

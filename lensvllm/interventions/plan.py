@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from lensvllm.engine.client.hook_code import hook_code
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.discovery.model_facts import ModelFacts
@@ -93,9 +95,9 @@ class InterventionPlan:
         """What the store says was applied."""
         return [_account(*pair) for pair in zip(self._given, self._resolved, strict=True)]
 
-    def runs(self, request: int, prompt_length: int) -> list[EditRun]:
+    def runs(self, request: int, prompt_ids: np.ndarray) -> list[EditRun]:
         numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
-        runs = (self._resolved[n].target.runs(n, request, prompt_length) for n in numbers)
+        runs = (self._resolved[n].target.runs(n, request, len(prompt_ids)) for n in numbers)
         return [run for some in runs for run in some]
 
     def note_finished(self, number: int, request: Request) -> None:

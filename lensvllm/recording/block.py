@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
 from lensvllm.engine.client.block_handle import BlockHandle
+from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise
@@ -79,6 +80,7 @@ class Block:
         """The failure as the user was told of it."""
         self._sinks, self._revise = sinks, revise
         self._recording = next((sink.recording for sink in sinks if sink.recording), None)
+        self._saw_doubled_bos = False
 
     def __enter__(self) -> Self:
         plans = stage_plans(self.facts, self._recording, self.interventions.edits)
@@ -107,7 +109,11 @@ class Block:
     def admit(self, request: Request) -> list[EditRun]:
         for sink in self._sinks:
             sink.admit(request)
-        return self.interventions.runs(self.ledger.next_number, len(request.prompt_ids))
+        if not self._saw_doubled_bos:
+            self._saw_doubled_bos = warn_of_doubled_bos(
+                request.prompt_ids, self.client.bos_token_id
+            )
+        return self.interventions.runs(self.ledger.next_number, request.prompt_ids)
 
     def after_step(self, failure: LensError | None) -> None:
         if failure or not self.ledger.running or time.monotonic() - self._synced > SYNC_SECONDS:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import InvalidStateError
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from importlib.metadata import entry_points
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -43,6 +44,12 @@ class Client:
     def in_process(self) -> bool:
         """Whether the engine steps only when this process tells it to."""
         return not hasattr(self.engine.engine_core, "call_utility")
+
+    @cached_property
+    def bos_token_id(self) -> int | None:
+        owner = self.engine.tokenizer
+        owner = self.config.model_config.hf_text_config if owner is None else owner
+        return getattr(owner, "bos_token_id", None)
 
     def require_plugin(self) -> None:
         if self.engine in _reachable:
