@@ -1,7 +1,8 @@
-"""Scratch folders on a real disk, locks on folders, and free space."""
+"""Scratch folders on a real disk, locks on folders, flushing, and free space."""
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import sys
@@ -30,6 +31,23 @@ def require_space(folder: Path, needed: int, reserves: int = 1) -> None:
             f"The disk that holds {folder} is about to fill: {format_bytes(usage.free)} is free "
             f"and the next write takes up to {format_bytes(needed)}."
         )
+
+
+def sync_folder(folder: str | Path) -> None:
+    """Flush a folder's list of names to the disk."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        # Windows opens no folder, and a store's parent need not be readable.
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems have no such call.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
 
 
 class FolderLock:

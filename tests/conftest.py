@@ -21,6 +21,8 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
 # nbformat would spend seconds building this optional grammar for URLs, which no test checks.
 sys.modules.setdefault("rfc3987_syntax", None)
+# Thousands of stores would each wait for the disk. store/test_flush.py checks the calls.
+os.fsync = os.fstat
 
 HOST_FIXTURES = ("llm", "monkeypatch")
 PROCESS_BOUND_FIXTURES = ("capsys", "capfd", "caplog", "recwarn", "request")

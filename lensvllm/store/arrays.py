@@ -13,8 +13,8 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from lensvllm.errors import DamagedStoreError
-from lensvllm.store.location import Location
-from lensvllm.store.manifest import KEY, Manifest
+from lensvllm.store.location import KEY, Location
+from lensvllm.store.manifest import Manifest
 from lensvllm.store.schema import Document
 from lensvllm.store.shards import BadFileError, Grid
 from lensvllm.store.threads import in_threads

@@ -41,7 +41,7 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
             if writer.location == target and writer.committed().manifest.is_empty:
                 # A failed copy leaves nothing, so that it can be tried again.
                 with suppress(OSError):
-                    clear(target)
+                    clear(writer.location)
             raise
 
 

@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from lensvllm.disk import Scratch
+from lensvllm.disk import Scratch, sync_folder
 from lensvllm.errors import (
     LensError,
     StoreError,
@@ -30,10 +30,20 @@ from lensvllm.store.shards import BadFileError
 
 StoreLike = str | os.PathLike[str]
 
+KEY = "zarr.json"
 PARTIAL = ".partial"
 """The ending of a file that is still being written."""
 Span = list[int]
 """An offset and a length."""
+
+
+@dataclass(eq=False)
+class Claim:
+    """A place is a writer's own for as long as this file in it has this content."""
+
+    place: Location
+    key: str
+    content: bytes | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Location:
     scratch: Scratch | None = None
     """Keeps a temporary store on disk for as long as anything can read from it."""
     process: int = field(default_factory=os.getpid, compare=False)
+    claim: Claim | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, store: StoreLike) -> Location:
@@ -87,6 +98,36 @@ class Location:
     def folder(self) -> Path | None:
         """The folder, if it is on this machine."""
         return Path(self.path) if isinstance(self.file_system, LocalFileSystem) else None
+
+    @property
+    def needs_sync(self) -> bool:
+        """An upload needs no flush, and a temporary store does not outlive a crash."""
+        return self.folder is not None and self.scratch is None
+
+    def claimed(self, key: str, content: bytes | None) -> Location:
+        """This place, refusing every change once the file ``key`` has another content.
+
+        A root that is written through the result takes over as that file. Places that are derived
+        from the result, such as a folder in it, refuse changes too.
+        """
+        return replace(self, claim=Claim(self, key, content))
+
+    def unclaimed(self) -> Location:
+        return replace(self, claim=None)
+
+    def require_claim(self) -> None:
+        """No lock shows that a folder was deleted and made again, and fsspec has no locks."""
+        if (claim := self.claim) is None:
+            return
+        claim.place.require_claim()
+        if claim.place.read(claim.key) != claim.content:
+            raise claim.place.taken_error()
+
+    def taken_error(self) -> StoreError:
+        return StoreError(
+            f"{self} was changed or removed by someone else while this job was writing to it. "
+            "Give each job a store of its own; open_trace([...]) joins them."
+        )
 
     def sibling(self, purpose: str) -> Location:
         """A hidden, unused place beside this one."""
@@ -140,24 +181,52 @@ class Location:
             return None
 
     def write(self, key: str, *pieces: bytes | memoryview) -> None:
-        """Write a file so that a reader sees the old one or the new one, never a part."""
-        if not self.folder:
+        """Write a file so that a reader sees the old one or the new one, never a part.
+
+        Its content is flushed. Its name is not, until ``sync_folder``.
+        """
+        if self.folder:
+            try:
+                with self.edit(key + PARTIAL, new=True) as file:
+                    file.writelines(pieces)
+                    self.sync(file)
+                self.rename(key + PARTIAL, key)
+            except BaseException:
+                with suppress(OSError):
+                    self.remove(key + PARTIAL)
+                raise
+        else:
+            self.require_claim()
             with self._reaching():
                 self.fs.pipe_file(f"{self.path}/{key}", b"".join(pieces))
-            return
-        target = f"{self.path}/{key}"
-        if not os.path.isdir(os.path.dirname(target)):
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-        try:
-            with open(target + PARTIAL, "wb") as file:
-                file.writelines(pieces)
-            os.replace(target + PARTIAL, target)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(target + PARTIAL)
-            raise
+        if key == KEY and self.claim and self.claim.place == self:
+            self.claim.key, self.claim.content = key, b"".join(pieces)
+
+    def edit(self, key: str, new: bool = False) -> BinaryIO:
+        """Open a local file to change it in place. A ``new`` one starts empty."""
+        self.require_claim()
+        path = f"{self.path}/{key}"
+        if new and not os.path.isdir(os.path.dirname(path)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, "w+b" if new else "r+b")
+
+    def rename(self, key: str, to: str) -> None:
+        """Put one local file in another's place."""
+        self.require_claim()
+        os.replace(f"{self.path}/{key}", f"{self.path}/{to}")
+
+    def sync(self, file: BinaryIO) -> None:
+        file.flush()
+        if self.needs_sync:
+            os.fsync(file.fileno())
+
+    def sync_folder(self, key: str = "") -> None:
+        """Flush the names in this folder, in one inside it, or with ".." in its parent."""
+        if self.needs_sync:
+            sync_folder(posixpath.normpath(f"{self.path}/{key}"))
 
     def remove(self, key: str = "") -> None:
+        self.require_claim()
         path = f"{self.path}/{key}".rstrip("/")
         with self._reaching():
             self.fs.invalidate_cache()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 
 from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
 from lensvllm.plan.layout import Layout
-from lensvllm.store.location import PARTIAL, Location
+from lensvllm.store.location import KEY, PARTIAL, Location
 from lensvllm.store.schema import (
     FORMAT,
     REQUIRED_COLUMNS,
@@ -21,7 +23,6 @@ from lensvllm.store.schema import (
 )
 from lensvllm.store.threads import in_threads
 
-KEY = "zarr.json"
 CREATING = ".creating"
 """A file that is there until the first commit, so that a killed writer's remains are known."""
 WAITING = "waiting"
@@ -78,13 +79,20 @@ class Manifest:
         return manifest
 
     def write(self, location: Location, changed: Iterable[str]) -> None:
-        """Write the changed nodes' own metadata, then commit."""
+        """Write the changed nodes' own metadata, flush their folders, then commit and flush.
+
+        Every array that has new files must be among the changed nodes.
+        """
+        paths, waits = list(changed), location.needs_sync or not location.folder
         in_threads(
             lambda path: location.write(f"{path}/{KEY}", _encode(self.nodes[path])),
-            list(changed),
-            waiting=not location.folder,
+            paths,
+            waiting=waits,
         )
+        folders = {str(parent) for path in paths for parent in PurePosixPath(path, KEY).parents}
+        in_threads(location.sync_folder, sorted(folders), waiting=location.needs_sync)
         location.write(KEY, self.encode())
+        location.sync_folder()
 
     def encode(self) -> bytes:
         root = group_document(self.attributes)
@@ -136,6 +144,14 @@ class Manifest:
         return {parts[path][2]: node for path, node in arrays.items() if parts[path][0] == group}
 
 
+def mark_creating(location: Location) -> Location:
+    """Write ``CREATING``, and return the place with a claim on that file."""
+    token = uuid.uuid4().hex.encode()
+    location.write(CREATING, token)
+    location.sync_folder()
+    return location.claimed(CREATING, token)
+
+
 def _instead(location: Location) -> str:
     """What lies where a trace was looked for, and what to do."""
     names = location.names()
@@ -148,4 +164,4 @@ def _instead(location: Location) -> str:
 
 
 def _encode(document: Document) -> bytes:
-    return json.dumps(document, allow_nan=False).encode()
+    return json.dumps(document, allow_nan=False, separators=(",", ":")).encode()

@@ -16,8 +16,8 @@ from lensvllm.errors import (
     UsageError,
 )
 from lensvllm.store.array_writer import write_fixed
-from lensvllm.store.location import Location
-from lensvllm.store.manifest import KEY, Manifest
+from lensvllm.store.location import KEY, Location
+from lensvllm.store.manifest import Manifest
 from lensvllm.store.range_table import STATISTICS, InputRange, RangeTable
 from lensvllm.store.replacing import clear, take_place
 from lensvllm.store.schema import Document
@@ -37,9 +37,14 @@ def write_ranges(table: RangeTable, target: Location, mode: str) -> None:
     _is_taken(target, mode)
     with write_errors(target), writer_lock(target):
         # Another writer may have come and gone since the first look.
+        root = target.read(KEY)
         new = target.sibling("new") if _is_taken(target, mode) else target
+        target = target.claimed(KEY, root)
+        new = new.claimed(KEY, None)
         try:
             _write(table, new)
+            if new != target:
+                target.require_claim()
         except BaseException:
             with suppress(OSError):
                 clear(new) if new == target else new.remove()
@@ -82,7 +87,7 @@ def _write(table: RangeTable, location: Location) -> None:
         return document | {"attributes": document["attributes"] | given}
 
     names = list(table.inputs)
-    nodes = dict(zip(names, in_threads(write, names, waiting=not location.folder), strict=True))
+    nodes = dict(zip(names, in_threads(write, names, waiting=True), strict=True))
     nodes["statistic"] = write_fixed(location, "statistic", ("statistic",), np.array(STATISTICS))
     Manifest({**table.attributes, "names": names, _VERSION: FORMAT}, nodes).write(location, nodes)
 

@@ -6,8 +6,8 @@ import ctypes
 import os
 import sys
 
-from lensvllm.store.location import PARTIAL, Location
-from lensvllm.store.manifest import CREATING, KEY, Manifest
+from lensvllm.store.location import KEY, PARTIAL, Location
+from lensvllm.store.manifest import CREATING, Manifest, mark_creating
 from lensvllm.store.shards import Grid
 from lensvllm.store.threads import in_threads
 from lensvllm.store.write_access import writer_lock
@@ -17,6 +17,10 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def take_place(new: Location, target: Location) -> None:
     """Move a store to ``target``, whose old store goes only once the new one is whole."""
+    new.require_claim()
+    target.require_claim()
+    new, target = new.unclaimed(), target.unclaimed()
+    old = new
     if not target.folder:
         _copy_over(new, target)
     elif not _exchange(new.path, target.path):
@@ -27,8 +31,8 @@ def take_place(new: Location, target: Location) -> None:
         except OSError:
             os.rename(old.path, target.path)
             raise
-        old.remove()
-    new.remove()
+    target.sync_folder("..")
+    old.remove()
 
 
 def restore(target: Location) -> None:
@@ -39,6 +43,7 @@ def restore(target: Location) -> None:
         # A writer that is alive holds this lock, and finishes the move by itself.
         with writer_lock(new):
             os.rename(old.path, target.path)
+        target.sync_folder("..")
         return
 
 
@@ -49,6 +54,8 @@ def clear_siblings(target: Location) -> None:
 
 def clear(location: Location) -> None:
     """Empty a place whose store was never committed, so that a kill midway changes nothing."""
+    location.require_claim()
+    location = location.unclaimed()
     for name in sorted(location.names() or (), key=lambda name: (name != KEY, name == CREATING)):
         location.remove(name)
 
@@ -82,11 +89,12 @@ def _exchange(first: str, second: str) -> bool:
 
 def _copy_over(new: Location, target: Location) -> None:
     # Object stores cannot rename. The root goes first and comes last, so no half store opens.
-    target.write(CREATING, b"")
+    target = mark_creating(target)
     for name in sorted(set(target.names() or ()) - {CREATING}, key=KEY.__ne__):
         target.remove(name)
 
     def copy(path: str) -> None:
+        target.require_claim()
         new.fs.cp_file(path, target.path + path[len(new.path) :])
 
     root = f"{new.path}/{KEY}"

@@ -7,7 +7,7 @@ import errno
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from lensvllm.disk import FolderLock
+from lensvllm.disk import FolderLock, sync_folder
 from lensvllm.errors import (
     DiskFullError,
     LensError,
@@ -16,8 +16,8 @@ from lensvllm.errors import (
     StorePermissionError,
     UsageError,
 )
-from lensvllm.store.location import PARTIAL, Location
-from lensvllm.store.manifest import CREATING, KEY, WAITING, Manifest
+from lensvllm.store.location import KEY, PARTIAL, Location
+from lensvllm.store.manifest import CREATING, WAITING, Manifest
 from lensvllm.store.schema import ROOT_NAMES
 
 MODES = ("w-", "a", "w")
@@ -69,6 +69,7 @@ def existing_trace(location: Location, mode: str) -> Manifest | None:
 @contextlib.contextmanager
 def writer_lock(location: Location) -> Iterator[None]:
     """Make the folder and be its only writer, where the file system can tell."""
+    location.require_claim()
     if location.folder is None:
         yield
         return
@@ -81,6 +82,8 @@ def writer_lock(location: Location) -> Iterator[None]:
             f"Another capture is writing to {location}. Wait for it to end, or choose another path."
         ) from None
     try:
+        for folder in missing if location.needs_sync else ():
+            sync_folder(folder.parent)
         yield
     finally:
         lock.release()

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 
 import numpy as np
 
 from lensvllm.disk import require_space
-from lensvllm.errors import StoreError
 from lensvllm.store import replacing
 from lensvllm.store.array_writer import ArrayWriter
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
 from lensvllm.store.labels import Label, commit_labels, label_groups
-from lensvllm.store.location import Location
-from lensvllm.store.manifest import CREATING, KEY, WAITING, Manifest
+from lensvllm.store.location import KEY, Location
+from lensvllm.store.manifest import CREATING, WAITING, Manifest, mark_creating
 from lensvllm.store.schema import Document, growing_arrays, table_key, with_rows
+from lensvllm.store.threads import in_threads
 from lensvllm.store.write_access import existing_trace, write_errors, writer_lock
 
 ByPrompt = Callable[[np.ndarray], np.ndarray]
@@ -27,6 +28,7 @@ class Writer:
     """Takes rows with ``append``, marks whole requests with ``seal``, publishes with ``commit``.
 
     Readers and crashes see only what was sealed before the last commit. Not thread-safe.
+    ``location`` refuses every change once someone else has changed or removed the store.
     """
 
     def __init__(
@@ -40,11 +42,15 @@ class Writer:
             existing_trace(target, mode)
             held.enter_context(writer_lock(target))
             # Another writer may have come and gone since the first look.
-            old = existing_trace(target, mode)
+            root, old = target.read(KEY), existing_trace(target, mode)
+            self._old_id = None if old is None else old.trace_id
             if old is not None and mode == "a":
+                self.location = target.claimed(KEY, root)
                 header.check_appendable(StoredArrays(target, old))
-                replacing.clear_uncommitted(target, old)
-                self._begin(old, header, run)
+                replacing.clear_uncommitted(self.location, old)
+                # After a crash, an array's own metadata may have run ahead of the commit.
+                trusted = deepcopy(old.nodes) if old.attributes["complete"] else {}
+                self._begin(old, header, run, trusted)
                 replacing.clear_siblings(target)
             else:
                 replacing.clear_siblings(target)
@@ -58,14 +64,17 @@ class Writer:
     def _create(self, header: Header, run: Document | None) -> None:
         replacing.clear(self.location)
         try:
-            self.location.write(CREATING, b"")
-            self._begin(header.create(self.location), header, run)
+            self.location = mark_creating(self.location)
+            self._begin(header.create(self.location), header, run, {})
         except BaseException:
             with suppress(OSError):
                 replacing.clear(self.location)
             raise
 
-    def _begin(self, manifest: Manifest, header: Header, run: Document | None) -> None:
+    def _begin(
+        self, manifest: Manifest, header: Header, run: Document | None, written: dict[str, Document]
+    ) -> None:
+        """``written`` has the nodes' own metadata, as far as it is known."""
         self._manifest = manifest
         self._open_arrays(header)
         self.seal()
@@ -77,8 +86,7 @@ class Writer:
         if run is not None:
             manifest.attributes["runs"].append({**run, "first_request": self.next_request})
         manifest.attributes["complete"] = False
-        # Writing every node also takes back metadata that ran ahead of the commit in a crash.
-        manifest.write(self.location, manifest.nodes)
+        manifest.write(self.location, [p for p, n in manifest.nodes.items() if written.get(p) != n])
 
     def _open_arrays(self, header: Header) -> None:
         """Continue every growing array. A column that the store lacks is added, and filled."""
@@ -143,9 +151,11 @@ class Writer:
             del attributes[WAITING]
         manifest = Manifest(attributes, self._manifest.nodes | changed)
         with write_errors(self.target):
-            self._require_undisturbed()
-            for path in changed:
-                self._arrays[path].flush(self.location, self._sealed[path])
+            in_threads(
+                lambda path: self._arrays[path].flush(self.location, self._sealed[path]),
+                list(changed),
+                waiting=self.location.needs_sync or not self.location.folder,
+            )
             try:
                 manifest.write(self.location, changed)
             except OSError:
@@ -155,21 +165,14 @@ class Writer:
             self._manifest = manifest
             if self.location != self.target and (complete or not manifest.is_empty):
                 # The capture may have run for long, and files been put there meanwhile.
-                existing_trace(self.target, "w")
+                old = existing_trace(self.target, "w")
+                if old is None or old.trace_id != self._old_id:
+                    raise self.target.taken_error()
                 replacing.take_place(self.location, self.target)
-                self.location = self.target
-
-    def _require_undisturbed(self) -> None:
-        """Where there is no lock, this is what shows a second writer."""
-        if self.location.read(KEY) != self._manifest.encode():
-            raise StoreError(
-                f"{self.location} was changed or removed by someone else while this capture was "
-                "writing to it. Give each job a store of its own; open_trace([...]) joins them."
-            )
+                self.location = self.target.claimed(KEY, manifest.encode())
 
     def commit_labels(self, labels: dict[str, Label]) -> None:
         with write_errors(self.target):
-            self._require_undisturbed()
             commit_labels(self.location, self._manifest, labels)
 
     def add_nodes(self, nodes: dict[str, Document]) -> None:
@@ -204,16 +207,15 @@ class Writer:
 
     def committed(self) -> StoredArrays:
         """The store as of the last commit."""
-        return StoredArrays(
-            self.location, Manifest(dict(self._manifest.attributes), dict(self._manifest.nodes))
-        )
+        manifest = Manifest(dict(self._manifest.attributes), dict(self._manifest.nodes))
+        return StoredArrays(self.location.unclaimed(), manifest)
 
     def close(self) -> None:
         """Let go of the store. What was not committed is dropped."""
         with self._held:
             self._arrays = {}
             if self.location != self.target:
-                self.location.remove()
+                self.location.unclaimed().remove()
 
 
 def _after(numbers: np.ndarray) -> int:

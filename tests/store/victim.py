@@ -43,6 +43,7 @@ def die_at(count):
 
 def serve():
     shrink_files()
+    os.fsync = os.fstat  # A kill loses nothing that was not flushed.
     for line in sys.stdin:
         store, mode, first, stop, how, when = line.rstrip("\n").split("\t")
         if not (child := os.fork()):

@@ -197,6 +197,7 @@ def _become_host(handle, log_path):
 
 def main():
     control = Connection(int(sys.argv[1]))
+    os.fsync = os.fstat  # As in conftest.py.
     # On a GPU an import may start CUDA, which does not survive a fork.
     if installed()[1]:
         for name in PRELOAD:
