@@ -123,6 +123,11 @@ class Location:
         if claim.place.read(claim.key) != claim.content:
             raise claim.place.taken_error()
 
+    def for_batch(self) -> Location:
+        """For files that go out together. Behind fsspec a check is a request, so they share one."""
+        self.require_claim()
+        return self if self.folder else self.unclaimed()
+
     def taken_error(self) -> StoreError:
         return StoreError(
             f"{self} was changed or removed by someone else while this job was writing to it. "

@@ -83,11 +83,11 @@ class Manifest:
 
         Every array that has new files must be among the changed nodes.
         """
-        paths, waits = list(changed), location.needs_sync or not location.folder
+        paths, batch = list(changed), location.for_batch()
         in_threads(
-            lambda path: location.write(f"{path}/{KEY}", _encode(self.nodes[path])),
+            lambda path: batch.write(f"{path}/{KEY}", _encode(self.nodes[path])),
             paths,
-            waiting=waits,
+            waiting=location.needs_sync or not location.folder,
         )
         folders = {str(parent) for path in paths for parent in PurePosixPath(path, KEY).parents}
         in_threads(location.sync_folder, sorted(folders), waiting=location.needs_sync)

@@ -13,6 +13,7 @@ from lensvllm.store.threads import in_threads
 from lensvllm.store.write_access import writer_lock
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_COPIED_TOGETHER = 64
 
 
 def take_place(new: Location, target: Location) -> None:
@@ -94,10 +95,13 @@ def _copy_over(new: Location, target: Location) -> None:
         target.remove(name)
 
     def copy(path: str) -> None:
-        target.require_claim()
         new.fs.cp_file(path, target.path + path[len(new.path) :])
 
     root = f"{new.path}/{KEY}"
-    in_threads(copy, [path for path in new.fs.find(new.path) if path != root], waiting=True)
+    paths = [path for path in new.fs.find(new.path) if path != root]
+    for start in range(0, len(paths), _COPIED_TOGETHER):
+        target.require_claim()
+        in_threads(copy, paths[start : start + _COPIED_TOGETHER], waiting=True)
+    target.require_claim()
     copy(root)
     target.remove(CREATING)

@@ -151,8 +151,9 @@ class Writer:
             del attributes[WAITING]
         manifest = Manifest(attributes, self._manifest.nodes | changed)
         with write_errors(self.target):
+            batch = self.location.for_batch()
             in_threads(
-                lambda path: self._arrays[path].flush(self.location, self._sealed[path]),
+                lambda path: self._arrays[path].flush(batch, self._sealed[path]),
                 list(changed),
                 waiting=self.location.needs_sync or not self.location.folder,
             )
