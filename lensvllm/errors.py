@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 _NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_KEPT_OF_EACH_END = 900
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
 
 
@@ -26,6 +27,12 @@ class LensError(Exception):
 
 class UsageError(LensError, ValueError):
     """An argument, or the order of calls, is wrong."""
+
+    def __init__(self, message: str = "") -> None:
+        # A message may quote what the user passed. Its start names that, and its end the fix.
+        if len(message) > 2 * _KEPT_OF_EACH_END:
+            message = f"{message[:_KEPT_OF_EACH_END]} [...] {message[-_KEPT_OF_EACH_END:]}"
+        super().__init__(message)
 
 
 class WrongTypeError(UsageError, TypeError):

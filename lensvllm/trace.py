@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -26,6 +25,7 @@ from lensvllm.analysis.rows.spans import Spans, span_edits
 from lensvllm.analysis.steps.costs import step_costs
 from lensvllm.errors import NoSuchRequestError, WrongTypeError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import flag, integer, is_integer, items, plain, short, valid_text
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
@@ -139,7 +139,7 @@ class Trace(Summarized):
         >>> trace.token_ids(0)[: trace.requests.prompt_tokens[0]]
         """
         snapshot = self._snapshot
-        if request not in snapshot.requests.index:
+        if (request := integer(request, "request")) not in snapshot.requests.index:
             raise NoSuchRequestError(
                 f"This trace has no request {request!r}; trace.requests.index lists its requests."
             )
@@ -150,18 +150,16 @@ class Trace(Summarized):
 
     def __getitem__(self, index: int) -> xr.Dataset:
         """The rows of the ``index``-th request, indexed by ``position``."""
-        try:
-            index = operator.index(index)
-        except TypeError:
+        if not is_integer(index := plain(index)):
             raise WrongTypeError(
-                f"trace[{index!r}] needs an integer. For a site use trace.dataset[name], and for "
-                "several requests trace.select(request=[...])."
-            ) from None
+                f"trace[{short(index)}] needs an integer. For a site use trace.dataset[name], and "
+                "for several requests trace.select(request=[...])."
+            )
         snapshot = self._snapshot
         numbers = snapshot.requests.index
         if not -len(numbers) <= index < len(numbers):
             raise NoSuchRequestError(
-                f"trace[{index}] is out of range: the trace has {len(numbers)} requests."
+                f"trace[{short(index)}] is out of range: the trace has {len(numbers)} requests."
             )
         rows = snapshot.rows.isel(token=snapshot.row_span(numbers[index]))
         return snapshot.chunked(rows).swap_dims(token="position")
@@ -175,6 +173,7 @@ class Trace(Summarized):
         A name is a label, a row coordinate, a column of ``requests``, ``layer`` or ``moe_layer``.
         A condition is a value, a list, a range, a slice (without its stop) or a function of one
         value. ``where`` is a mask over the rows, or a function from the dataset to such a mask.
+        A negative ``position`` counts back from each request's last row in this trace.
 
         >>> trace.select(role="assistant", special=False)
         >>> trace.select(domain=["code", "math"], position=slice(1, None))
@@ -187,7 +186,7 @@ class Trace(Summarized):
 
         Give one value a request, one a prompt (shared by its samples), a dict or Series by
         request number, or one value for all. ``None`` means no label. On a selection, other
-        requests keep their values.
+        requests keep their values. A Series whose index may be a table's shuffled rows warns.
 
         >>> trace.label(domain=domains)
         >>> trace.select(request=[0, 2]).label(split="held out")
@@ -341,6 +340,8 @@ class Trace(Summarized):
         """
         from lensvllm.views.report.page import write_report
 
+        title = None if title is None else valid_text(title, "title")
+        interactive = flag(interactive, "interactive")
         return write_report(self._snapshot, path, by, title, theme, interactive)
 
     def save(self, store: StoreLike, *, mode: str = "w-", progress: bool = True) -> Trace:
@@ -351,7 +352,7 @@ class Trace(Summarized):
         >>> trace.save("run.zarr")
         """
         target = Location.parse(store)
-        copy_snapshot(self._snapshot, target, mode, progress)
+        copy_snapshot(self._snapshot, target, mode, flag(progress, "progress"))
         return Trace(Source.open(target))
 
     def verify(self) -> None:
@@ -375,5 +376,6 @@ def open_trace(store: StoreLike | Sequence[StoreLike]) -> Trace:
     >>> open_trace(["job0.zarr", "job1.zarr"]).experts.counts(by="source")
     """
     if isinstance(store, Sequence) and not isinstance(store, str | bytes):
-        return Trace(JoinedSource([Location.parse(part) for part in store]))
+        parts = items(store, "store", "a path or a list of paths")
+        return Trace(JoinedSource([Location.parse(part) for part in parts]))
     return Trace(Source.open(Location.parse(store)))

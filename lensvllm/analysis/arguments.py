@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
-from lensvllm.plan.arguments import is_integer
-from lensvllm.plan.layers import format_layers
+from lensvllm.plan.arguments import (
+    choice,
+    integer,
+    integer_slice,
+    is_integer,
+    is_real,
+    is_several,
+    items,
+    number,
+    plain,
+    short,
+)
+from lensvllm.plan.layers import MOST_LAYERS, format_layers
 from lensvllm.plan.sites import GROUPS, SITES, Site
+from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 from lensvllm.store.snapshot import Snapshot
 
 MOST_CELLS = 1 << 25
@@ -26,9 +37,9 @@ def require(snapshot: Snapshot, caller: str, *sites: str) -> None:
     missing = [site for site in sites if not isinstance(site, str) or site not in recorded]
     for site in missing:
         if not isinstance(site, str) or site not in (*SITES, *recorded):
+            advice = transformer_lens_advice(site) or did_you_mean(site, recorded)
             raise UsageError(
-                f"There is no site {site!r}.{did_you_mean(site, recorded)} "
-                f"This trace holds {listed(recorded)}."
+                f"There is no site {short(site)}.{advice} This trace holds {listed(recorded)}."
             )
         if reduced := [name for name in recorded if name.startswith(f"{site}_")]:
             is_vector = is_activation(snapshot.layout.site(reduced[0])) and len(sites) == 1
@@ -79,22 +90,20 @@ def require_tokens(snapshot: Snapshot, caller: str) -> None:
 
 
 def whole_number(name: str, value: Any) -> int:
-    if not is_integer(plain(value)):
-        raise WrongTypeError(f"{name}={value!r} must be a whole number.")
-    return int(value)
+    return integer(value, name)
 
 
 def number_among(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
     """``value`` if it is among the ascending numbers ``held``; -1 is the last of them."""
-    number = whole_number(name, value)
-    if -len(held) <= number < 0:
-        return int(held[number])
-    if number not in held:
+    asked = integer(value, name)
+    if -len(held) <= asked < 0:
+        return int(held[asked])
+    if asked not in held:
         listed = format_layers(list(held))
         if len(listed) > 80:
             listed = f"{listed[:60].rpartition(',')[0]}, …, {held[-1]}"
-        raise UsageError(f"{name}={number} is not there: {owner} has {name}s {listed}.")
-    return number
+        raise UsageError(f"{name}={asked} is not there: {owner} has {name}s {listed}.")
+    return asked
 
 
 def request_number(snapshot: Snapshot, request: Any) -> int:
@@ -120,19 +129,20 @@ def row_at(snapshot: Snapshot, request: int, position: int) -> int | None:
 
 def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:
     """Which of a request's positions lie in a slice. Negatives count back from the last one."""
-    if is_integer(positions):
+    if is_integer(positions := plain(positions)):
         positions = slice(positions, positions + 1 or None)
     if not isinstance(positions, slice):
-        raise WrongTypeError(f"positions={positions!r} must be a slice or one number.")
+        raise WrongTypeError(f"positions={short(positions)} must be a slice or one number.")
+    positions = integer_slice(positions, "positions")
     start, stop = (
-        end + held[-1] + 1 if is_integer(end) and end < 0 else end
+        end + int(held[-1]) + 1 if end is not None and end < 0 else end
         for end in (positions.start, positions.stop)
     )
     places = np.flatnonzero(in_slice(held, slice(start, stop, positions.step), "positions"))
     if not len(places):
         raise UsageError(
-            f"positions={positions!r} keeps no token: request {request} has positions {held[0]} "
-            f"to {held[-1]}."
+            f"positions={short(positions)} keeps no token: request {request} has positions "
+            f"{held[0]} to {held[-1]}."
         )
     return places
 
@@ -144,15 +154,15 @@ def recorded_layers(snapshot: Snapshot, dim: str) -> tuple[int, ...]:
 def layer_number(snapshot: Snapshot, dim: str, layer: Any, argument: str = "layer") -> int:
     """A recorded layer's real number. Negatives count back from the last one in the trace."""
     recorded = recorded_layers(snapshot, dim)
+    if is_integer(layer := plain(layer)) and layer in recorded:
+        return int(layer)
     kind = "layers" if dim == "layer" else "MoE layers"
     truth = f"this trace has {kind} {format_layers(recorded)} (-1 is the last of them)."
     if not is_integer(layer):
-        raise WrongTypeError(f"{argument}={layer!r} must be a layer's number: {truth}")
-    if -len(recorded) <= layer < 0:
-        return recorded[layer]
-    if layer not in recorded:
-        raise UsageError(f"{argument}={layer} was not recorded, or is not selected: {truth}")
-    return int(layer)
+        raise WrongTypeError(f"{argument}={short(layer)} must be a layer's number: {truth}")
+    if not -len(recorded) <= layer < 0:
+        raise UsageError(f"{argument}={short(layer)} was not recorded, or is not selected: {truth}")
+    return recorded[layer]
 
 
 def layer_numbers(snapshot: Snapshot, dim: str, layers: Any, argument: str = "layer") -> list[int]:
@@ -161,6 +171,7 @@ def layer_numbers(snapshot: Snapshot, dim: str, layers: Any, argument: str = "la
     if layers is None:
         return list(recorded)
     if isinstance(layers, slice):
+        layers = integer_slice(layers, argument)
         start, stop = (
             layer_number(snapshot, dim, end, argument) if is_integer(end) and end < 0 else end
             for end in (layers.start, layers.stop)
@@ -172,59 +183,54 @@ def layer_numbers(snapshot: Snapshot, dim: str, layers: Any, argument: str = "la
     elif callable(layers):
         chosen = [n for n in recorded if layers(n)]
     else:
-        several = isinstance(layers, Iterable) and getattr(layers, "ndim", None) != 0
-        asked = layers if several and not isinstance(layers, str) else [layers]
-        chosen = [layer_number(snapshot, dim, plain(n), argument) for n in asked]
+        wanted = "a layer's number, a slice or a list of numbers"
+        several = is_several(layers)
+        asked = items(layers, argument, wanted, most=MOST_LAYERS) if several else [layers]
+        chosen = [layer_number(snapshot, dim, n, argument) for n in asked]
     if not chosen:
         raise UsageError(
-            f"{argument}={layers!r} selects no layer: this trace has {format_layers(recorded)}."
+            f"{argument}={short(layers)} selects no layer: this trace has "
+            f"{format_layers(recorded)}."
         )
     return sorted(set(chosen))
 
 
 def in_slice(values: np.ndarray, span: slice, name: str) -> np.ndarray:
     """Which values lie from the start up to, but not at, the stop."""
+    span = slice(*map(plain, (span.start, span.stop, span.step)))
     bounds = [end for end in (span.start, span.stop, span.step) if end is not None]
-    if values.dtype.kind not in "iuf" or not all(isinstance(b, numbers.Real) for b in bounds):
-        raise WrongTypeError(f"{name}={span!r}: a slice needs numbers. Give a list of values.")
+    if values.dtype.kind not in "iuf" or not all(map(is_real, bounds)):
+        raise WrongTypeError(f"{name}={short(span)}: a slice needs numbers. Give a list of values.")
     if span.step is not None and span.step <= 0:
-        raise UsageError(f"{name}={span!r}: the step must be positive; rows keep their order.")
+        raise UsageError(f"{name}={short(span)}: the step must be positive; rows keep their order.")
     inside = np.ones(values.shape, bool)
     if span.start is not None:
         inside &= values >= span.start
     if span.stop is not None:
         inside &= values < span.stop
     if span.step is not None:
-        inside &= (values - (span.start or 0)) % span.step == 0
+        # As Python's numbers, because a start or step may not fit the array's type.
+        inside[inside] = (values[inside].astype(object) - (span.start or 0)) % span.step == 0
     return inside
 
 
 def expert_number(snapshot: Snapshot, expert: Any) -> int:
     expert, count = plain(expert), snapshot.layout.experts
     if not is_integer(expert) or not 0 <= expert < count:
-        raise UsageError(f"There is no expert {expert!r}: the experts are 0 to {count - 1}.")
+        raise UsageError(f"There is no expert {short(expert)}: the experts are 0 to {count - 1}.")
     return int(expert)
 
 
 def at_least(name: str, value: Any, least: int) -> int:
-    if not is_integer(value) or value < least:
-        raise UsageError(f"{name}={value!r} must be an integer of at least {least}.")
-    return int(value)
+    return integer(value, name, least)
 
 
 def factor(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
-        raise UsageError(f"{name}={value!r} must be a number of at least 0.")
-    return float(value)
+    return number(value, name, least=0, finite=False)
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise UsageError(
-            f"{name}={value!r} must be {' or '.join(map(repr, choices))}."
-            f"{did_you_mean(value, choices)}"
-        )
-    return value
+    return choice(value, name, choices)
 
 
 def require_room(asked: str, shape: Sequence[int], advice: str) -> None:
@@ -233,8 +239,3 @@ def require_room(asked: str, shape: Sequence[int], advice: str) -> None:
             f"{asked} needs a table of {' x '.join(f'{n:,}' for n in shape)} numbers, and the "
             f"limit is {MOST_CELLS:,}. {advice}"
         )
-
-
-def plain(value: Any) -> Any:
-    """A Python scalar in place of a numpy or xarray one, such as the result of ``idxmax``."""
-    return np.asarray(value).item() if getattr(value, "ndim", None) == 0 else value

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
-from lensvllm.plan.arguments import is_integer
+from lensvllm.plan.arguments import is_integer, short, valid_path
 
 _LARGEST_FILE = 16 << 20
 _LARGEST_SIZE = 1 << 31
@@ -42,7 +42,7 @@ class Config:
 
     def flag(self, key: str, default: bool = False) -> bool:
         if (value := self.get(key, default)) not in (True, False):
-            raise self.refusal(f"its {key} is {value!r}, where true or false belongs")
+            raise self.refusal(f"its {key} is {short(value)}, where true or false belongs")
         return bool(value)
 
     def size(self, key: str, default: int | None = None, least: int = 1) -> int:
@@ -67,7 +67,7 @@ class Config:
             )
         if not is_integer(value) or not least <= value <= _LARGEST_SIZE:
             raise self.refusal(
-                f"its {key} is {value!r}, not an integer from {least} to {_LARGEST_SIZE:,}"
+                f"its {key} is {short(value)}, not an integer from {least} to {_LARGEST_SIZE:,}"
             )
         return int(value)
 
@@ -87,20 +87,21 @@ def load_config(model: Any) -> Config:
 
 
 def _locate(model: str | os.PathLike[str]) -> str:
-    path = os.path.expanduser(model)
+    path = os.path.expanduser(valid_path(model, "model"))
     if os.path.exists(path):
         return os.path.join(path, "config.json") if os.path.isdir(path) else path
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model) or model.endswith(".json"):
         raise UsageError(
-            f"There is no folder or file {path!r}, and it is not a name on the Hugging Face hub, "
-            "such as 'openai-community/gpt2'. Check the path."
+            f"There is no folder or file {short(path)}, and it is not a name on the Hugging Face "
+            "hub, such as 'openai-community/gpt2'. Check the path."
         )
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise UsageError(
-            f"There is no folder {model!r}, and fetching a config by name needs huggingface_hub. "
-            "Run `pip install huggingface_hub`, or pass the config's folder, file or dict."
+            f"There is no folder {short(model)}, and fetching a config by name needs "
+            "huggingface_hub. Run `pip install huggingface_hub`, or pass the config's folder, "
+            "file or dict."
         ) from None
     try:
         return str(hf_hub_download(model, "config.json"))
@@ -108,7 +109,7 @@ def _locate(model: str | os.PathLike[str]) -> str:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(
-            f"There is no folder {model!r}, and its config.json could not be fetched from the "
+            f"There is no folder {short(model)}, and its config.json could not be fetched from the "
             f"Hugging Face hub ({type(error).__name__}: {reason}). Check the name, run `hf auth "
             "login` for a gated model, or pass the config's folder, file or dict."
         ) from error

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
-import numbers
 import os
 import subprocess
 import sys
@@ -14,6 +12,7 @@ from typing import Any
 
 from lensvllm.cost.hardware import hardware_name
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import is_real, plain, short
 
 _PATIENCE = 120
 _THREAD_SETTINGS = ("OMP_", "GOMP_", "KMP_", "MKL_NUM_", "OPENBLAS_NUM_")
@@ -27,10 +26,10 @@ class NoPeaksError(Exception):
 def given_peak(name: str, value: Any, example: str) -> float | None:
     if value is None:
         return None
-    if not isinstance(value, numbers.Real) or not _SMALLEST_PEAK <= float(value) < math.inf:
+    if not is_real(value := plain(value)) or not _SMALLEST_PEAK <= value <= sys.float_info.max:
         raise UsageError(
-            f"{name}={value!r} must be one device's peak a second, with no prefix such as tera: "
-            f"{example}. Leave it out to have it measured."
+            f"{name}={short(value)} must be one device's peak a second, with no prefix such as "
+            f"tera: {example}. Leave it out to have it measured."
         )
     return float(value)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from lensvllm.cost.config import Config
 from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.arguments import is_several, short
 
 _DTYPES = {"float32": 4, "bfloat16": 2, "float16": 2}
 _OTHER_NAMES = {"float": "float32", "half": "float16"}
@@ -57,19 +58,21 @@ class Precision:
 def read_precision(c: Config, dtype: Any, kv_cache_dtype: Any, quantization: Any) -> Precision:
     """Each argument overrides the config, unless it is ``None``."""
     notes, inner = [], c.get("text_config")
-    if dtype in (None, "auto"):
+    if _is_auto(dtype):
         dtype = c.get("dtype", isinstance(inner, Mapping) and Config(inner, c.name).get("dtype"))
         if not dtype:
             dtype = "bfloat16"
             notes.append("The config names no dtype, so bytes are for 16 bits. Give dtype=.")
     dtype = _one_of("dtype", dtype, _DTYPES)
-    is_default = kv_cache_dtype in (None, "auto")
-    cache = _one_of("kv_cache_dtype", dtype if is_default else kv_cache_dtype, _CACHES)
+    cache = _one_of(
+        "kv_cache_dtype", dtype if _is_auto(kv_cache_dtype) else kv_cache_dtype, _CACHES
+    )
 
     settings, parts = c.get("quantization_config", {}), _QUANTIZED
     if not isinstance(settings, Mapping):
-        raise c.refusal(f"its quantization_config is {settings!r}, where a dict belongs")
-    if quantization is not None and quantization != settings.get("quant_method"):
+        raise c.refusal(f"its quantization_config is {short(settings)}, where a dict belongs")
+    is_own = isinstance(quantization, str) and quantization == settings.get("quant_method")
+    if quantization is not None and not is_own:
         name = _one_of("quantization", quantization, _BITS | {"none": 0})
         bits = _BITS.get(name, 0)
     elif settings:
@@ -83,11 +86,15 @@ def read_precision(c: Config, dtype: Any, kv_cache_dtype: Any, quantization: Any
     return Precision(dtype, cache, name, bits, parts, notes)
 
 
+def _is_auto(dtype: Any) -> bool:
+    return dtype is None or (isinstance(dtype, str) and dtype == "auto")
+
+
 def _one_of(argument: str, value: Any, choices: Mapping[str, Any]) -> str:
-    name = str(value).removeprefix("torch.")
+    name = ("" if is_several(value) else str(value)).removeprefix("torch.")
     if (name := _OTHER_NAMES.get(name, name)) not in choices:
         raise UsageError(
-            f"{argument}={value!r} is not of a known size.{did_you_mean(name, choices)} "
+            f"{argument}={short(value)} is not of a known size.{did_you_mean(name, choices)} "
             f"Give one of {', '.join(choices)}."
         )
     return name

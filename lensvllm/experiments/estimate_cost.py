@@ -12,8 +12,7 @@ from lensvllm.cost.config import load_config
 from lensvllm.cost.counting import CostModel, expected_experts
 from lensvllm.cost.precision import read_precision
 from lensvllm.cost.work import Work, decode, prefill
-from lensvllm.errors import UsageError
-from lensvllm.plan.arguments import is_integer
+from lensvllm.plan.arguments import integer
 from lensvllm.units import format_amount, format_parameters
 from lensvllm.views.summaries.render import Summarized, Summary
 
@@ -77,8 +76,10 @@ def estimate_cost(
     >>> cost.parameters, round(cost.prefill_flops / 1e9)
     (124439808, 735)
     """
-    batch, ranks = _whole("batch", batch, 1), _whole("tensor_parallel", tensor_parallel, 1)
-    input_len, output_len = _whole("input_len", input_len, 1), _whole("output_len", output_len, 0)
+    batch = integer(batch, "batch", 1, _LARGEST)
+    ranks = integer(tensor_parallel, "tensor_parallel", 1, _LARGEST)
+    input_len = integer(input_len, "input_len", 1, _LARGEST)
+    output_len = integer(output_len, "output_len", 0, _LARGEST)
     config = load_config(model)
     built = read_architecture(config)
     precision = read_precision(config, dtype, kv_cache_dtype, quantization)
@@ -109,12 +110,6 @@ def estimate_cost(
     tables = {"components": _readable(lines).rename_axis(None)}
     summary = Summary(f"Cost of {config.name}", facts=facts, tables=tables, notes=notes)
     return CostEstimate(**totals, components=whole, per_device=share, notes=notes, _summary=summary)
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if not is_integer(value) or not least <= value <= _LARGEST:
-        raise UsageError(f"{name}={value!r} must be an integer from {least} to {_LARGEST:,}.")
-    return int(value)
 
 
 def _table(costs: CostModel, phases: dict[str, Work], batch: int) -> pd.DataFrame:

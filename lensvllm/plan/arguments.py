@@ -8,6 +8,7 @@ none reads an iterable past a limit. ``plan/vectors.py`` does the same for array
 from __future__ import annotations
 
 import math
+import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import islice
@@ -16,12 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
 
 MOST_ITEMS = 1 << 20
 """How long a list may be, where nothing else bounds it."""
 _MOST_BITS = 256
 _MOST_CHARACTERS = 100
+_LONGEST_PATH = 4096
 
 
 class _ShortRepr(reprlib.Repr):
@@ -36,6 +38,8 @@ class _ShortRepr(reprlib.Repr):
     def repr_instance(self, x: Any, level: int) -> str:
         if isinstance(x, np.generic):
             return self.repr1(x.item(), level) if x.dtype.kind in "biufU" else repr(x)
+        if isinstance(x, bytes | bytearray):
+            return repr(x[:20]) + "..." * (len(x) > 20)
         if isinstance(shape := getattr(x, "shape", None), tuple):
             return f"<{type(x).__name__} of shape {tuple(shape)}>"
         return " ".join(super().repr_instance(x, level).split())
@@ -66,6 +70,10 @@ def plain(value: Any) -> Any:
 
 def is_integer(value: Any) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool | np.timedelta64)
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool | np.timedelta64)
 
 
 def is_several(given: Any) -> bool:
@@ -102,12 +110,38 @@ def items(
     # len() fails on a range of more than 2**63 numbers.
     known = given[: most + 1] if isinstance(given, range) else given
     if not (isinstance(known, Sized) and len(known) > most):
-        values = given.tolist() if hasattr(given, "tolist") else list(islice(given, most + 1))
+        source = given.values if hasattr(given, "dims") else given
+        # tolist() is far quicker than iterating, but turns numpy's dates into integers.
+        is_dates = getattr(getattr(source, "dtype", None), "kind", "") in ("m", "M")
+        is_quick = hasattr(source, "tolist") and not is_dates
+        values = source.tolist() if is_quick else list(islice(source, most + 1))
         if len(values) <= most:
             return values
     raise UsageError(
         f"{argument} has more than {most:,} values: {short(given)}. It must be {wanted}."
     )
+
+
+def most_for(given: Any) -> int:
+    """``most`` for a list that grows with the data. One that is in memory is its own limit."""
+    is_held = isinstance(given, list | tuple | set | frozenset) or getattr(given, "ndim", 0) == 1
+    return max(len(given), MOST_ITEMS) if is_held else MOST_ITEMS
+
+
+def warn_if_shuffled(given: Any, argument: str) -> None:
+    """For a Series, or an xarray's last dimension, that is read in order and not by its index."""
+    if hasattr(given, "dims"):
+        index = given.indexes.get(given.dims[-1]) if given.dims else None
+    else:
+        index = given.index if hasattr(given, "iloc") and given.ndim == 1 else None
+    if index is None or index.dtype.kind not in "iu" or index.is_monotonic_increasing:
+        return
+    if index.is_unique:
+        sort = f".sortby({index.name!r})" if hasattr(given, "dims") else ".sort_index()"
+        warn(
+            f"{argument} has an index that is out of order. It is read in the order of its values, "
+            f"not by that index. Pass .to_numpy() for that reading, or {sort} for the other."
+        )
 
 
 def integer(value: Any, argument: str, least: int | None = None, most: int | None = None) -> int:
@@ -117,13 +151,12 @@ def integer(value: Any, argument: str, least: int | None = None, most: int | Non
     3
     """
     found = plain(value)
-    if not is_integer(found) or int(found).bit_length() > _MOST_BITS:
-        kind = WrongTypeError
-    elif (least is not None and found < least) or (most is not None and found > most):
-        kind = UsageError  # type: ignore[assignment]
-    else:
+    is_whole = is_integer(found) and int(found).bit_length() <= _MOST_BITS
+    if is_whole and (least is None or found >= least) and (most is None or found <= most):
         return int(found)
-    raise kind(f"{argument}={short(found)} must be an integer{_limits(least, most)}.")
+    raise (UsageError if is_whole else WrongTypeError)(
+        f"{argument}={short(found)} must be an integer{_limits(least, most)}."
+    )
 
 
 def integers(
@@ -179,19 +212,18 @@ def number(
     (2.0, inf)
     """
     found = plain(value)
-    is_real = isinstance(found, Real) and not isinstance(found, bool | np.timedelta64)
     low, high = -math.inf if least is None else least, math.inf if most is None else most
-    if is_real and low <= found <= high:
+    if is_real(found) and low <= found <= high:
         if abs(found) < 1 << 1023:
             return float(found)
         if not finite:
             return math.inf if found > 0 else -math.inf
-    raise (UsageError if is_real else WrongTypeError)(
+    raise (UsageError if is_real(found) else WrongTypeError)(
         f"{argument}={short(found)} must be a {'finite ' * finite}number{_limits(least, most)}."
     )
 
 
-def flag(value: Any, argument: str) -> bool:
+def flag(value: Any, argument: str, advice: str = "") -> bool:
     """``True`` or ``False``, for which 1, 0 and ``None`` also stand. ``"no"`` is refused.
 
     >>> flag(np.True_, "progress"), flag(0, "progress")
@@ -200,7 +232,7 @@ def flag(value: Any, argument: str) -> bool:
     found = plain(value)
     if found is None or (isinstance(found, int) and found in (0, 1)):
         return bool(found)
-    raise WrongTypeError(f"{argument}={short(found)} must be True or False.")
+    raise WrongTypeError(f"{argument}={short(found)} must be True or False.{advice}")
 
 
 def choice(value: Any, argument: str, choices: Sequence[str]) -> str:
@@ -235,6 +267,36 @@ def valid_text(value: Any, argument: str) -> str:
             f"{found[error.start]!r}. Mend it, as with text.encode(errors='replace').decode()."
         ) from None
     return found
+
+
+def valid_path(value: Any, argument: str) -> str:
+    """A path, URL or name as text, which the system can take. It need not exist.
+
+    >>> valid_path("run.zarr", "store")
+    'run.zarr'
+    """
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(text, str):
+        raise WrongTypeError(f"{argument} must be a path, not {short(value)}.")
+    if not 0 < len(text) <= _LONGEST_PATH or "\0" in text:
+        raise UsageError(f"{argument}={short(text)} is not a path.")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        valid_text(text, argument)
+    return text
+
+
+def require_valid_texts(given: Any, argument: str) -> None:
+    """``valid_text`` for each text within lists and dicts, such as a prompt or a chat."""
+    if isinstance(given, str):
+        valid_text(given, argument)
+    elif isinstance(given, Mapping):
+        for part in given.items():
+            require_valid_texts(part, argument)
+    elif isinstance(given, list | tuple) and given and not isinstance(given[0], Real):
+        for part in given:
+            require_valid_texts(part, argument)
 
 
 def _limits(least: float | None, most: float | None) -> str:

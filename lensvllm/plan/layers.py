@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import integer_slice, integers, short
+from lensvllm.plan.arguments import integer_slice, integers, items, short
 
 Layers = int | slice | Iterable[int] | None
 MOST_LAYERS = 1 << 14
@@ -21,6 +22,13 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
     (2, 11)
     """
     return tuple(sorted(layers_as_given(layers, count, model, argument)))
+
+
+def lasting_layers(layers: Any, argument: str) -> Any:
+    """A generator becomes a list, so that it can be read more than once."""
+    if isinstance(layers, Iterator):
+        return items(layers, argument, "an integer, a slice or a list of layers", most=MOST_LAYERS)
+    return layers
 
 
 def layers_as_given(layers: Layers | str, count: int, model: str, argument: str) -> tuple[int, ...]:

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.plan.vectors import as_array, shape_of
+
 SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
 UNKNOWN = "unknown"
 MASKED = -16384.0
@@ -37,7 +40,7 @@ class RoutingRule:
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
         """The scores from which weights are taken."""
-        logits = np.asarray(logits, np.float64)
+        logits = self._logits(logits)
         if self.scoring == "softmax":
             shifted = np.exp(logits - logits.max(-1, keepdims=True))
             return shifted / shifted.sum(-1, keepdims=True)
@@ -45,10 +48,14 @@ class RoutingRule:
             return np.exp(-np.logaddexp(0, -logits))
         if self.scoring == "sqrtsoftplus":
             return np.sqrt(np.logaddexp(0, logits))
-        raise ValueError(f"no formula for scoring={self.scoring!r}")
+        raise UnsupportedError(f"There is no formula for scoring={self.scoring!r}.")
 
     @staticmethod
     def is_masked(logits: Any) -> Any:
+        if not hasattr(logits, "detach"):
+            # A tensor stays on its device, and an array of floats keeps its labels.
+            is_floats = getattr(getattr(logits, "dtype", None), "kind", "") == "f"
+            logits = logits if is_floats else as_array(logits, "logits", np.float64, finite=False)
         # A later bias may have moved it a little.
         return logits < MASKED / 2
 
@@ -67,7 +74,18 @@ class RoutingRule:
 
     def weights(self, logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """The mixing weights of the given experts."""
-        weights = np.take_along_axis(self.scores(logits), ids, -1)
+        scores, shape = self.scores(logits), shape_of(ids, "ids")
+        ids = np.asarray(ids if len(shape) == scores.ndim else 0.0)
+        if (
+            ids.dtype.kind not in "iu"
+            or any(n not in (1, own) for n, own in zip(shape[:-1], scores.shape, strict=False))
+            or ((ids < 0) | (ids >= self.experts)).any()
+        ):
+            raise UsageError(
+                f"ids must be experts from 0 to {self.experts - 1}, of shape "
+                f"{(*scores.shape[:-1], 'slot')}, to go with these logits."
+            )
+        weights = np.take_along_axis(scores, ids, -1)
         if self.renormalize:
             weights = weights / weights.sum(-1, keepdims=True)
         return weights * self.scale
@@ -76,6 +94,13 @@ class RoutingRule:
         """Expert ids and their weights, in the stored order."""
         ids = np.argsort(-self.ranking(logits), -1, kind="stable")[..., : self.top_k]
         return heaviest_first(ids, self.weights(logits, ids))
+
+    def _logits(self, given: Any) -> np.ndarray:
+        if (shape := shape_of(given, "logits"))[-1:] != (self.experts,):
+            raise UsageError(
+                f"logits has shape {shape}, and its last axis must be the {self.experts} experts."
+            )
+        return as_array(given, "logits", np.float64, finite=False)
 
     def __str__(self) -> str:
         parts = [f"top {self.top_k} of {self.experts} by {self.scoring} scores"]

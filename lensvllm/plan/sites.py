@@ -6,11 +6,15 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
 from functools import partial
+from typing import Any
 
-from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.arguments import items, short
+from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 
 Place = tuple[str, int | None]
 """A site, and its layer if it has layers."""
+MOST_NAMES = 1 << 14
 
 
 class Origin(Enum):
@@ -164,20 +168,27 @@ def is_module_pattern(name: str) -> bool:
     return any(mark in name for mark in ".*?")
 
 
+def site_names(sites: Any) -> list[Any]:
+    """What ``sites=`` names, unchecked."""
+    if isinstance(sites, str):
+        return [sites]
+    return items(sites, "sites", "a site's name or a list of names", most=MOST_NAMES)
+
+
 def resolve_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
     """Site names in the table's order, with groups expanded; then modules' names and globs.
 
     >>> resolve_sites(["*.o_proj", "router", "embed"])
     ('embed', 'router_logits', 'expert_ids', 'expert_weights', '*.o_proj')
     """
-    if not isinstance(sites, Iterable):
-        raise WrongTypeError(f"sites={sites!r} must be a site's name or a list of names.")
     known = [*SITES, *GROUPS]
     chosen: dict[str, None] = {}
-    for name in [sites] if isinstance(sites, str) else sites:
+    for name in site_names(sites):
+        if (advice := transformer_lens_advice(name)) and name not in known:
+            raise UsageError(f"There is no site {short(name)}.{advice}")
         if not isinstance(name, str) or not (name in known or is_module_pattern(name)):
             raise UsageError(
-                f"There is no site {name!r}.{did_you_mean(name, known)} The sites are "
+                f"There is no site {short(name)}.{did_you_mean(name, known)} The sites are "
                 f"{', '.join(known)}; or name a module, as in 'model.layers.*.mlp'."
             )
         chosen |= dict.fromkeys(GROUPS.get(name, (name,)))

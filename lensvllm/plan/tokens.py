@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.arguments import short
 
 TOKENS = ("all", "prompt", "generated", "sampling", "last_prompt", "last")
 UNBOUNDED = 1 << 62
@@ -11,7 +12,7 @@ UNBOUNDED = 1 << 62
 def check_tokens(tokens: object) -> None:
     if not isinstance(tokens, str) or tokens not in TOKENS:
         raise UsageError(
-            f"tokens={tokens!r} is not a selection of rows.{did_you_mean(tokens, TOKENS)} "
+            f"tokens={short(tokens)} is not a selection of rows.{did_you_mean(tokens, TOKENS)} "
             f"Choose one of {', '.join(map(repr, TOKENS))}."
         )
 

@@ -10,7 +10,13 @@ from typing import Any
 import numpy as np
 
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import short, valid_text
+from lensvllm.plan.arguments import (
+    MOST_ITEMS,
+    require_valid_texts,
+    short,
+    valid_text,
+    warn_if_shuffled,
+)
 
 MOST_DIRECTIONS = 4096
 _MOST_DIMENSIONS = 8
@@ -19,14 +25,15 @@ _MOST_DIMENSIONS = 8
 def shape_of(given: Any, argument: str) -> tuple[int, ...]:
     """The shape that ``as_array`` would give, with no value read. Check it first: it may be huge.
 
-    >>> shape_of([range(10**9)] * 2, "vectors")
-    (2, 1000000000)
+    >>> shape_of([[0.0] * 768] * 10**6, "vectors")
+    (1000000, 768)
     """
     outer: list[int] = []
     inner = given
     while isinstance(inner, Sequence) and not isinstance(inner, str | bytes | bytearray):
-        # len() fails on a range of more than 2**63 numbers.
-        outer.append(len(inner[: 1 << 62] if isinstance(inner, range) else inner))
+        if isinstance(inner, range) and inner[MOST_ITEMS:]:
+            raise UsageError(f"{argument} holds {short(inner)}, which is too long to be a vector.")
+        outer.append(len(inner))
         if len(outer) > _MOST_DIMENSIONS:
             break
         inner = inner[0] if outer[-1] else 0
@@ -35,9 +42,12 @@ def shape_of(given: Any, argument: str) -> tuple[int, ...]:
     return (*outer, *getattr(inner, "shape", ()))
 
 
-def as_array(given: Any, argument: str, dtype: type[np.floating] = np.float32) -> np.ndarray:
-    """A copy, with only finite real numbers. Complex numbers, dates and texts are refused."""
+def as_array(
+    given: Any, argument: str, dtype: type[np.floating] = np.float32, *, finite: bool = True
+) -> np.ndarray:
+    """A copy, with only real numbers. Complex numbers, dates and texts are refused."""
     shape_of(given, argument)
+    warn_if_shuffled(given, argument)
     if hasattr(given, "detach"):
         given = given.detach().cpu()
         given = given.resolve_conj() if given.is_complex() else given.double()
@@ -51,7 +61,7 @@ def as_array(given: Any, argument: str, dtype: type[np.floating] = np.float32) -
         raise _not_numbers(given, argument, is_complex=values.dtype.kind == "c")
     with np.errstate(over="ignore"):
         values = values.astype(dtype)
-    if not np.isfinite(values).all():
+    if finite and not np.isfinite(values).all():
         raise UsageError(f"{argument} holds NaN or an infinity. Give finite numbers.")
     return values
 
@@ -118,6 +128,7 @@ def directions_by_layer(
     elif len(dims) > len(shape):
         _require_few(given.sizes[dims[0]], argument)
         names = given[dims[0]].values.tolist()
+        require_valid_texts(names, f"A name in {argument}")
         named = {name: given.isel({dims[0]: i}) for i, name in enumerate(names)}
         if len(named) < len(names):
             raise UsageError(f"{argument} has one {dims[0]!r} twice. Give each its own name.")

@@ -8,6 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from lensvllm.plan.arguments import integers, most_for
+
 
 @dataclass(frozen=True, eq=False)
 class Vocabulary:
@@ -39,7 +41,7 @@ class Vocabulary:
     def pieces(self, ids: Iterable[int]) -> list[bytes]:
         """Each token's bytes. An id outside the vocabulary has none."""
         known = self._pieces
-        return [known[i] if 0 <= i < len(known) else b"" for i in ids]
+        return [known[i] if 0 <= i < len(known) else b"" for i in _ids(ids)]
 
     def texts(self, ids: Iterable[int]) -> list[str]:
         """Each token's own text, in which part of a character shows as a ``\\x`` escape.
@@ -53,6 +55,8 @@ class Vocabulary:
         return b"".join(self.pieces(ids)).decode(errors="replace")
 
     def is_special(self, ids: np.ndarray) -> np.ndarray:
+        if getattr(getattr(ids, "dtype", None), "kind", "") not in ("i", "u"):
+            ids = np.array(_ids(ids), object).clip(-1, len(self)).astype(np.int64)
         known = (ids >= 0) & (ids < len(self))
         return known & self.special[np.where(known, ids, 0)]
 
@@ -60,3 +64,19 @@ class Vocabulary:
     def _pieces(self) -> list[bytes]:
         data, ends = self.data.tobytes(), self.ends.tolist()
         return [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    @cached_property
+    def _ids_by_piece(self) -> dict[bytes, list[int]]:
+        ids: dict[bytes, list[int]] = {}
+        for i, piece in enumerate(self._pieces):
+            ids.setdefault(piece, []).append(i)
+        return ids
+
+
+def ids_with_text(vocabulary: Vocabulary, text: str) -> list[int]:
+    """The tokens with exactly this text, ascending. A fallback byte precedes the usual token."""
+    return vocabulary._ids_by_piece.get(text.encode(), []) if text else []
+
+
+def _ids(given: Iterable[int]) -> list[int]:
+    return integers(given, "ids", empty=True, most=most_for(given), ordered=True)

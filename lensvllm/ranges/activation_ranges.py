@@ -9,9 +9,10 @@ from typing import Any
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.ranges import check_engine
-from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.errors import UsageError, warn
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import flag, short
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.ranges.result import Ranges
 from lensvllm.ranges.sink import RangesSink
@@ -50,11 +51,10 @@ def activation_ranges(
     client, given = Client(llm), as_list(interventions)
     if not isinstance(tokens, str) or tokens not in _TOKENS:
         raise UsageError(
-            f"tokens={tokens!r} is not a selection of rows for ranges. Choose one of "
+            f"tokens={short(tokens)} is not a selection of rows for ranges. Choose one of "
             f"{', '.join(map(repr, _TOKENS))}."
         )
-    if not isinstance(experts, bool):
-        raise WrongTypeError(f"experts={experts!r} must be True or False.")
+    experts = flag(experts, "experts")
     check_engine(client.config, tokens)
     facts = discover(client)
     numbers = list(resolve_layers(layers, facts.layer_count, facts.model, "layers"))

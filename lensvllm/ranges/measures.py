@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.arguments import short
 from lensvllm.store.range_table import EXPERT, InputRange, RangeTable
 
 
@@ -29,7 +30,7 @@ def matching(table: RangeTable, name: str) -> dict[str, InputRange]:
     if not isinstance(name, str):
         raise WrongTypeError(
             f"A projection's name is text such as {next(iter(table.inputs), 'lm_head')!r}, not "
-            f"{name!r:.80}. ranges.names lists them."
+            f"{short(name)}. ranges.names lists them."
         )
     if name in table.inputs:
         return {name: table.inputs[name]}
@@ -45,7 +46,7 @@ def matching(table: RangeTable, name: str) -> dict[str, InputRange]:
         if one.expert_name and ends_so(whole, stacked):
             if not (own := {n: its for n, its in each_expert(one) if ends_so(n)}):
                 raise UsageError(
-                    f"There is no {name!r}: its experts are 0 to {len(one.count) - 1}."
+                    f"There is no {short(name)}: its experts are 0 to {len(one.count) - 1}."
                 )
             found |= own
     if found:
@@ -54,7 +55,7 @@ def matching(table: RangeTable, name: str) -> dict[str, InputRange]:
         if ends_so(whole) or ends_so(whole, stacked):
             raise UnsupportedError(f"There are no ranges for {whole}: {reason}.")
     raise UsageError(
-        f"There are no ranges for {name!r:.200}.{did_you_mean(name[:200], table.inputs)} "
+        f"There are no ranges for {short(name)}.{did_you_mean(name[:200], table.inputs)} "
         "ranges.names lists those that there are."
     )
 
@@ -63,7 +64,7 @@ def dataset(table: RangeTable, name: str) -> xr.Dataset:
     (whole, one), *others = matching(table, name).items()
     if others:
         raise UsageError(
-            f"{name!r} is the ending of {len(others) + 1} names, such as {whole!r} and "
+            f"{short(name)} is the ending of {len(others) + 1} names, such as {whole!r} and "
             f"{others[0][0]!r}. Give one of them."
         )
     dims = ("expert", "channel")[1 - one.values.ndim :]
@@ -122,10 +123,12 @@ def peaks_by_row(table: RangeTable, name: str) -> xr.DataArray:
     kinds = {_after_layer(whole, its): its.values.shape[-1] for whole, its in found.items()}
     if len(kinds) > 1:
         raise UsageError(
-            f"{name!r} is the ending of {', '.join(map(repr, kinds))}. Give one of them."
+            f"{short(name)} is the ending of {', '.join(map(repr, kinds))}. Give one of them."
         )
     if len(widths := {its.values.shape[-1] for its in found.values()}) > 1:
-        raise UsageError(f"{name!r} has {sorted(widths)} channels in different layers. Name one.")
+        raise UsageError(
+            f"{short(name)} has {sorted(widths)} channels in different layers. Name one."
+        )
     return xr.DataArray(
         np.stack([peaks(its) for its in found.values()]),
         {"layer": ["head" if its.layer is None else its.layer for its in found.values()]},

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import plain
 from lensvllm.ranges import measures
 from lensvllm.store.range_table import RangeTable
 from lensvllm.views.arguments import require_few_channels
@@ -41,7 +42,7 @@ class RangePlots(Summarized):
         >>> ranges.plot.outlier_channels("mlp.down_proj", n=12)
         """
         table, colours = self._table(), resolve_theme(theme)
-        require_few_channels(n, "ranges.absmax(name)")
+        require_few_channels(n := plain(n), "ranges.absmax(name)")
         if not table.attributes["rows"] or not table.inputs:
             raise UsageError("There is nothing to show. Call llm.generate inside the block.")
         found = measures.peaks_by_row(table, measures.first_kind(table) if name is None else name)

@@ -14,7 +14,7 @@ from lensvllm.engine.discovery.site_lookup import (
     resolve_moe_layers,
 )
 from lensvllm.errors import UnsupportedError, UsageError
-from lensvllm.plan.arguments import integers, numbers_below
+from lensvllm.plan.arguments import integer, integers, numbers_below, short
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.recording import Recording
@@ -44,8 +44,8 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
         require_site(facts, site, by_dim.get(dim, (None,)))
     if "moe_layer" not in dims.values() and options.moe_layers is not None:
         raise UsageError(
-            f"moe_layers={options.moe_layers!r} is given, but no routing site is. Add 'router' to "
-            "sites, or leave moe_layers out."
+            f"moe_layers={short(options.moe_layers)} is given, but no routing site is. Add "
+            "'router' to sites, or leave moe_layers out."
         )
     layout = Layout(sites, facts.hidden, numbers, tokens=options.tokens)
     if "layer" not in dims.values():
@@ -81,8 +81,8 @@ def _with_routing(
 ) -> Layout:
     if not routed:
         raise UsageError(
-            f"layers={asked!r} has no MoE layer to record routing from: {list_moe_layers(facts)} "
-            "Choose some of those, or pass moe_layers='all'."
+            f"layers={short(asked)} has no MoE layer to record routing from: "
+            f"{list_moe_layers(facts)} Choose some of those, or pass moe_layers='all'."
         )
     shapes = {(facts.rules[layer].experts, facts.rules[layer].top_k) for layer in routed}
     if len(shapes) > 1:
@@ -133,10 +133,7 @@ def _with_tokens(facts: ModelFacts, layout: Layout, options: CaptureOptions) -> 
 
 
 def check_candidates(facts: ModelFacts, candidates: Any) -> int:
-    counts, most = integers(candidates, "candidates"), min(MOST_CANDIDATES, facts.vocabulary_size)
-    if len(counts) != 1 or not 1 <= counts[0] <= most:
-        raise UsageError(f"candidates={candidates!r} must be a number from 1 to {most}.")
-    return counts[0]
+    return integer(candidates, "candidates", 1, min(MOST_CANDIDATES, facts.vocabulary_size))
 
 
 def _moe_layers(facts: ModelFacts, asked: Layers | str, layers: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.errors import UnsupportedError
+from lensvllm.plan.arguments import choice, flag, valid_path, valid_text
 from lensvllm.units import format_bytes
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -29,8 +30,9 @@ def load_model(
 
     >>> gpt2 = load_model("openai-community/gpt2")
     """
-    if dtype not in DTYPES:
-        raise UsageError(f"dtype={dtype!r} is not one of {', '.join(DTYPES)}.")
+    name, dtype = valid_path(name_or_path, "name_or_path"), choice(dtype, "dtype", DTYPES)
+    revision = None if revision is None else valid_text(revision, "revision")
+    trust_remote_code = flag(trust_remote_code, "trust_remote_code")
     try:
         import torch
         import transformers
@@ -40,7 +42,6 @@ def load_model(
             "Both come with vLLM: run this where your engine is installed."
         ) from error
 
-    name = os.fspath(name_or_path)
     source = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
         config = transformers.AutoConfig.from_pretrained(name, **source)

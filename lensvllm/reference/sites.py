@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.errors import UsageError
-from lensvllm.plan.arguments import integers, numbers_below
-from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, with_logit_sites
+from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.arguments import flag, integer, integers, items, numbers_below, short
+from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, site_names, with_logit_sites
 from lensvllm.reference.hooks import decoder_layers, once, unsupported, watch
 from lensvllm.reference.predictions import Predictions
 from lensvllm.reference.routing import Routers
@@ -43,10 +43,14 @@ def reference_sites(
     """
     import torch
 
+    if not hasattr(model, "get_input_embeddings"):
+        raise WrongTypeError(
+            f"model must be a Transformers model, as load_model gives, not {short(model)}."
+        )
     ids, layers = _checked_ids(model, token_ids), decoder_layers(model)
     asked = _asked(sites, logit_tokens)
     predictions = _predictions(model, asked, candidates, logit_tokens)
-    routing = routing or not {*ROUTER, "shared_expert_out"}.isdisjoint(asked)
+    routing = flag(routing, "routing") or not {*ROUTER, "shared_expert_out"}.isdisjoint(asked)
     with ExitStack() as hooks, torch.no_grad():
         # A layer's other tensors are masks and attention maps, which grow with the length squared.
         calls = [watch(layer, hooks, keep=1) for layer in layers]
@@ -77,31 +81,30 @@ def reference_sites(
 
 
 def _asked(sites: str | Iterable[str], logit_tokens: Any) -> list[str]:
-    names = list(sites) if isinstance(sites, Iterable) and not isinstance(sites, str) else sites
-    asked = () if names == [] else resolve_sites(names)
+    asked = resolve_sites(names) if (names := site_names(sites)) else ()
     return with_logit_sites(asked, logit_tokens)
 
 
 def _predictions(model: Any, asked: Sequence[str], candidates: Any, tokens: Any) -> Predictions:
     size = model.get_input_embeddings().num_embeddings
-    counts = integers(candidates, "candidates")
-    if len(counts) != 1 or not 1 <= counts[0] <= size:
-        raise UsageError(f"candidates={candidates!r} must be a number from 1 to {size}.")
+    count = integer(candidates, "candidates", 1, size)
     if tokens is None and not {"logits", "lens_logits"}.isdisjoint(asked):
         raise UsageError("Logits are given for named tokens. Give their ids as logit_tokens=.")
     ids = numbers_below(() if tokens is None else tokens, size, "logit_tokens", "the model has")
     wanted = [site for site in asked if site in READ_OUT]
-    return Predictions(model, wanted, counts[0], list(dict.fromkeys(ids)))
+    return Predictions(model, wanted, count, list(dict.fromkeys(ids)))
 
 
 def _checked_ids(model: Any, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
-    ids = np.asarray(token_ids)
-    if ids.ndim != 1 or not ids.size or ids.dtype.kind not in "iu":
-        raise UsageError(
-            f"token_ids must be one non-empty sequence of integers, not {ids.dtype} values of "
-            f"shape {ids.shape}. Call once for each sequence."
-        )
+    wanted = "one non-empty sequence of integers; call once for each sequence"
+    try:
+        listed = items(token_ids, "token_ids", wanted, ordered=True)
+        ids = np.array(integers(listed, "token_ids"), object)
+    except UsageError:
+        raise UsageError(f"token_ids={short(token_ids)} must be {wanted}.") from None
     size = model.get_input_embeddings().num_embeddings
     if len(outside := ids[(ids < 0) | (ids >= size)]):
-        raise UsageError(f"Token id {outside[0]} is out of range: the model has 0 to {size - 1}.")
+        raise UsageError(
+            f"Token id {short(outside[0])} is out of range: the model has 0 to {size - 1}."
+        )
     return ids.astype(np.int64)

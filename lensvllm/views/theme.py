@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import short
 
 FONT = "Inter, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
 # All light, so that a number can be written on any of them.
@@ -68,7 +69,7 @@ def resolve_theme(name: str | None) -> Theme:
         default = plotly.io.templates.default
         name = "dark" if isinstance(default, str) and "dark" in default else "light"
     if not isinstance(name, str) or name not in THEMES:
-        raise UsageError(f"theme={name!r} is not known. Use 'light' or 'dark'.")
+        raise UsageError(f"theme={short(name)} is not known. Use 'light' or 'dark'.")
     return THEMES[name]
 
 

@@ -51,7 +51,7 @@ def test_bad_vectors_places_and_rows(llm, tmp_path):
         (Steer(None, BY_LAYER, site="model.layers.2.self_attn"), "has a layer dimension"),
         (Steer(4, ONES), "has layers 0 to 3"),
         (Steer(ONES, 1), "must be an integer"),
-        (Steer(1, ONES, site="resid_pre"), "Did you mean 'resid_p"),
+        (Steer(1, ONES, site="resid_pre"), "'resid_post' of the layer before"),
         (Steer(1, ONES, site="embed"), "embed has no layers"),
         (Steer(1, ONES, site="expert_weights"), "cannot be changed directly"),
         (Steer(1, ONES, site="logits"), "cannot be changed directly"),

@@ -11,7 +11,6 @@ import xarray as xr
 from lensvllm.analysis.arguments import factor, require
 from lensvllm.analysis.routing.counting import expert_dims, visits
 from lensvllm.analysis.rows.groups import By, Groups, ratio
-from lensvllm.errors import WrongTypeError
 from lensvllm.store.snapshot import Snapshot
 
 
@@ -98,10 +97,6 @@ def random_excess(snapshot: Snapshot, bins: int, tokens: np.ndarray) -> np.ndarr
 
 
 def _visits(snapshot: Snapshot, caller: str, by: By, weighted: bool) -> tuple[Groups, np.ndarray]:
-    if not isinstance(weighted, bool | np.bool_):
-        raise WrongTypeError(
-            f"weighted={weighted!r} must be True or False. Several names go in a list: by=[...]."
-        )
     require(snapshot, caller, "expert_ids", *(["expert_weights"] if weighted else []))
     groups = Groups.of(snapshot, by, snapshot.layout.shape("router_logits"))
     return groups, visits(snapshot, groups, weighted)

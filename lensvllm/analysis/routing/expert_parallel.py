@@ -14,6 +14,8 @@ from lensvllm.analysis.routing.counting import count_visits, routing
 from lensvllm.analysis.routing.expert_load import random_excess
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import is_integer, is_several, items, plain, short, warn_if_shuffled
+from lensvllm.plan.vectors import shape_of
 from lensvllm.store.snapshot import Snapshot
 
 _STRATEGIES = ("linear", "round_robin")
@@ -89,7 +91,9 @@ def _shares(snapshot: Snapshot, caller: str, ranks: int | None, placement: Any) 
     if ranks is not None and arguments.at_least("ranks", ranks, 1) > experts:
         raise UsageError(f"ranks={ranks} is more than the {experts} experts. Give fewer.")
     if placement is None or isinstance(placement, str):
-        placement = _by_strategy(caller, experts, ranks, placement or "linear")
+        placement = _by_strategy(
+            caller, experts, ranks, "linear" if placement is None else placement
+        )
     if isinstance(placement, Mapping):
         copies = _from_lists(placement, experts, ranks)
     else:
@@ -114,10 +118,11 @@ def _homes(snapshot: Snapshot, placement: Any, ranks: int) -> np.ndarray:
         if isinstance(placement, xr.DataArray) and "moe_layer" in placement.dims:
             placement = placement.sel(moe_layer=list(snapshot.layout.moe_layers))
             placement = placement.transpose("moe_layer", ...)
-        homes = np.asarray(placement)
+        fits = shape_of(placement, "placement") in ((experts,), (layers, experts))
+        homes = np.asarray(placement if fits else ())
     except (KeyError, ValueError):
         homes = np.empty(0)
-    if homes.dtype.kind not in "iu" or homes.shape not in ((experts,), (layers, experts)):
+    if homes.dtype.kind not in "iu":
         raise UsageError(
             f"placement= must be {' or '.join(map(repr, _STRATEGIES))}, each expert's rank as "
             f"integers of shape ({experts},) or ({layers}, {experts}), or a dict of each rank's "
@@ -128,21 +133,27 @@ def _homes(snapshot: Snapshot, placement: Any, ranks: int) -> np.ndarray:
             f"placement= names ranks {homes.min()} to {homes.max()}, and they must lie from 0 to "
             f"{ranks - 1}. Correct it, or ranks=."
         )
+    warn_if_shuffled(placement, "placement")
     return homes
 
 
 def _from_lists(placement: Mapping[Any, Any], experts: int, ranks: int | None) -> np.ndarray:
     """(expert, rank): how many copies of the expert the rank holds."""
     count = ranks or len(placement)
+    arguments.require_room("placement=", [experts, count], "Name fewer ranks.")
     copies = np.zeros((experts, count))
-    for rank, held in placement.items():
-        if not arguments.is_integer(rank) or not 0 <= rank < count:
-            raise UsageError(f"placement= names rank {rank!r}; number the ranks 0 to {count - 1}.")
-        for expert in held if np.iterable(held) else [-1]:
-            if not arguments.is_integer(expert) or not 0 <= expert < experts:
+    for rank, given in placement.items():
+        if not is_integer(rank) or not 0 <= rank < count:
+            raise UsageError(
+                f"placement= names rank {short(rank)}; number the ranks 0 to {count - 1}."
+            )
+        # One number is refused, because {expert: rank} would be read the wrong way round.
+        held = items(given, f"Rank {rank} of placement=", "a list") if is_several(given) else [-1]
+        for expert in map(plain, held):
+            if not is_integer(expert) or not 0 <= expert < experts:
                 raise UsageError(
-                    f"placement= gives rank {rank} {held!r}. Give each rank a list of experts "
-                    f"from 0 to {experts - 1}."
+                    f"placement= gives rank {rank} {short(given)}. Give each rank a list of "
+                    f"experts from 0 to {experts - 1}."
                 )
             copies[expert, rank] += 1
     if len(homeless := np.flatnonzero(copies.sum(-1) == 0)):

@@ -12,6 +12,7 @@ from lensvllm.analysis import arguments
 from lensvllm.analysis.routing.counting import expert_dims, visits
 from lensvllm.analysis.rows.groups import By, CodedValues, Groups, ratio
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
 
 MOST_UNITS = 200
@@ -44,7 +45,7 @@ def specialization(
             "trace.label(domain=[...]) and then specialization(by='domain')."
         )
     if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
-        raise UsageError(f"confidence={confidence!r} must lie between 0 and 1, such as 0.95.")
+        raise UsageError(f"confidence={short(confidence)} must lie between 0 and 1, such as 0.95.")
     resamples, layout = arguments.at_least("resamples", resamples, 20), snapshot.layout
     random = np.random.default_rng(arguments.at_least("seed", seed, 0))
     cells = layout.shape("router_logits")

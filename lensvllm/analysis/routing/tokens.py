@@ -16,6 +16,7 @@ from lensvllm.analysis.rows.groups import By, CodedValues, Groups
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.errors import UsageError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import integer, integers
 from lensvllm.plan.layers import Layers
 from lensvllm.store.snapshot import Snapshot
 
@@ -45,6 +46,7 @@ def vocabulary_specialization(
     layout = snapshot.layout
     numbers = arguments.layer_numbers(snapshot, "moe_layer", layer)
     ids = _token_ids(snapshot, of)
+    n, min_count = integer(n, "n", 1), integer(min_count, "min_count", 1)
     chosen = _frequent(ids, n, min_count) if token_ids is None else _given(ids, token_ids)
     groups = Groups.of(snapshot, by)
     if "token_id" in groups.coords:
@@ -164,7 +166,6 @@ def _token_ids(snapshot: Snapshot, of: str) -> np.ndarray:
 
 
 def _frequent(ids: np.ndarray, n: int, min_count: int) -> np.ndarray:
-    n, min_count = arguments.at_least("n", n, 1), arguments.at_least("min_count", min_count, 1)
     counts = np.bincount(ids[ids >= 0], minlength=1)
     chosen = np.argsort(-counts, kind="stable")[:n]
     if counts.max() < min_count:
@@ -176,9 +177,8 @@ def _frequent(ids: np.ndarray, n: int, min_count: int) -> np.ndarray:
 
 
 def _given(ids: np.ndarray, token_ids: Any) -> np.ndarray:
-    chosen = np.atleast_1d(token_ids)
-    if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or not len(chosen):
-        raise UsageError(f"token_ids={token_ids!r} must be a list of token ids.")
+    asked = integers(token_ids, "token_ids")
+    chosen = np.array(asked)
     if len(absent := chosen[~np.isin(chosen, ids) | (chosen < 0)]):
         raise UsageError(
             f"token_ids names {absent[:8].tolist()}, which no selected row has. Leave those out."

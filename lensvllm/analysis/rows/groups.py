@@ -15,6 +15,7 @@ import xarray as xr
 from lensvllm.analysis.arguments import require_room, require_tokens
 from lensvllm.analysis.rows.blockwise import RowValues, sum_groups, sum_rows
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
+from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
 
 By = str | Sequence[str] | None
@@ -39,9 +40,9 @@ class CodedValues:
     @classmethod
     def read(cls, snapshot: Snapshot, name: str) -> CodedValues:
         known, requests = names(snapshot), snapshot.requests
-        if name not in known:
+        if not isinstance(name, str) or name not in known:
             raise UsageError(
-                f"This trace has no label, row coordinate or request column {name!r}."
+                f"This trace has no label, row coordinate or request column {short(name)}."
                 f"{did_you_mean(name, known)} It has {', '.join(known)}. "
                 "trace.label(name=[...]) adds a label."
             )
@@ -78,7 +79,7 @@ class Groups:
     def of(cls, snapshot: Snapshot, by: By, cells: Sequence[int] = ()) -> Groups:
         """``cells`` is the shape of one group's result, so that too large a table is refused."""
         groups = cls(np.zeros(snapshot.rows.sizes["token"], np.int64), {})
-        for name in _names_in(by):
+        for name in names_in(by):
             groups = groups.split(name, CodedValues.of_rows(snapshot, name), cells)
         unlabelled = int((groups.codes < 0).sum())
         if unlabelled == len(groups.codes):
@@ -158,7 +159,7 @@ def ratio(top: Any, bottom: Any) -> np.ndarray:
         return np.true_divide(top, bottom)
 
 
-def _names_in(by: By) -> list[str]:
+def names_in(by: By) -> list[str]:
     asked = [] if by is None else list(by) if isinstance(by, list | tuple) else [by]
     if not all(isinstance(name, str) for name in asked):
         raise WrongTypeError(
@@ -166,7 +167,7 @@ def _names_in(by: By) -> list[str]:
             "the values first, with trace.label(name=...) or trace.label_tokens(name=...)."
         )
     if len(set(asked)) < len(asked):
-        raise UsageError(f"by={by!r} names something twice. Give each name once.")
+        raise UsageError(f"by={short(by)} names something twice. Give each name once.")
     for name in set(asked) & {"layer", "moe_layer", "expert", "slot", "hidden", "head", "kv_head"}:
         raise UsageError(
             f"by={name!r} is not needed: by= groups rows, and a result keeps its {name} "

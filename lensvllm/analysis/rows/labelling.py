@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set, Sized
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ import xarray as xr
 from lensvllm.analysis.arguments import require_tokens, row_at
 from lensvllm.analysis.rows.groups import names
 from lensvllm.analysis.rows.select import along_rows
-from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import is_integer, plain
+from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.plan.arguments import is_integer, is_several, plain, short, valid_text
+from lensvllm.plan.layout import Layout
 from lensvllm.plan.sites import SITES
 from lensvllm.store.labels import Label, with_only_labels
 from lensvllm.store.schema import REQUEST_COLUMNS, ROW_COORDINATES
@@ -34,6 +36,7 @@ _RESERVED = frozenset(
         *("first_expert", "any_expert", "projection", "explained", "center"),
     ]
 )
+_LONGEST_NAME = 1000
 TAKEN_NAMES = _RESERVED.union(ROW_COORDINATES, REQUEST_COLUMNS)
 
 
@@ -57,17 +60,18 @@ def token_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
     count, edits = snapshot.rows.sizes["token"], {}
     for name, given in labels.items():
         rows, given = np.arange(count), plain(given)
-        if isinstance(given, xr.DataArray):
+        if isinstance(given, xr.DataArray | pd.Series):
             given = along_rows(snapshot, given, f"The label {name!r}")
         if isinstance(given, Mapping):
             rows = np.array([_keyed_row(snapshot, name, key) for key in given], np.int64)
             values = label_values(name, list(given.values()), len(rows))
         else:
-            values = label_values(name, given, count)
+            values = _enough_values(name, given, count)
         if len(values) != len(rows):
             raise UsageError(
-                f"The label {name!r} has {len(values):,} values, and this trace has {count:,} "
-                "rows. Give one for each row of trace.dataset; trace.label takes one a request."
+                f"The label {name!r} has {_amount(given, values)} values, and this trace has "
+                f"{count:,} rows. Give one for each row of trace.dataset; trace.label takes one a "
+                "request."
             )
         edits[name] = row_edit(snapshot, name, rows, values)
     return edits
@@ -91,18 +95,30 @@ def check_names(snapshot: Snapshot, labels: Iterable[Any], example: str) -> None
         raise UsageError(f"No label was given. Name one, as in {example}.")
     if not len(snapshot.requests):
         raise UsageError("This trace has no requests to label yet. Generate first, then label.")
-    taken = _RESERVED.union(names(snapshot), snapshot.layout.sites, snapshot.layout.sizes)
+    taken = _RESERVED.union(names(snapshot), layout_names(snapshot.layout))
     check_new_names(labels, example, taken - set(snapshot.labels))
+
+
+def layout_names(layout: Layout) -> set[str]:
+    """The variables and dimensions that ``sites=``, ``pool=`` and ``project=`` give a trace."""
+    return {*layout.sites, *layout.sizes}
 
 
 def check_new_names(labels: Iterable[Any], example: str, taken: Set[str] = TAKEN_NAMES) -> None:
     for name in labels:
         if not isinstance(name, str) or not name:
-            raise WrongTypeError(f"A label's name must be text, as in {example}, not {name!r}.")
+            raise WrongTypeError(
+                f"A label's name must be text, as in {example}, not {short(name)}."
+            )
+        if len(valid_text(name, "A label's name")) > _LONGEST_NAME:
+            raise UsageError(
+                f"A label's name has at most {_LONGEST_NAME} characters, unlike {short(name)}."
+            )
         if name in taken:
             raise UsageError(
-                f"A label cannot be called {name!r}: a coordinate, a column of trace.requests or "
-                f"a part of results has that name. Choose another, such as {f'my_{name}'!r}."
+                f"A label cannot be called {name!r}: a site, a coordinate, a column of "
+                "trace.requests or a part of results has that name. Choose another, such as "
+                f"{f'my_{name}'!r}."
             )
 
 
@@ -125,22 +141,34 @@ def _by_request(requests: pd.DataFrame, name: str, given: Any) -> tuple[pd.Index
         for number in numbers:
             if not is_integer(number) or number not in requests.index:
                 raise UsageError(
-                    f"The label {name!r} has a value for request {number!r}, which this trace "
+                    f"The label {name!r} has a value for request {short(number)}, which this trace "
                     "lacks. Use the numbers in trace.requests.index, or give a list in order."
                 )
         if len(set(numbers)) < len(numbers):
             raise UsageError(f"The label {name!r} names a request twice. Give each one value.")
-        values = list(given.values()) if isinstance(given, Mapping) else given
-        return pd.Index(numbers, np.int64), label_values(name, values, len(numbers))
-    values = label_values(name, given, len(requests))
+        if isinstance(given, Mapping):
+            return pd.Index(numbers, np.int64), label_values(
+                name, list(given.values()), len(numbers)
+            )
+        could_be_in_order = len(given) in (len(requests), len(prompts))
+        if could_be_in_order and given.index.name != "request" and numbers != list(requests.index):
+            warn(
+                f"The label {name!r} is a Series whose index, {short(numbers)}, is not the "
+                "requests in order. It is matched by that index: request "
+                f"{numbers[0]} gets the first value. To match it by order, as collect does, pass "
+                "series.tolist(). To match it by index with no warning, pass "
+                "series.rename_axis('request')."
+            )
+        return pd.Index(numbers, np.int64), label_values(name, given, len(numbers))
+    values = _enough_values(name, given, len(requests))
     if len(values) == len(requests):
         return requests.index, values
     if len(values) == len(prompts):
         return requests.index, values[prompt_of]
     raise UsageError(
-        f"The label {name!r} has {len(values):,} values, and this trace has {len(requests):,} "
-        f"requests from {len(prompts):,} prompts. Give one a request or one a prompt, or a dict "
-        "by request number; trace.label_tokens takes one a row."
+        f"The label {name!r} has {_amount(given, values)} values, and this trace has "
+        f"{len(requests):,} requests from {len(prompts):,} prompts. Give one a request or one a "
+        "prompt, or a dict by request number; trace.label_tokens takes one a row."
     )
 
 
@@ -152,7 +180,7 @@ def label_values(name: str, given: Any, count: int) -> np.ndarray:
             "Give a list."
         )
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        return np.fromiter([given], object).repeat(count)
+        return repeated(given, count)
     if isinstance(given, np.ma.MaskedArray) and given.ndim == 1:
         given = [None if value is np.ma.masked else value for value in given]
     # As an array, a nullable or categorical column with a gap would turn its integers to floats.
@@ -166,10 +194,31 @@ def label_values(name: str, given: Any, count: int) -> np.ndarray:
     return values
 
 
+def _enough_values(name: str, given: Any, count: int) -> np.ndarray:
+    """``label_values``, with at most one value more than ``count``: there may be no end to them."""
+    if getattr(given, "ndim", 0) == 1:
+        given = given[: count + 1]
+    elif is_several(given) and not (hasattr(given, "shape") or isinstance(given, Set)):
+        given = islice(given, count + 1)
+    return label_values(name, given, count)
+
+
+def repeated(value: Any, count: int) -> np.ndarray:
+    """``np.full`` would turn a numpy date into an integer."""
+    return np.fromiter([value], object).repeat(count)
+
+
+def _amount(given: Any, values: np.ndarray) -> str:
+    """How many values were given. Past the number needed, only one more was read."""
+    if isinstance(given, Sized) and not isinstance(given, range):
+        return f"{len(given):,}"
+    return f"at least {len(values):,}"
+
+
 def _keyed_row(snapshot: Snapshot, name: str, key: Any) -> int:
     if not (isinstance(key, tuple) and len(key) == 2 and all(map(is_integer, key))):
         raise WrongTypeError(
-            f"The keys of label {name!r} must be (request, position) pairs, not {key!r}."
+            f"The keys of label {name!r} must be (request, position) pairs, not {short(key)}."
         )
     request, position = key
     if request in snapshot.requests.index and (row := row_at(snapshot, *key)) is not None:

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from lensvllm.analysis.arguments import is_integer, one_of, require_tokens
-from lensvllm.analysis.rows.labelling import check_names, for_labelling, row_edit
+from lensvllm.analysis.arguments import require_tokens
+from lensvllm.analysis.rows.labelling import check_names, for_labelling, repeated, row_edit
 from lensvllm.analysis.rows.token_offsets import align
 from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.plan.arguments import choice, is_integer, items, most_for, plain, short
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits
 
@@ -35,7 +36,7 @@ def span_edits(snapshot: Snapshot, name: str, spans: Spans, text: str) -> LabelE
     require_tokens(snapshot, "label_spans()")
     snapshot = for_labelling(snapshot, [name])
     check_names(snapshot, [name], "trace.label_spans('entity', [(0, 4, 16)])")
-    texts = snapshot.requests[one_of("text", text, ("prompt", "output"))]
+    texts = snapshot.requests[choice(text, "text", ("prompt", "output"))]
     by_request = _parse(spans, texts)
     if not by_request:
         raise UsageError(f"There is no span to label {name!r} with, in any {text}. {_FORMS}")
@@ -55,7 +56,7 @@ def span_edits(snapshot: Snapshot, name: str, spans: Spans, text: str) -> LabelE
                 )
             covered = offset + np.flatnonzero((starts < stop) & (stops > start) & (stops > starts))
             rows = span.start + np.flatnonzero(np.isin(positions[span], covered))
-            values[rows], inside[rows] = value, True
+            values[rows], inside[rows] = repeated(value, len(rows)), True
     if not inside.any():
         warn(f"The spans of {name!r} cover no row: their tokens were not kept or not selected.")
     # Running a cell again with other spans must not leave the old ones behind.
@@ -84,8 +85,10 @@ def _parse(spans: Any, texts: pd.Series) -> dict[int, list[tuple[int, int, Any]]
                 f"trace.requests.{texts.name}[{request}], as a Python slice does."
             )
         if value and not pd.api.types.is_scalar(value[0]):
-            raise WrongTypeError(f"A span's value is text, a number or a truth value: {value[0]!r}")
-        by_request[request].append((start, stop, value[0] if value else True))
+            raise WrongTypeError(
+                f"A span's value is text, a number or a truth value: {short(value[0])}"
+            )
+        by_request[request].append((start, stop, plain(value[0]) if value else True))
     return by_request
 
 
@@ -98,12 +101,24 @@ def _flatten(spans: Any, texts: pd.Series) -> list[tuple[Any, ...]]:
             columns = ["request", "start", "stop", *(["value"] if "value" in spans else [])]
             flat = list(spans[columns].itertuples(index=False, name=None))
         elif isinstance(spans, Mapping):
-            flat = [(request, *span) for request, found in spans.items() for span in found]
+            flat = [
+                (request, *span) for request, found in spans.items() for span in _each_span(found)
+            ]
         else:
-            flat = [tuple(span) for span in spans]
+            flat = _each_span(spans)
     except (TypeError, KeyError):
         raise WrongTypeError(f"These spans cannot be read. {_FORMS}") from None
     for span in flat:
         if len(span) not in (3, 4) or not all(map(is_integer, span[:3])):
-            raise WrongTypeError(f"{span!r} is not a span. {_FORMS}")
+            raise WrongTypeError(f"{short(span)} is not a span. {_FORMS}")
     return flat
+
+
+def _each_span(given: Any) -> list[tuple[Any, ...]]:
+    spans = items(given, "spans", "a list of spans", most=most_for(given))
+    return [
+        span
+        if type(span) is tuple
+        else tuple(items(span, "A span", "a tuple", most=4, ordered=True))
+        for span in spans
+    ]

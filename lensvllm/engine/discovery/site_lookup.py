@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
+from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import Layers, format_layers, resolve_layers
 from lensvllm.plan.sites import ROUTER, Origin, site_named
 
@@ -31,8 +32,9 @@ def matching_sites(facts: ModelFacts, pattern: str) -> list[str]:
         return [pattern]
     if not (names := [name for name in facts.modules if fnmatchcase(name, pattern)]):
         raise UsageError(
-            f"No module of {facts.model} that returns a row for each token matches {pattern!r}."
-            f"{did_you_mean(pattern, facts.modules)} lensvllm.describe(llm).modules lists them."
+            f"No module of {facts.model} that returns a row for each token matches "
+            f"{short(pattern)}.{did_you_mean(pattern, facts.modules)} "
+            "lensvllm.describe(llm).modules lists them."
         )
     return names
 
@@ -48,5 +50,5 @@ def resolve_moe_layers(facts: ModelFacts, asked: Layers | str, argument: str) ->
     numbers = resolve_layers(asked, facts.layer_count, facts.model, argument)
     routed = tuple(layer for layer in numbers if layer in facts.rules)
     if not routed or (routed != numbers and not isinstance(asked, str | slice | None)):
-        raise UsageError(f"{argument}={asked!r} names a dense layer: {list_moe_layers(facts)}")
+        raise UsageError(f"{argument}={short(asked)} names a dense layer: {list_moe_layers(facts)}")
     return routed

@@ -11,6 +11,7 @@ from lensvllm.analysis.arguments import whole_number
 from lensvllm.analysis.comparing.divergence import Divergence
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.arguments import short
 from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, token_name
@@ -22,10 +23,10 @@ MOST_COLUMNS = 256
 def error_map(found: Divergence, pair: Any, site: Any, theme: str | None) -> go.Figure:
     colours, line = resolve_theme(theme), _line(found, pair)
     site = found.main_site if site is None else site
-    if site not in found.shared.sites:
+    if not isinstance(site, str) or site not in found.shared.sites:
         raise UsageError(
-            f"site={site!r} was not compared.{did_you_mean(site, found.shared.sites)} Choose from "
-            f"{', '.join(found.shared.sites)}."
+            f"site={short(site)} was not compared.{did_you_mean(site, found.shared.sites)} Choose "
+            f"from {', '.join(found.shared.sites)}."
         )
     rows = np.flatnonzero(found.matching.pair == line)
     error = found.errors[site].isel(token=rows)

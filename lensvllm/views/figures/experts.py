@@ -13,6 +13,7 @@ from lensvllm.analysis.arguments import number_among
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import flag, short
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_site
 from lensvllm.views.figures import canvas
@@ -42,7 +43,8 @@ def expert_utilization(
     """
     require_site(snapshot, "expert_ids", "expert_utilization")
     colours, layout = resolve_theme(theme), snapshot.layout
-    if difference is False or difference is True:
+    if not isinstance(difference, list | tuple):
+        difference = flag(difference, "difference", " Or give two values of by=, as a tuple.")
         require_few(snapshot, by, MOST_FACETS)
     shares = Experts(snapshot).utilization(by=by, weighted=weighted)
     chance = float(shares.attrs["chance"])
@@ -197,8 +199,8 @@ def _pairs(
 def _differences(facets: dict[str, np.ndarray], difference: Any, by: By) -> dict[str, np.ndarray]:
     if not by or len(facets) < 2:
         raise UsageError(
-            f"difference={difference!r} compares the values of a label, but by={by!r} gives only "
-            "one group. Name a label that has two or more, as in by='domain'."
+            f"difference={short(difference)} compares the values of a label, but by={by!r} gives "
+            "only one group. Name a label that has two or more, as in by='domain'."
         )
     if difference is True:
         total = np.sum(list(facets.values()), 0)
@@ -206,12 +208,10 @@ def _differences(facets: dict[str, np.ndarray], difference: Any, by: By) -> dict
             f"{name} minus the others": values - (total - values) / (len(facets) - 1)
             for name, values in facets.items()
         }
-    pair = (
-        [value_word(str(by), v) for v in difference] if isinstance(difference, list | tuple) else []
-    )
+    pair = [value_word(str(by), value) for value in difference[:3]]
     if len(pair) != 2 or not set(pair) <= facets.keys():
         raise UsageError(
-            f"difference={difference!r} must be True, or two values of {by!r}. "
+            f"difference={short(difference)} must be True, or two values of {by!r}. "
             f"Its values are {', '.join(list(facets)[:20])}."
         )
     return {f"{pair[0]} minus {pair[1]}": facets[pair[0]] - facets[pair[1]]}

@@ -8,7 +8,7 @@ from itertools import product
 
 import xarray as xr
 
-from lensvllm.analysis.rows.groups import By, CodedValues
+from lensvllm.analysis.rows.groups import By, CodedValues, names_in
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.markup import for_plotly, value_word
@@ -16,9 +16,7 @@ from lensvllm.views.markup import for_plotly, value_word
 
 def require_few(snapshot: Snapshot, by: By, most: int) -> None:
     """Refuse more groups than can be told apart, before any site is read."""
-    names = [by] if isinstance(by, str) else list(by) if isinstance(by, list | tuple) else []
-    # The analysis says what is wrong with anything else.
-    known = [name for name in names if isinstance(name, str)]
+    known = names_in(by)
     groups = math.prod(len(CodedValues.of_rows(snapshot, n).values) for n in known)
     if groups > most:
         raise UsageError(

@@ -60,7 +60,9 @@ class TokenWindow:
         texts = display_texts(snapshot.vocabulary, snapshot.token_ids(request), repeat=True)
         amount = count(len(held), "token")
         if len(places) < len(held):
-            amount = f"{len(places)} of {amount}" + " (positions= shows others)" * (not positions)
+            amount = f"{len(places)} of {amount}" + " (positions= shows others)" * (
+                positions is None
+            )
         own = snapshot.take(span.start + places, np.array([request]))
         return cls(
             own,

@@ -27,7 +27,7 @@ def gaps_as_none(values):
         ("all", ["all"] * 4),
         ([True, None, False, True], [True, None, False, True]),
         ({3: "z", 0: "w"}, ["w", None, None, "z"]),
-        (pd.Series([7, 8], [2, 1]), [None, 8, 7, None]),
+        (pd.Series([7, 8], [2, 1]).rename_axis("request"), [None, 8, 7, None]),
     ],
 )
 def test_labels_are_stored_by_request_or_by_prompt(trace, given, expected):

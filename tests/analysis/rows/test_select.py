@@ -98,7 +98,7 @@ def test_every_special_row_goes_and_roles_select(tmp_path):
         ({"domain": []}, "selects nothing"),
         ({"request": [0, 40]}, "request runs from 0 to 39"),
         ({"request": [True, False] * 20}, "A mask goes in where="),
-        ({"position": -1}, "how='last'"),
+        ({"position": -501}, "count back from each request's last row"),
         ({"role": "assistant"}, r"llm\.chat"),
         ({"special": "False"}, "holds truth values"),
         ({"domain": slice(1, 2)}, "a slice needs numbers"),
