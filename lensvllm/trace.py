@@ -161,8 +161,7 @@ class Trace(Summarized):
             raise NoSuchRequestError(
                 f"trace[{short(index)}] is out of range: the trace has {len(numbers)} requests."
             )
-        rows = snapshot.rows.isel(token=snapshot.row_span(numbers[index]))
-        return snapshot.chunked(rows).swap_dims(token="position")
+        return snapshot.request_rows(index)
 
     def __iter__(self) -> Iterator[xr.Dataset]:
         return (self[index] for index in range(len(self)))

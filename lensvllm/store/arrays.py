@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from xarray.backends import BackendArray
-from xarray.core import indexing
 
 from lensvllm.errors import DamagedStoreError
 from lensvllm.store.location import KEY, Location
@@ -223,25 +221,3 @@ def _take(chunk: np.ndarray, picks: list[np.ndarray]) -> np.ndarray:
         else:
             chunk = chunk.take(pick, axis)
     return chunk
-
-
-@dataclass(eq=False)
-class LazyArray(BackendArray):
-    """A stored array for xarray to index lazily; ``convert`` maps its values one by one."""
-
-    stored: StoredArrays
-    path: str
-    dtype: np.dtype
-    convert: Callable[[np.ndarray], np.ndarray] | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(self.stored.document(self.path)["shape"])
-
-    def __getitem__(self, key: Any) -> Any:
-        support = indexing.IndexingSupport.OUTER
-        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
-
-    def _read(self, key: Key) -> np.ndarray:
-        values = self.stored.read(self.path, key)
-        return values if self.convert is None else np.asarray(self.convert(values), self.dtype)

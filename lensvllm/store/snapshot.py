@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -16,13 +16,70 @@ from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store import schema
-from lensvllm.store.arrays import LazyArray, StoredArrays
+from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.chunk_cache import CachedArrays
 from lensvllm.store.header import read_directions, read_rules, read_vocabulary
 from lensvllm.store.labels import Label, label_groups, read_label
+from lensvllm.store.lazy import LazyArray, LazyLabel
+from lensvllm.store.request_rows import RequestRows
 from lensvllm.store.shards import Grid
 
 _BLOCK_BYTES = 32 << 20
 _LONGEST_BLOCK = 1 << 15
+
+
+@dataclass(frozen=True, eq=False)
+class _WholeStore:
+    """What does not depend on a selection, so that all selections share one copy."""
+
+    stored: StoredArrays
+
+    @cached_property
+    def cached(self) -> CachedArrays:
+        return CachedArrays(self.stored)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return read_vocabulary(self.stored)
+
+    @cached_property
+    def labels(self) -> dict[str, Label]:
+        groups = label_groups(self.stored.manifest)
+        return {name: read_label(self.stored, groups[name]) for name in sorted(groups)}
+
+    @cached_property
+    def label_tables(self) -> dict[str, np.ndarray]:
+        """What each label's codes stand for in a coordinate."""
+        tables = {name: label.table() for name, label in self.labels.items()}
+        # Under pandas 3, xarray turns a gap among texts into NaN. Labels of rows have always
+        # passed through that, and programs may depend on it.
+        of_rows = (name for name, label in self.labels.items() if label.over == "token")
+        return tables | {name: xr.Variable("value", tables[name]).values for name in of_rows}
+
+    @cached_property
+    def requests(self) -> pd.DataFrame:
+        table = self.table("requests").set_index("request")
+        for name, label in self.labels.items():
+            if label.over == "request":
+                table[name] = label.decode()
+        return table
+
+    @cached_property
+    def row_starts(self) -> np.ndarray:
+        return _starts(self.requests["rows"])
+
+    @cached_property
+    def token_starts(self) -> np.ndarray:
+        return _starts(self.requests["prompt_tokens"] + self.requests["output_tokens"])
+
+    def table(self, group: str) -> pd.DataFrame:
+        return pd.DataFrame(
+            {
+                path.removeprefix(f"{group}/"): self.stored.load(path)
+                for path, node in self.stored.columns.items()
+                if path.startswith(f"{group}/") and len(node["shape"]) == 1
+            }
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +94,12 @@ class Snapshot:
     layers: tuple[int, ...] | None = None
     moe_layers: tuple[int, ...] | None = None
     """Like ``layers``: the recorded layers that are selected, ascending; ``None`` for all."""
+    _whole: _WholeStore = field(default=None, repr=False)  # type: ignore[assignment]
+    """A field, so that ``replace`` hands it on."""
+
+    def __post_init__(self) -> None:
+        if self._whole is None or self._whole.stored is not self.stored:
+            object.__setattr__(self, "_whole", _WholeStore(self.stored))
 
     def take(self, rows: np.ndarray, requests: np.ndarray) -> Snapshot:
         """Narrow to the given ascending indexes along ``token``, and these request numbers."""
@@ -60,9 +123,9 @@ class Snapshot:
             moe_layers=self.moe_layers or whole.moe_layers,
         )
 
-    @cached_property
+    @property
     def vocabulary(self) -> Vocabulary:
-        return read_vocabulary(self.stored)
+        return self._whole.vocabulary
 
     @cached_property
     def rules(self) -> dict[int, RoutingRule]:
@@ -78,29 +141,24 @@ class Snapshot:
             return directions
         return directions[np.isin(self.stored.manifest.layout.layers, self.layout.layers)]
 
-    @cached_property
+    @property
     def labels(self) -> dict[str, Label]:
         """The labels of the whole store, whatever is selected."""
-        groups = label_groups(self.stored.manifest)
-        return {name: read_label(self.stored, groups[name]) for name in sorted(groups)}
+        return self._whole.labels
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return self._table("steps").set_index("step")
+        return self._whole.table("steps").set_index("step")
 
     @cached_property
     def workers(self) -> pd.DataFrame:
         """One line for each worker in each step."""
-        return self._table("workers")
+        return self._whole.table("workers")
 
-    @cached_property
+    @property
     def all_requests(self) -> pd.DataFrame:
         """Every stored request, whatever is selected."""
-        table = self._table("requests").set_index("request")
-        for name, label in self.labels.items():
-            if label.over == "request":
-                table[name] = label.decode()
-        return table
+        return self._whole.requests
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -109,10 +167,9 @@ class Snapshot:
             return self.all_requests
         table = self.all_requests.loc[self.request_numbers].copy()
         if self.row_numbers is not None:
-            ends = self.all_requests["rows"].cumsum().loc[self.request_numbers].to_numpy()
-            table["rows"] = np.searchsorted(self.row_numbers, ends) - np.searchsorted(
-                self.row_numbers, ends - table["rows"].to_numpy()
-            )
+            places, starts = self._request_places, self._whole.row_starts
+            first, stop = (self.row_numbers.searchsorted(starts[at]) for at in (places, places + 1))
+            table["rows"] = stop - first
         return table
 
     def row_span(self, request: int) -> slice:
@@ -123,8 +180,8 @@ class Snapshot:
     def token_ids(self, request: int) -> np.ndarray:
         """A request's whole prompt and output, whichever rows were kept."""
         place = int(self.all_requests.index.searchsorted(request))
-        span = slice(int(self._token_starts[place]), int(self._token_starts[place + 1]))
-        return self.stored.read("requests/token_ids", (span,))
+        span = slice(*self._whole.token_starts[place : place + 2].tolist())
+        return self._whole.cached.read("requests/token_ids", (span,))
 
     @cached_property
     def rows(self) -> xr.Dataset:
@@ -135,24 +192,34 @@ class Snapshot:
             document = self.stored.document(name)
             dims = document["dimension_names"]
             attributes = {k: v for k, v in document["attributes"].items() if k != "coordinates"}
-            lazy = indexing.LazilyIndexedArray(
-                LazyArray(self.stored, name, Grid.of(document).dtype)
-            )
+            selected = self.row_numbers if dims[0] == "token" else None
+            lazy = LazyArray(self.stored, name, Grid.of(document).dtype).at(selected)
             if name in self.layout.sites:
                 variables[name] = xr.Variable(dims, lazy, attributes)
             elif dims != [name]:
                 coordinates[name] = xr.Variable(dims, indexing.MemoryCachedArray(lazy), attributes)
+        labels = {name: self._label_coordinate(name) for name in self.labels}
         dataset = xr.Dataset(
             {site: variables[site] for site in self.layout.sites},
-            coordinates
-            | {name: self._label_coordinate(label) for name, label in self.labels.items()}
-            | schema.index_coordinates(self.stored.manifest.layout),
+            coordinates | labels | schema.index_coordinates(self.stored.manifest.layout),
             self.attributes,
         )
         for dim, numbers in (("layer", self.layers), ("moe_layer", self.moe_layers)):
             if numbers is not None:
                 dataset = dataset.sel({dim: list(numbers)})
-        return dataset if self.row_numbers is None else dataset.isel(token=self.row_numbers)
+        return dataset
+
+    def request_rows(self, index: int) -> xr.Dataset:
+        """The ``index``-th selected request, as in ``dataset`` but indexed by ``position``."""
+        index = range(len(self.requests))[index]
+        start, stop = self._row_starts[index : index + 2]
+        rows = np.arange(start, stop) if self.row_numbers is None else self.row_numbers[start:stop]
+        places = {"token": rows, "request": self._request_places[index].repeat(len(rows))}
+        labels = {
+            name: self._whole.label_tables[name][label.codes[places[label.over]]]
+            for name, label in self.labels.items()
+        }
+        return self._request_rows.dataset(rows, labels)
 
     @cached_property
     def block_rows(self) -> int:
@@ -179,30 +246,33 @@ class Snapshot:
 
     @cached_property
     def _row_starts(self) -> np.ndarray:
-        return np.append(0, self.requests["rows"].to_numpy().cumsum(dtype=np.int64))
+        return _starts(self.requests["rows"])
 
     @cached_property
-    def _token_starts(self) -> np.ndarray:
-        lengths = self.all_requests["prompt_tokens"] + self.all_requests["output_tokens"]
-        return np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
+    def _request_places(self) -> np.ndarray:
+        """Where the selected requests lie among all."""
+        if self.request_numbers is None:
+            return np.arange(len(self.all_requests))
+        return np.asarray(self.all_requests.index.searchsorted(self.request_numbers))
 
-    def _table(self, group: str) -> pd.DataFrame:
-        return pd.DataFrame(
-            {
-                path.removeprefix(f"{group}/"): self.stored.load(path)
-                for path, node in self.stored.columns.items()
-                if path.startswith(f"{group}/") and len(node["shape"]) == 1
-            }
-        )
+    @cached_property
+    def _request_rows(self) -> RequestRows:
+        return RequestRows(self._whole.cached, self.rows, self.block_rows)
 
-    def _label_coordinate(self, label: Label) -> xr.Variable:
-        values = label.decode()
-        if label.over == "token":
-            return xr.Variable("token", values)
-        convert = partial(_look_up, self.all_requests.index.to_numpy(), values)
-        lazy = indexing.LazilyIndexedArray(LazyArray(self.stored, "request", values.dtype, convert))
-        return xr.Variable("token", indexing.MemoryCachedArray(lazy))
+    def _label_coordinate(self, name: str) -> xr.Variable:
+        label, table = self.labels[name], self._whole.label_tables[name]
+        lazy: LazyArray | LazyLabel = LazyLabel(label.codes, table)
+        if label.over == "request":
+            convert = partial(_look_up, self.all_requests.index.to_numpy(), label.codes, table)
+            lazy = LazyArray(self.stored, "request", table.dtype, convert)
+        return xr.Variable("token", indexing.MemoryCachedArray(lazy.at(self.row_numbers)))
 
 
-def _look_up(keys: np.ndarray, values: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    return values[np.searchsorted(keys, asked)]
+def _starts(lengths: pd.Series) -> np.ndarray:
+    return np.append(0, lengths.to_numpy().cumsum(dtype=np.int64))
+
+
+def _look_up(
+    numbers: np.ndarray, codes: np.ndarray, table: np.ndarray, asked: np.ndarray
+) -> np.ndarray:
+    return table[codes[np.searchsorted(numbers, asked)]]
