@@ -75,7 +75,7 @@ class Comparison(Summarized):
         True
         """
         found = self._found
-        return not (found.first_rows or found.changes or found.has_other_lengths)
+        return not (len(found.differing) or found.changes or found.has_other_lengths)
 
     @property
     def error(self) -> xr.DataArray:
@@ -83,7 +83,8 @@ class Comparison(Summarized):
 
         >>> comparison.error.max("token")
         """
-        return self.errors[self._found.main_site]
+        site = self._found.main_site
+        return self._found.errors([site])[site]
 
     @property
     def errors(self) -> xr.Dataset:
@@ -95,7 +96,7 @@ class Comparison(Summarized):
 
         >>> comparison.errors.next_logprob.mean()
         """
-        return self._found.errors.copy()
+        return self._found.errors(self._found.shared.sites)
 
     @property
     def first_difference(self) -> Difference | None:
@@ -103,8 +104,7 @@ class Comparison(Summarized):
 
         >>> comparison.first_difference.layer
         """
-        rows = self._found.first_rows
-        return self._found.difference(next(iter(rows.values()))) if rows else None
+        return self._found.first_difference
 
     @property
     def changed_token(self) -> ChangedToken | None:
@@ -131,10 +131,11 @@ class Comparison(Summarized):
 
         >>> compare(final, early_checkpoint).saturation
         """
-        self._found.require_routing("saturation")
-        layout = self._found.a.layout
-        shares = 1 - self._found.errors["expert_ids"].mean("token", dtype="float64")
-        return shares.rename("saturation").assign_attrs(
+        found, layout = self._found, self._found.a.layout
+        found.require_routing("saturation")
+        layers = {"moe_layer": found.shared.layers("expert_ids")}
+        shares = xr.DataArray(1 - found.replaced / found.matching.size, layers, name="saturation")
+        return shares.assign_attrs(
             description="The mean share of a token's experts that both traces used",
             chance=layout.top_k / layout.experts,
         )

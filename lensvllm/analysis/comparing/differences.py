@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,17 +11,19 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis.activations.vectors import vector_lengths
-from lensvllm.analysis.arguments import recorded_layers, require_room
-from lensvllm.analysis.rows.blockwise import each_block
+from lensvllm.analysis.arguments import recorded_layers
+from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import GROUPS
+from lensvllm.store.schema import rows_within
 from lensvllm.store.snapshot import Snapshot
 
 RANKED = ("top_token_ids", "lens_token_ids")
 OF_THE_NEXT_TOKEN = ("next_logprob", "lens_logprob", "lens_rank")
 _LABELLED = ("layer", "moe_layer", "candidate", "logit_token", "direction")
 """Dimensions along which two traces may have recorded different parts."""
+_RUN_CELLS = 1 << 20
 _SMALLEST = float(np.finfo(np.float32).tiny)
 
 
@@ -32,6 +34,15 @@ class SharedSites:
     """Either trace's lazy rows, narrowed to the layers and labels that both have."""
     left_out: list[str]
     """The sites that only one trace has, or that the two have in no common layer."""
+
+    def layer_dim(self, site: str) -> str | None:
+        dims = self.rows[0].variables[site].dims
+        return next((dim for dim in ("layer", "moe_layer") if dim in dims), None)
+
+    def layers(self, site: str) -> list[Any]:
+        """The columns of a site's errors: its layers, or a lone ``None``."""
+        dim = self.layer_dim(site)
+        return [None] if dim is None else self.rows[0].indexes[dim].tolist()
 
 
 def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
@@ -59,27 +70,38 @@ def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
     return SharedSites(sites, rows, [site for site in every if site not in both and asked is None])
 
 
-def site_errors(shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]) -> xr.Variable:
-    """The error of each compared row, in each layer if the site has layers."""
-    whole = shared.rows[0][site]
-    dims = [dim for dim in whole.dims if dim in ("token", "layer", "moe_layer")]
-    shape = len(rows[0]), *whole.shape[1 : len(dims)]
-    require_room(f"Comparing {site}", shape, "Compare a part at a time, with trace.select().")
-    names, measure = [site], _measure(site, len(dims), whole.ndim)
+def error_runs(
+    shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]
+) -> Iterator[tuple[int, np.ndarray]]:
+    """``site_errors`` for a few megabytes at a time, each with its start among ``rows``."""
+    step = rows_within(_RUN_CELLS, max(len(shared.layers(site)), 4))
+    for start in range(0, len(rows[0]), step):
+        part = slice(start, start + step)
+        yield start, _run_errors(shared, site, (rows[0][part], rows[1][part]))
+
+
+def site_errors(shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    """(row, layer): the error of these rows. A site without layers has one column."""
+    errors = np.empty((len(rows[0]), len(shared.layers(site))), np.float32)
+    for start, run in error_runs(shared, site, rows):
+        errors[start : start + len(run)] = run
+    return errors
+
+
+def _run_errors(shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    whole = shared.rows[0].variables[site]
+    names, measure = [site], _measure(site, 2 if shared.layer_dim(site) else 1, whole.ndim)
     if "slot" in whole.dims and site != "expert_ids":
         has_ids = all("expert_ids" in one for one in shared.rows)
         names, measure = ([site, "expert_ids"], _by_expert) if has_ids else (names, _by_size)
     sides = zip(shared.rows, rows, strict=True)
     inputs = [one[name].variable[at] for one, at in sides for name in names]
-    errors, start = np.empty(shape, np.float32), 0
-    for block in each_block(partial(_quietly, measure), *inputs):
-        errors[start : start + len(block)] = block
-        start += len(block)
+    errors = each_row(partial(_quietly, measure), *inputs).reshape(len(rows[0]), -1)
     if site in OF_THE_NEXT_TOKEN:
         sides = zip(shared.rows, rows, strict=True)
-        own, other = (one["next_token_id"].to_numpy()[at] for one, at in sides)
+        own, other = (one.variables["next_token_id"][at].values for one, at in sides)
         errors[own != other] = np.nan
-    return xr.Variable(dims, errors)
+    return errors
 
 
 def lacking(ids: np.ndarray, others: np.ndarray) -> np.ndarray:

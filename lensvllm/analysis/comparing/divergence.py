@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,9 +11,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.arguments import factor
-from lensvllm.analysis.comparing.differences import lacking, shared_sites, site_errors
+from lensvllm.analysis.arguments import factor, require_room
+from lensvllm.analysis.comparing.differences import error_runs, lacking, shared_sites, site_errors
 from lensvllm.analysis.comparing.matching import match_rows
+from lensvllm.analysis.comparing.tallies import NO_ROW, FirstDifferences, Spread
 from lensvllm.analysis.routing import scores
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.errors import UsageError
@@ -21,13 +23,16 @@ from lensvllm.plan.sites import READ_OUT
 from lensvllm.store.snapshot import Snapshot
 
 MOST_FLIPS = 1 << 21
+KEPT_ERRORS = 1 << 22
+"""Up to this many errors stay in memory. Of more, those that are asked for are computed again."""
 _WITHIN_A_LAYER = (
     *("q", "k", "v", "z", "attn_out", "resid_mid", "router_logits", "expert_ids"),
     *("expert_weights", "expert_output_norm", "mlp_hidden", "shared_expert_out", "mlp_out"),
     *("resid_post", *READ_OUT),
 )
 """The sites in the order in which a layer computes them."""
-_COORDINATES = ("request", "position", "token_id", "token_text", "generated")
+_COORDINATES = ("request", "position", "token_id", "token_text", "generated", "request_b")
+_ADDRESS = ("request", "request_b", "position", "token_text")
 
 
 @dataclass(frozen=True)
@@ -70,53 +75,103 @@ class Divergence:
     def __init__(self, a: Snapshot, b: Snapshot, pairs: Any, sites: Any, tolerance: Any) -> None:
         self.a, self.b, self.tolerance = a, b, factor("tolerance", tolerance)
         self.has_given_pairs = pairs is not None
-        self.matching = matching = match_rows(a, b, pairs)
-        self.shared = shared = shared_sites(a, b, sites)
-        variables = {site: site_errors(shared, site, matching.rows) for site in shared.sites}
-        coordinates: dict[str, Any] = {
-            name: ("token", a.rows[name].to_numpy()[matching.rows[0]]) for name in _COORDINATES
-        }
-        coordinates["request_b"] = "token", matching.table["request_b"].to_numpy()[matching.pair]
-        dims = {str(dim) for one in variables.values() for dim in one.dims[1:]}
-        coordinates |= {dim: shared.rows[0][dim].to_numpy() for dim in sorted(dims)}
-        self.errors = xr.Dataset(variables, coordinates)
-
-    @cached_property
-    def main_site(self) -> str:
+        self.matching = match_rows(a, b, pairs)
+        self.shared = shared_sites(a, b, sites)
+        self.main_site = min(self.shared.sites, key=self._preference)
         """The stream if it was compared, and otherwise the most telling site that was."""
-
-        def preference(site: str) -> tuple[bool, ...]:
-            is_layered = self.errors[site].ndim > 1
-            return not site.startswith("resid_post"), not is_layered, site in READ_OUT
-
-        return min(self.shared.sites, key=preference)
-
-    @cached_property
-    def differs(self) -> np.ndarray:
-        """For each compared row, whether an error is above the tolerance."""
-        above = [one.to_numpy() > self.tolerance for one in self.errors.data_vars.values()]
-        return np.any([one.reshape(len(one), -1).any(1) for one in above], axis=0)
-
-    @cached_property
-    def first_rows(self) -> dict[int, int]:
-        """For each pair that differs, the first compared row that does."""
-        rows = np.flatnonzero(self.differs)
-        pairs, first = np.unique(self.matching.pair[rows], return_index=True)
-        return dict(zip(pairs.tolist(), rows[first].tolist(), strict=True))
-
-    def difference(self, row: int) -> Difference:
-        """The earliest place in the model at which this row differs."""
-        places = []
+        places = [(layer, s) for s in self.shared.sites for layer in self.shared.layers(s)]
+        self._places = sorted(places, key=lambda place: _depth(place[1], place[0]))
+        count = len(self.matching.table)
+        self._first = FirstDifferences(count, self.tolerance)
+        self.spread = Spread()
+        self._worst = np.full(count, np.nan, np.float32)
+        """Like ``spread``, of the main site: each pair's largest error."""
+        self.flip_counts = np.zeros(count, np.int64)
+        self.replaced: Any = 0.0
+        """By MoE layer, the sum of the errors of ``expert_ids``."""
+        self.other_predictions, self.first_other_prediction = 0, NO_ROW
+        """How many rows have another likeliest next token, and the first of them."""
+        self._held: dict[str, np.ndarray] = {}
+        is_small = self.matching.size * len(places) <= KEPT_ERRORS
         for site in self.shared.sites:
-            whole = self.errors.variables[site]
-            errors = np.atleast_1d(whole.values[row])
-            if len(above := np.flatnonzero(errors > self.tolerance)):
-                layers = self.errors.indexes[whole.dims[1]] if whole.ndim > 1 else None
-                layer = None if layers is None else int(layers[above[0]])
-                places.append((_depth(site, layer), layer, site, float(errors[above[0]])))
-        _, *place = min(places, key=lambda one: one[0])
-        address = ("request", "request_b", "position", "token_text")
-        return Difference(*(self.errors.variables[n].values.item(row) for n in address), *place)
+            self._measure(site, keep=is_small)
+        if is_small:
+            # Its errors then outlive the stores.
+            self.errors(self.shared.sites)
+
+    def _preference(self, site: str) -> tuple[bool, ...]:
+        return not site.startswith("resid_post"), not self.shared.layer_dim(site), site in READ_OUT
+
+    def _measure(self, site: str, keep: bool) -> None:
+        """The one pass over a site from which the summary and the table of pairs come."""
+        places = np.array([n for n, (_, own) in enumerate(self._places) if own == site])
+        kept = []
+        for start, errors in error_runs(self.shared, site, self.matching.rows):
+            pair = self.matching.pair_of(np.arange(start, start + len(errors)))
+            self._first.add(start, errors, pair, places)
+            if site == self.main_site:
+                self.spread.add(start, errors)
+                np.fmax.at(self._worst, pair, np.fmax.reduce(errors, axis=1))
+            if site == "expert_ids":
+                np.add.at(self.flip_counts, pair, (errors > 0).sum(1))
+                self.replaced += errors.sum(0, np.float64)
+            if site == "top_token_ids" and len(rows := start + np.flatnonzero(errors == 1)):
+                self.other_predictions += len(rows)
+                self.first_other_prediction = min(self.first_other_prediction, int(rows[0]))
+            if keep:
+                kept.append(errors)
+        if keep:
+            self._held[site] = np.concatenate(kept)
+
+    def errors(self, sites: list[str]) -> xr.Dataset:
+        """Every error of these sites, which from now on stay in memory."""
+        for site in sites:
+            require_room(
+                f"Listing every error of {site}",
+                [self.matching.size, len(self.shared.layers(site))],
+                "summary, pairs and plot() have no such limit. For the errors, compare a part at "
+                "a time, with trace.select().",
+            )
+        variables, layers = {}, {}
+        for site in sites:
+            errors = self._held[site] = self.errors_at(site, slice(None))
+            if dim := self.shared.layer_dim(site):
+                variables[site] = xr.Variable(("token", dim), errors)
+                layers[dim] = self.shared.rows[0][dim].to_numpy()
+            else:
+                variables[site] = xr.Variable("token", errors[:, 0])
+        for name in _COORDINATES:
+            self._held[name] = self.coordinate(name, slice(None))
+        coordinates = {name: ("token", self._held[name]) for name in _COORDINATES}
+        return xr.Dataset(variables, coordinates | dict(sorted(layers.items())))
+
+    def errors_at(self, site: str, rows: slice) -> np.ndarray:
+        """(row, layer): the errors of some compared rows."""
+        if site in self._held:
+            return self._held[site][rows]
+        return site_errors(self.shared, site, self.matching.places(rows))
+
+    def coordinate(self, name: str, rows: Any) -> np.ndarray:
+        """A coordinate of ``errors`` at some compared rows."""
+        if name in self._held:
+            return self._held[name][rows]
+        if name == "request_b":
+            return self.b.rows.variables["request"][self.matching.rows[1][rows]].values
+        return self.a.rows.variables[name][self.matching.rows[0][rows]].values
+
+    @cached_property
+    def differing(self) -> np.ndarray:
+        """The pairs with an error above the tolerance."""
+        return np.flatnonzero(self._first.row != NO_ROW)
+
+    @cached_property
+    def first_difference(self) -> Difference | None:
+        """In the first pair that differs, the first row and its earliest place in the model."""
+        if not len(self.differing):
+            return None
+        line, first = self.differing[0], self._first
+        address = [self.coordinate(name, [first.row[line]]).item() for name in _ADDRESS]
+        return Difference(*address, *self._places[first.place[line]], float(first.error[line]))
 
     @cached_property
     def changes(self) -> dict[int, ChangedToken]:
@@ -145,15 +200,8 @@ class Divergence:
         )
         return not np.array_equal(own, other)
 
-    @cached_property
-    def flipped(self) -> np.ndarray:
-        """By compared row and MoE layer, whether the two used other experts."""
-        if "expert_ids" not in self.errors:
-            return np.zeros((len(self.matching.pair), 0), bool)
-        return self.errors["expert_ids"].to_numpy() > 0
-
     def require_routing(self, caller: str) -> None:
-        if "expert_ids" not in self.errors:
+        if "expert_ids" not in self.shared.sites:
             raise UsageError(
                 f"{caller} needs expert_ids, and only {', '.join(self.shared.sites)} were "
                 "compared. For an MoE model, capture both traces with 'router' among the sites."
@@ -161,18 +209,17 @@ class Divergence:
 
     def flips(self, most: int | None = None) -> pd.DataFrame:
         """The table of all flips, or of the first so many."""
-        if most is None and (count := int(self.flipped.sum())) > MOST_FLIPS:
+        if most is None and (count := int(self.flip_counts.sum())) > MOST_FLIPS:
             raise UsageError(
                 f"There are {count:,} flips, and a table takes at most {MOST_FLIPS:,}. Compare a "
-                "part with trace.select(), or read errors.expert_ids and saturation."
+                "part with trace.select(), or read pairs.flips and saturation."
             )
-        rows = np.flatnonzero(self.flipped.any(1))[:most]
-        line, column = (index[:most] for index in np.nonzero(self.flipped[rows]))
-        names = ("request", "request_b", "position", "token_text")
-        table = {name: self.errors[name].to_numpy()[rows[line]] for name in names}
-        layers = self.errors["moe_layer"].to_numpy()
+        flipped, column = self._flipped(most)
+        rows, line = np.unique(flipped, return_inverse=True)
+        table: dict[str, Any] = {name: self.coordinate(name, rows)[line] for name in _ADDRESS}
+        layers = self.shared.rows[0]["moe_layer"].to_numpy()
         table["layer"] = layers[column]
-        places = [at[rows] for at in self.matching.rows]
+        places = self.matching.places(rows)
         sides = zip(self.shared.rows, places, strict=True)
         inputs = [one["expert_ids"].variable[at] for one, at in sides]
         swaps = [swap for block in each_block(_swaps, *inputs) for swap in block][:most]
@@ -183,17 +230,40 @@ class Divergence:
             table[name] = _margins(snapshot, at, layers)[line, column]
         return pd.DataFrame(table)
 
+    def _flipped(self, most: int | None) -> np.ndarray:
+        """The compared row and the column of each flip, or of the first so many."""
+        found, count = [np.empty((0, 2), np.int64)], 0
+        for rows, errors in self._runs_with_flips(most):
+            cells = np.argwhere(errors > 0)
+            cells[:, 0] = rows[cells[:, 0]]
+            found.append(cells)
+            count += len(cells)
+            if most is not None and count >= most:
+                break
+        return np.concatenate(found)[:most].T
+
+    def _runs_with_flips(self, most: int | None) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Compared rows with their errors of ``expert_ids``. Pairs without a flip are not read."""
+        has_flips = np.zeros(len(self.flip_counts), bool)
+        has_flips[np.flatnonzero(self.flip_counts)[:most]] = True
+        rows = np.flatnonzero(has_flips.repeat(self.matching.lengths))
+        if "expert_ids" in self._held:
+            yield rows, self._held["expert_ids"][rows]
+            return
+        for start, errors in error_runs(self.shared, "expert_ids", self.matching.places(rows)):
+            yield rows[start:], errors
+
     @cached_property
     def pairs(self) -> pd.DataFrame:
-        pair, table = self.matching.pair, self.matching.table[["request", "request_b"]].copy()
-        table["rows"] = np.bincount(pair, minlength=len(table))
-        worst = self.errors[self.main_site].to_numpy().reshape(len(pair), -1)
-        table["error"] = pd.Series(np.fmax.reduce(worst, axis=1)).groupby(pair).max()
-        if "expert_ids" in self.errors:
-            table["flips"] = np.bincount(pair, self.flipped.sum(1), len(table)).astype(np.int64)
-        firsts = {line: self.difference(row) for line, row in self.first_rows.items()}
-        for name, kind in (("position", "Int64"), ("layer", "Int64"), ("site", object)):
-            table[f"first_{name}"] = _column(firsts, name, kind)
+        table, lines = self.matching.table[["request", "request_b"]].copy(), self.differing
+        table["rows"], table["error"] = self.matching.lengths, self._worst
+        if "expert_ids" in self.shared.sites:
+            table["flips"] = self.flip_counts
+        positions = self.coordinate("position", self._first.row[lines])
+        places = [self._places[place] for place in self._first.place[lines].tolist()]
+        table["first_position"] = pd.Series(positions, lines, "Int64")
+        table["first_layer"] = pd.Series([layer for layer, _ in places], lines, "Int64")
+        table["first_site"] = pd.Series([site for _, site in places], lines, object)
         table["changed_position"] = _column(self.changes, "position", "Int64")
         for name in ("token_text", "token_text_b", "gap", "gap_b"):
             table[name] = _column(self.changes, name, float if name.startswith("gap") else object)

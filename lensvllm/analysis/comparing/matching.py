@@ -21,10 +21,26 @@ class Matching:
     table: pd.DataFrame
     """A line a pair: ``request``, ``request_b``, and the first ``position`` at which the two have
     other tokens, with those as ``token_id`` and ``token_id_b``; -1 if there is none."""
-    pair: np.ndarray
-    """For each compared row, its line of ``table``."""
+    bounds: np.ndarray
+    """The compared rows of line ``i`` are those from ``bounds[i]`` to ``bounds[i + 1]``."""
     rows: tuple[np.ndarray, np.ndarray]
     """For each compared row, its place along ``token`` in either trace."""
+
+    @property
+    def size(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.bounds)
+
+    def pair_of(self, rows: Any) -> np.ndarray:
+        """Each compared row's line of ``table``."""
+        return np.asarray(self.bounds.searchsorted(rows, "right") - 1)
+
+    def places(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Where some compared rows lie in either trace."""
+        return self.rows[0][rows], self.rows[1][rows]
 
 
 def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
@@ -32,20 +48,24 @@ def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
     _require_same_pooling(a, b)
     numbers = _same_numbers(a, b) if pairs is None else _given_pairs(a, b, pairs)
     positions = [one.rows["position"].to_numpy() for one in (a, b)]
-    lines, rows_a, rows_b, used = [], [], [], set()
-    for own, other in numbers:
+    lines, bounds = np.empty((len(numbers), 5), np.int64), np.zeros(len(numbers) + 1, np.int64)
+    room = int(a.requests["rows"].loc[[own for own, _ in numbers]].sum())
+    rows = np.empty((2, room), np.int32 if max(map(len, positions)) < 2**31 else np.int64)
+    used = set()
+    for line, (own, other) in enumerate(numbers):
         ids, ids_b = a.token_ids(own), b.token_ids(other)
         agreed = shared_start(ids, ids_b)
         is_changed = agreed < min(len(ids), len(ids_b))
         change = (agreed, ids[agreed], ids_b[agreed]) if is_changed else (-1, -1, -1)
-        lines.append((own, other, *change))
+        lines[line] = own, other, *change
         used.update(ids[:agreed].tolist())
         span, span_b = a.row_span(own), b.row_span(other)
         held = positions[0][span], positions[1][span_b]
         common, at, at_b = np.intersect1d(*held, assume_unique=True, return_indices=True)
         kept = (common < agreed) & (_pooled_from(a, own) == _pooled_from(b, other))
-        rows_a.append(span.start + at[kept])
-        rows_b.append(span_b.start + at_b[kept])
+        start = bounds[line]
+        stop = bounds[line + 1] = start + np.count_nonzero(kept)
+        rows[:, start:stop] = span.start + at[kept], span_b.start + at_b[kept]
     ids_in_use = sorted(used)
     if problem := tokenizer_mismatch(a.vocabulary, b.vocabulary, ids_in_use):
         raise UsageError(
@@ -53,11 +73,10 @@ def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
             "tokenizer can be compared token by token."
         )
     columns = ["request", "request_b", "position", "token_id", "token_id_b"]
-    table = pd.DataFrame(np.array(lines, np.int64), columns=columns)
-    pair = np.repeat(np.arange(len(lines)), list(map(len, rows_a)))
-    if not len(pair):
+    table = pd.DataFrame(lines, columns=columns)
+    if not bounds[-1]:
         raise _no_common_row(a, b, table)
-    return Matching(table, pair, (np.concatenate(rows_a), np.concatenate(rows_b)))
+    return Matching(table, bounds, (rows[0, : bounds[-1]], rows[1, : bounds[-1]]))
 
 
 def shared_start(ids: Any, ids_b: Any) -> int:

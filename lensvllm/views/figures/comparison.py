@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 
 from lensvllm.analysis.arguments import whole_number
@@ -28,15 +30,15 @@ def error_map(found: Divergence, pair: Any, site: Any, theme: str | None) -> go.
             f"site={short(site)} was not compared.{did_you_mean(site, found.shared.sites)} Choose "
             f"from {', '.join(found.shared.sites)}."
         )
-    rows = np.flatnonzero(found.matching.pair == line)
-    error = found.errors[site].isel(token=rows)
-    layers = error[error.dims[1]].values.tolist() if error.ndim > 1 else [site]
+    rows = slice(*found.matching.bounds[line : line + 2])
+    errors, has_layers = found.errors_at(site, rows), found.shared.layer_dim(site) is not None
+    layers = found.shared.layers(site) if has_layers else [site]
     # A long request is drawn in runs of tokens, each with its largest error, so no spike is lost.
-    run = -(-len(rows) // MOST_COLUMNS)
-    starts = np.arange(0, len(rows), run)
-    values = np.fmax.reduceat(error.to_numpy().reshape(len(rows), -1), starts).T
+    run = -(-len(errors) // MOST_COLUMNS)
+    starts = np.arange(0, len(errors), run)
+    values = np.fmax.reduceat(errors, starts).T
     request, request_b = found.matching.table.loc[line, ["request", "request_b"]]
-    positions = error["position"].to_numpy()[starts]
+    positions = found.coordinate("position", rows)[starts]
     ids = found.a.token_ids(request)
     texts = np.array(display_texts(found.a.vocabulary, ids, repeat=True), object)[positions]
     flips = _flips(found, rows, starts, layers)
@@ -65,7 +67,7 @@ def error_map(found: Divergence, pair: Any, site: Any, theme: str | None) -> go.
         )
     figure.update_layout(
         xaxis_range=[-0.5, len(starts) - 0.5],
-        yaxis=canvas.layer_axis(layers, height, "Layer" * (error.ndim > 1)),
+        yaxis=canvas.layer_axis(layers, height, "Layer" * has_layers),
     )
     canvas.set_token_axis(figure, texts.tolist(), positions)
     return figure
@@ -87,27 +89,29 @@ def _shades(values: np.ndarray, theme: Theme, height: float) -> dict[str, Any]:
 
 def _line(found: Divergence, pair: Any) -> int:
     if pair is None:
-        compared = set(found.matching.pair.tolist())
-        telling = [line for line in (*found.changes, *found.first_rows) if line in compared]
-        return telling[0] if telling else min(compared)
+        compared = found.matching.lengths > 0
+        changed = (line for line in found.changes if compared[line])
+        return int(next(chain(changed, found.differing), compared.argmax()))
     if not 0 <= (line := whole_number("pair", pair)) < len(found.matching.table):
         raise UsageError(
             f"pair={line} is not a line of comparison.pairs, which has 0 to "
             f"{len(found.matching.table) - 1}."
         )
-    if line not in found.matching.pair:
+    if not found.matching.lengths[line]:
         raise UsageError(f"pair={line} has no compared row. Choose one that has, from .pairs.")
     return line
 
 
 def _flips(
-    found: Divergence, rows: np.ndarray, starts: np.ndarray, layers: list[Any]
+    found: Divergence, rows: slice, starts: np.ndarray, layers: list[Any]
 ) -> tuple[np.ndarray, ...]:
     """The column and line of each cell in which experts flipped."""
-    if "expert_ids" not in found.errors or isinstance(layers[0], str):
+    if "expert_ids" not in found.shared.sites or isinstance(layers[0], str):
         return np.empty(0, int), np.empty(0, int)
-    shares = found.errors["expert_ids"].isel(token=rows).reindex(moe_layer=layers)
-    return np.nonzero(np.logical_or.reduceat(shares.to_numpy() > 0, starts))
+    shares = pd.DataFrame(
+        found.errors_at("expert_ids", rows), None, found.shared.layers("expert_ids")
+    )
+    return np.nonzero(np.logical_or.reduceat(shares.reindex(columns=layers).to_numpy() > 0, starts))
 
 
 def _notes(found: Divergence, line: int, values: np.ndarray, flips: bool, run: int) -> list[str]:

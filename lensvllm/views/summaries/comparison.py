@@ -6,8 +6,6 @@ import json
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
 from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Divergence
 from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.markup import count, percent
@@ -30,72 +28,68 @@ def _scope(found: Divergence) -> Iterator[str]:
     a, b = (f"{letter} ({name})" if name else letter for letter, name in names)
     pairs = len(found.matching.table)
     yield (
-        f"Compared {a} with {b} over {count(len(found.differs), 'token')}"
+        f"Compared {a} with {b} over {count(found.matching.size, 'token')}"
         f"{f' in {pairs:,} pairs of requests' * (pairs > 1)}, at {', '.join(found.shared.sites)}."
     )
 
 
 def _values(found: Divergence) -> Iterator[str]:
-    if not found.first_rows:
+    if (first := found.first_difference) is None:
         yield (
             f"No error is above the tolerance of {found.tolerance:g}."
             if found.tolerance
             else "There is no difference: every compared value is the same, bit for bit."
         )
         return
-    first = found.difference(next(iter(found.first_rows.values())))
     pairs, beyond = len(found.matching.table), f" by more than {found.tolerance:g}"
     yield (
-        (f"Values differ in {len(found.first_rows):,} of the pairs. " if pairs > 1 else "")
+        (f"Values differ in {len(found.differing):,} of the pairs. " if pairs > 1 else "")
         + f"They first differ{beyond * bool(found.tolerance)} in {_request(first)}, at "
         f"position {first.position} ({quoted(first.token_text)}), in {place(first)}, with an "
         f"error of {first.error:.2g}."
     )
-    error = found.errors[found.main_site]
-    values = error.to_numpy()
-    if (values > 0).any():
-        row, *column = np.unravel_index(np.nanargmax(values), values.shape)
-        layer = f", layer {error[error.dims[1]].values[column[0]]}" if column else ""
+    if (spread := found.spread).largest > 0:
+        request, position = _address(found, spread.row)
+        number = found.shared.layers(found.main_site)[spread.column]
+        layer = "" if number is None else f", layer {number}"
         yield (
-            f"The error of {found.main_site} has a median of {np.nanmedian(values):.2g}, and "
-            f"reaches {np.nanmax(values):.2g} at request {error['request'].values[row]}, position "
-            f"{error['position'].values[row]}{layer}."
+            f"The error of {found.main_site} has a median of {spread.median:.2g}, and reaches "
+            f"{spread.largest:.2g} at request {request}, position {position}{layer}."
         )
 
 
 def _routing(found: Divergence) -> Iterator[str]:
-    if "expert_ids" not in found.errors:
+    if "expert_ids" not in found.shared.sites:
         return
-    if not (flips := int(found.flipped.sum())):
+    decisions = found.matching.size * len(found.shared.layers("expert_ids"))
+    if not (flips := int(found.flip_counts.sum())):
         yield "No expert flipped."
         return
     first = found.flips(1).iloc[0]
     margin = f", where the router's margin was {first.margin:.2g}" * math.isfinite(first.margin)
     dropped, added = (" and ".join(map(str, ids)) for ids in (first.dropped, first.added))
     yield (
-        f"Experts flipped in {flips:,} of {count(found.flipped.size, 'routing decision')} "
-        f"({percent(flips / found.flipped.size)}). The first flip is in request {first.request}, "
+        f"Experts flipped in {flips:,} of {count(decisions, 'routing decision')} "
+        f"({percent(flips / decisions)}). The first flip is in request {first.request}, "
         f"at position {first.position} in layer {first.layer}{margin}: a used expert {dropped}, "
         f"and b expert {added}."
     )
 
 
 def _predictions(found: Divergence) -> Iterator[str]:
-    if "top_token_ids" not in found.errors:
+    if not found.other_predictions:
         return
-    if len(rows := np.flatnonzero(found.errors["top_token_ids"].to_numpy() == 1)):
-        request, position = (found.errors[name].values[rows[0]] for name in ("request", "position"))
-        sides = zip((found.a, found.b), found.matching.rows, strict=True)
-        own, other = (
-            quoted(
-                one.vocabulary.texts([int(one.rows["top_token_ids"].variable[at[rows[0]], 0])])[0]
-            )
-            for one, at in sides
-        )
-        yield (
-            f"The likeliest next token differs after {count(len(rows), 'token')}, first after "
-            f"position {position} of request {request}: {own} against {other}."
-        )
+    row = found.first_other_prediction
+    request, position = _address(found, row)
+    sides = zip((found.a, found.b), found.matching.places(row), strict=True)
+    own, other = (
+        quoted(one.vocabulary.texts([int(one.rows["top_token_ids"].variable[at, 0])])[0])
+        for one, at in sides
+    )
+    yield (
+        f"The likeliest next token differs after {count(found.other_predictions, 'token')}, first "
+        f"after position {position} of request {request}: {own} against {other}."
+    )
 
 
 def _tokens(found: Divergence) -> Iterator[str]:
@@ -141,9 +135,9 @@ def _cause(found: Divergence, change: ChangedToken) -> str:
 def _omissions(found: Divergence) -> Iterator[str]:
     notes = [", ".join(found.shared.left_out)] * bool(found.shared.left_out)
     for dim, kind in (("layer", "layer"), ("moe_layer", "MoE layer")):
-        if dim in found.errors.dims:
+        if dim in map(found.shared.layer_dim, found.shared.sites):
             every = found.a.rows.indexes[dim].union(found.b.rows.indexes[dim])
-            if alone := len(every) - found.errors.sizes[dim]:
+            if alone := len(every) - found.shared.rows[0].sizes[dim]:
                 notes.append(count(alone, kind))
     for side, snapshot, name in (("a", found.a, "request"), ("b", found.b, "request_b")):
         if not found.has_given_pairs and (
@@ -152,8 +146,12 @@ def _omissions(found: Divergence) -> Iterator[str]:
             notes.append(f"{count(alone, 'request')} of {side} (see pairs=)")
     if notes:
         yield f"Left out, since only one trace has them: {'; '.join(notes)}."
-    if empty := len(found.matching.table) - len(np.unique(found.matching.pair)):
+    if empty := int((found.matching.lengths == 0).sum()):
         yield f"In {count(empty, 'pair')} of requests, no row could be compared."
+
+
+def _address(found: Divergence, row: int) -> list[int]:
+    return [found.coordinate(name, [row]).item() for name in ("request", "position")]
 
 
 def _request(at: Difference | ChangedToken) -> str:
