@@ -9,9 +9,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from lensvllm.analysis.routing.counting import visits
+from lensvllm.analysis.rows.blockwise import row_parts
 from lensvllm.analysis.rows.groups import Groups
 from lensvllm.views.explorer.passages import Passages
 
@@ -70,7 +70,7 @@ class Coloring(ABC):
 
     def sample(self, mask: np.ndarray) -> Sample:
         """Rows that stand for the mask. Some of them may lie outside it."""
-        enough = min(int(mask.sum()), _ENOUGH_ROWS)
+        enough = min(np.count_nonzero(mask), _ENOUGH_ROWS)
         if mask[self.base.rows].sum() >= enough:
             return self.base
         rows = self.passages.sample(mask, self._budget // 8, places=6)
@@ -167,21 +167,29 @@ class ExpertColoring(Coloring):
     @cached_property
     def _table(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Each filter's value for each combination that occurs, and their counts, from one pass."""
-        groups, tabled = np.zeros(self.passages.size, np.int64), []
+        groups, count = np.zeros(self.passages.size, np.int32), 1
+        tabled: dict[str, np.ndarray] = {}
         for field in sorted(self.passages.fields.values(), key=lambda field: len(field.values)):
-            finer, kinds = pd.factorize(groups * (len(field.values) + 1) + field.codes)
-            if len(kinds) * len(self.layers) * len(self.columns) <= _TABLE_CELLS:
-                groups = finer
-                tabled.append(field)
-        _, examples = np.unique(groups, return_index=True)
-        counts = visits(self.passages.snapshot, Groups(groups, {"group": examples}))
-        return {field.name: field.codes[examples] for field in tabled}, counts
+            # The last column is for rows without a value, whose code is -1.
+            occurs = np.zeros((count, len(field.values) + 1), bool)
+            for part in row_parts(len(groups)):
+                occurs[groups[part], field.codes[part]] = True
+            if occurs.sum() * len(self.layers) * len(self.columns) > _TABLE_CELLS:
+                continue
+            finer = occurs.cumsum().reshape(occurs.shape) - 1
+            for part in row_parts(len(groups)):
+                groups[part] = finer[groups[part], field.codes[part]]
+            coarser, codes = np.nonzero(occurs)
+            tabled = {name: own[coarser] for name, own in tabled.items()} | {field.name: codes}
+            count = len(codes)
+        return tabled, visits(self.passages.snapshot, Groups(groups, {"group": np.arange(count)}))
 
     def _count(self, filters: frozenset[tuple[str, Any]], request: int | None) -> np.ndarray:
         mask = self.passages.mask(dict(filters), request)
-        rows, sample = np.flatnonzero(mask), self.sample(mask)
-        if (places := sample.places(rows)) is None:
-            return np.asarray(visits(self.passages.snapshot, Groups(mask - 1, {}))[0])
+        sample = self.sample(mask)
+        places = np.flatnonzero(mask[sample.rows])
+        if len(places) < np.count_nonzero(mask):
+            return np.asarray(visits(self.passages.snapshot, Groups(mask - np.int8(1), {}))[0])
         assert sample.columns is not None
         experts = len(self.columns)
         return np.array([np.bincount(i[places].ravel(), minlength=experts) for i in sample.columns])

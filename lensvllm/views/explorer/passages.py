@@ -8,8 +8,8 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from lensvllm.analysis.rows.coding import factorize_rows
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.markup import value_word
@@ -58,14 +58,17 @@ class Passages:
         snapshot = self.snapshot
         changed = ["interventions"] if snapshot.attributes.get("interventions") else []
         for name in (*snapshot.labels, *changed, "role", "generated", "special"):
-            if name in changed:
-                codes, values = pd.factorize(snapshot.requests[name].to_numpy(), sort=True)
-                codes = np.repeat(codes, snapshot.requests["rows"])
+            lengths = None
+            if name in snapshot.requests.columns:
+                held = snapshot.requests.loc[snapshot.requests["rows"] > 0, [name, "rows"]]
+                (codes, values), lengths = factorize_rows(held[name].to_numpy()), held["rows"]
             else:
-                codes, values = pd.factorize(snapshot.rows[name].to_numpy(), sort=True)
+                codes, values = factorize_rows(snapshot.rows.variables[name])
             divides = len(values) > 1 or (codes < 0).any()
             if divides and 0 < len(values) <= MOST_VALUES and all(map(_fits_json, values)):
-                fields[name] = FilterField(name, values.tolist(), codes.astype(np.int8))
+                codes = codes.astype(np.int8)
+                codes = codes if lengths is None else codes.repeat(lengths)
+                fields[name] = FilterField(name, values.tolist(), codes)
         return fields
 
     def check_filters(self, filters: Mapping[str, Any]) -> None:

@@ -136,7 +136,7 @@ class State:
 
     @cached_property
     def size(self) -> int:
-        return int(self.mask.sum())
+        return int(np.count_nonzero(self.mask))
 
     @cached_property
     def sample(self) -> Sample:

@@ -47,7 +47,7 @@ def _measure(state: State, filters: dict[str, Any]) -> float:
     coloring, (layer, column) = state.coloring, state.cell
     mask = state.passages.mask(filters, state.focus.request)
     if isinstance(coloring, ExpertColoring):
-        if not (size := int(mask.sum())):
+        if not (size := int(np.count_nonzero(mask))):
             return np.nan
         counts = coloring.counts(filters, state.focus.request)
         return counts[coloring.layers.index(layer), column] / size

@@ -61,7 +61,7 @@ def _leaders(state: State, coloring: ExpertColoring, grid: CellGrid, by: str) ->
     shares, names, hues = [], [], []
     for value, hue in zip(field.values, HUES, strict=False):
         filters = {**state.focus.filters, by: value}
-        if size := int(state.passages.mask(filters, request).sum()):
+        if size := int(np.count_nonzero(state.passages.mask(filters, request))):
             shares.append(coloring.counts(filters, request) / size)
             names.append(shorten(visible(field.word(value)), 40))
             hues.append(hue)
