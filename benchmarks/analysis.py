@@ -97,10 +97,10 @@ def _run_here(job: str, tokens: int) -> None:
     trace = large_trace(tokens)
     start = time.perf_counter()
     JOBS[job](trace)
-    print(json.dumps([time.perf_counter() - start, _peak_bytes()]))
+    print(json.dumps([time.perf_counter() - start, peak_bytes()]))
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     status = Path("/proc/self/status")
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
