@@ -10,6 +10,7 @@ import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.analysis.routing.counting import expert_dims, visits
+from lensvllm.analysis.rows.coding import factorize_rows
 from lensvllm.analysis.rows.groups import By, CodedValues, Groups, ratio
 from lensvllm.errors import UsageError
 from lensvllm.plan.arguments import short
@@ -114,10 +115,12 @@ def _units(
     The tokens of a prompt, and its samples, are not independent, so they stay together.
     """
     prompt = CodedValues.of_rows(snapshot, "prompt_index")
-    kept = groups.codes >= 0
-    pairs, pair_of_row = np.unique(
-        groups.codes[kept] * len(prompt.values) + prompt.codes[kept], return_inverse=True
-    )
+    keys = groups.codes * np.int64(len(prompt.values))
+    keys += prompt.codes
+    pair_of_row, pairs = factorize_rows(keys)
+    # Rows without a group have negative keys, which come first.
+    outside = int(pairs.searchsorted(0))
+    pairs = pairs[outside:]
     prompts = np.bincount(pairs // len(prompt.values), minlength=groups.count)
     sizes = np.minimum(prompts, MOST_UNITS)
     unit_of_pair = np.concatenate(
@@ -126,8 +129,7 @@ def _units(
             for first, count, size in zip(sizes.cumsum() - sizes, prompts, sizes, strict=True)
         ]
     )
-    codes = np.full(len(kept), -1)
-    codes[kept] = unit_of_pair[pair_of_row]
+    codes = np.append(np.full(outside, -1), unit_of_pair).astype(np.int32)[pair_of_row]
     units = Groups(codes, {"unit": np.arange(sizes.sum())})
     return units, np.repeat(np.arange(groups.count), sizes), prompts
 

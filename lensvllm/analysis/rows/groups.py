@@ -13,7 +13,8 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis.arguments import require_room, require_tokens
-from lensvllm.analysis.rows.blockwise import RowValues, sum_groups, sum_rows
+from lensvllm.analysis.rows.blockwise import RowValues, row_parts, sum_groups, sum_rows
+from lensvllm.analysis.rows.coding import factorize_rows
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
 from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
@@ -50,8 +51,12 @@ class CodedValues:
         if not per_request and name not in snapshot.labels:
             # These describe only the last token of those that a mean was taken of.
             require_tokens(snapshot, f"Selecting or grouping by {name}")
-        given = requests.reset_index()[name] if per_request else snapshot.rows[name].values
-        codes, values = pd.factorize(given, sort=True)
+        if per_request:
+            codes, values = pd.factorize(
+                requests.index if name == "request" else requests[name], sort=True
+            )
+        else:
+            codes, values = factorize_rows(snapshot.rows.variables[name])
         # Gaps turn a label's integers into floats, and its truth values into objects.
         dtype = snapshot.labels[name].values.dtype if name in snapshot.labels else None
         return cls(per_request, codes, np.asarray(values, dtype))
@@ -64,7 +69,7 @@ class CodedValues:
         rows = snapshot.requests["rows"].to_numpy()
         used = np.unique(column.codes[(rows > 0) & (column.codes >= 0)])
         codes = np.where(column.codes < 0, -1, np.searchsorted(used, column.codes))
-        return cls(False, np.repeat(codes, rows), column.values[used])
+        return cls(False, np.repeat(codes.astype(np.int32), rows), column.values[used])
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class Groups:
     @classmethod
     def of(cls, snapshot: Snapshot, by: By, cells: Sequence[int] = ()) -> Groups:
         """``cells`` is the shape of one group's result, so that too large a table is refused."""
-        groups = cls(np.zeros(snapshot.rows.sizes["token"], np.int64), {})
+        groups = cls(np.zeros(snapshot.rows.sizes["token"], np.int32), {})
         for name in names_in(by):
             groups = groups.split(name, CodedValues.of_rows(snapshot, name), cells)
         unlabelled = int((groups.codes < 0).sum())
@@ -103,7 +108,9 @@ class Groups:
             "Group by something coarser, or narrow the trace first with trace.select(...), "
             "which also takes layer= and moe_layer=.",
         )
-        codes = self.codes * len(column.values) + column.codes
+        # There are no more groups than a table has room for, so 32 bits hold their numbers.
+        codes = self.codes * np.int32(len(column.values))
+        codes += column.codes
         codes[(self.codes < 0) | (column.codes < 0)] = -1
         return Groups(codes, coords, self.unlabelled)
 
@@ -118,7 +125,10 @@ class Groups:
     @cached_property
     def tokens(self) -> np.ndarray:
         """How many rows each group has."""
-        return np.bincount(self.codes + 1, minlength=self.count + 1)[1:]
+        counts = np.zeros(self.count + 1, np.int64)
+        for part in row_parts(len(self.codes)):
+            np.add.at(counts, self.codes[part], 1)
+        return counts[:-1]
 
     def sum(self, work: Callable[..., np.ndarray], *inputs: RowValues) -> np.ndarray:
         return sum_groups(work, self.codes, self.count, *inputs)

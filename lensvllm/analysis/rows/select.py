@@ -75,11 +75,15 @@ def select(snapshot: Snapshot, /, *, where: Any = None, **conditions: Any) -> Sn
             requests &= matches
         else:
             rows = matches if rows is None else rows & matches
-    kept = np.repeat(requests, lengths)
-    if rows is not None:
-        kept &= rows
-        before = np.append(0, kept.cumsum())[np.append(0, lengths.cumsum())]
-        requests = np.diff(before) > 0
+    starts = lengths.cumsum(dtype=np.int64) - lengths
+    if rows is None:
+        # Without a pass over all rows, so that a loop may select one request after another.
+        own = lengths[requests]
+        kept = np.repeat(starts[requests] - (own.cumsum(dtype=np.int64) - own), own)
+        kept += np.arange(len(kept))
+    else:
+        kept = np.flatnonzero(rows & np.repeat(requests, lengths))
+        requests = kept.searchsorted(starts + lengths) > kept.searchsorted(starts)
     if not requests.any():
         asked = [f"{name}={short(value)}" for name, value in conditions.items()]
         asked += ["where="] * (where is not None)
@@ -87,7 +91,7 @@ def select(snapshot: Snapshot, /, *, where: Any = None, **conditions: Any) -> Sn
             f"The selection is empty: no row meets {' and '.join(asked)}. "
             "Drop or loosen a condition."
         )
-    return narrowed.take(np.flatnonzero(kept), snapshot.requests.index.to_numpy()[requests])
+    return narrowed.take(kept, snapshot.requests.index.to_numpy()[requests])
 
 
 def along_rows(snapshot: Snapshot, values: xr.DataArray | pd.Series, asked: str) -> Any:

@@ -45,23 +45,26 @@ def span_edits(snapshot: Snapshot, name: str, spans: Spans, text: str) -> LabelE
     for request, found in by_request.items():
         ids, prompt_tokens = snapshot.token_ids(request), snapshot.requests.prompt_tokens[request]
         offset, end = (0, prompt_tokens) if text == "prompt" else (prompt_tokens, len(ids))
-        starts, stops, reach = align(snapshot.vocabulary, ids[offset:end], texts[request])
-        span = snapshot.row_span(request)
+        whole, span = texts[request], snapshot.row_span(request)
+        starts, stops, reach = align(snapshot.vocabulary, ids[offset:end], whole)
+        # The rows whose tokens have characters. Those ascend, so a span covers a run of them.
+        tokens = np.flatnonzero(stops > starts)
+        _, held, at = np.intersect1d(positions[span], offset + tokens, True, return_indices=True)
+        starts, stops = starts[tokens[at]], stops[tokens[at]]
         for start, stop, value in found:
-            if texts[request][reach:stop].strip():
+            if whole[reach:stop].strip():
                 raise UsageError(
                     f"Cannot place the span ({start}, {stop}): from character {reach} on, the "
                     f"tokens of request {request} do not spell its {text}, as when it was "
                     "truncated. Label them by position, with trace.label_tokens."
                 )
-            covered = offset + np.flatnonzero((starts < stop) & (stops > start) & (stops > starts))
-            rows = span.start + np.flatnonzero(np.isin(positions[span], covered))
+            rows = span.start + held[stops.searchsorted(start, "right") : starts.searchsorted(stop)]
             values[rows], inside[rows] = repeated(value, len(rows)), True
     if not inside.any():
         warn(f"The spans of {name!r} cover no row: their tokens were not kept or not selected.")
     # Running a cell again with other spans must not leave the old ones behind.
     named = texts.index if isinstance(spans, re.Pattern) else list(by_request)
-    replaced = np.isin(snapshot.rows["request"].values, named)
+    replaced = np.repeat(texts.index.isin(named), snapshot.requests["rows"])
     replaced &= snapshot.rows["generated"].values == (text == "output")
     if all(value is True for found in by_request.values() for *_, value in found):
         values[~inside] = False
