@@ -16,6 +16,8 @@ _TEXT_ROWS = 1 << 16
 
 
 class _Lazy(BackendArray):
+    shape: tuple[int, ...]
+
     def at(self, rows: np.ndarray | None) -> indexing.LazilyIndexedArray:
         """These rows, or all. ``isel`` would make a copy of their numbers for every variable."""
         rest = [slice(None)] * (self.ndim - 1)

@@ -1,5 +1,6 @@
 """``compare`` on stores whose every value is known."""
 
+import shutil
 import subprocess
 import sys
 import tracemalloc
@@ -12,6 +13,9 @@ import numpy as np
 import pytest
 
 from lensvllm import LensError, compare, open_trace
+from lensvllm.analysis import arguments
+from lensvllm.analysis.comparing import differences, divergence
+from lensvllm.analysis.comparing.tallies import Spread
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.location import Location
@@ -261,6 +265,59 @@ def test_stores_are_read_in_blocks_and_a_long_request_keeps_its_spike(write, mon
     assert (found.first_difference.position, found.first_difference.error) == (7001, 2)
     cells = found.plot().data[0].customdata
     assert (cells.shape, cells.max()) == ((2, 250), 2)
+
+
+def test_a_large_comparison_keeps_no_errors_and_finds_the_same(write, monkeypatch):
+    changed = values()
+    for name, places in (("resid_post", np.s_[11:, 1:]), ("router_logits", np.s_[[12, 20], 1])):
+        changed[name][places] = values(seed=1)[name][places]
+    changed["expert_ids"], changed["expert_weights"] = RULE.choose(changed["router_logits"])
+    a, b = write(values()), write(changed)
+    small = compare(a, b)
+    monkeypatch.setattr(divergence, "KEPT_ERRORS", 0)
+    monkeypatch.setattr(differences, "_RUN_CELLS", 16)
+    large = compare(a, b)
+    errors = small.error.values
+    row, layer = np.unravel_index(errors.argmax(), errors.shape)
+    at = small.error[row]
+    assert (
+        f"median of {np.median(errors):.2g}, and reaches {errors.max():.2g} at request "
+        f"{int(at.request)}, position {int(at.position)}, layer {layer}."
+    ) in large.summary
+    assert large.pairs.first_position.dropna().to_dict() == {1: 1, 2: 0}
+    assert large.pairs.flips.tolist() == [0, 1, 1]
+    assert (large.summary, large.first_difference) == (small.summary, small.first_difference)
+    assert large.plot(2).to_json() == small.plot(2).to_json()
+    assert all(getattr(large, n).equals(getattr(small, n)) for n in ("pairs", "flips", "errors"))
+    assert large.saturation.identical(small.saturation)
+
+    monkeypatch.setattr(arguments, "MOST_CELLS", 50)
+    largest = compare(a, b)
+    assert largest.summary == small.summary
+    with pytest.raises(LensError, match="every error of resid_post needs a table of 24 x 3"):
+        _ = largest.error
+
+
+def test_a_small_comparisons_errors_outlive_the_stores(write):
+    a, b = write(values()), write(values(seed=1))
+    found, expected = compare(a, b), compare(a, b).errors
+    for trace in (a, b):
+        shutil.rmtree(trace.path)
+    assert found.errors.identical(expected)
+
+
+def test_the_median_of_passing_errors_rounds_as_that_of_all_of_them():
+    random = np.random.default_rng(0)
+    edges = np.float32([0.125, 0.375, 1.05, 9.95, 995, 1e-45, 3e37])
+    near = np.concatenate([edges, np.nextafter(edges, 0), np.nextafter(edges, np.inf)])
+    for case in range(200):
+        pool = [near[case % 7 :: 7], [*near, 0, np.inf], random.lognormal(size=9)][case % 3]
+        errors = np.float32([*random.choice(pool, random.integers(1, 8)), np.nan])[:, None]
+        spread = Spread()
+        for start in range(0, len(errors), 3):
+            spread.add(start, errors[start : start + 3])
+        assert f"{spread.median:.2g}" == f"{np.nanmedian(errors):.2g}"
+        assert (spread.largest, spread.row) == (np.nanmax(errors), np.nanargmax(errors))
 
 
 def test_comparing_imports_neither_torch_nor_vllm(write):

@@ -170,8 +170,9 @@ class Divergence:
         if not len(self.differing):
             return None
         line, first = self.differing[0], self._first
-        address = [self.coordinate(name, [first.row[line]]).item() for name in _ADDRESS]
-        return Difference(*address, *self._places[first.place[line]], float(first.error[line]))
+        address = {name: self.coordinate(name, [first.row[line]]).item() for name in _ADDRESS}
+        layer, site = self._places[first.place[line]]
+        return Difference(**address, layer=layer, site=site, error=float(first.error[line]))
 
     @cached_property
     def changes(self) -> dict[int, ChangedToken]:

@@ -32,7 +32,7 @@ def error_map(found: Divergence, pair: Any, site: Any, theme: str | None) -> go.
         )
     rows = slice(*found.matching.bounds[line : line + 2])
     errors, has_layers = found.errors_at(site, rows), found.shared.layer_dim(site) is not None
-    layers = found.shared.layers(site) if has_layers else [site]
+    layers: list[Any] = found.shared.layers(site) if has_layers else [site]
     # A long request is drawn in runs of tokens, each with its largest error, so no spike is lost.
     run = -(-len(errors) // MOST_COLUMNS)
     starts = np.arange(0, len(errors), run)
