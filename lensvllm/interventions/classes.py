@@ -8,10 +8,12 @@ from typing import Any
 
 from lensvllm.errors import WrongTypeError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import items, short
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.positions import Positions
+from lensvllm.plan.positions import PositionsByRequest
 
 Requests = int | Iterable[int] | None
+UnitsByLayer = Mapping[Any, int | Iterable[int]]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -21,14 +23,15 @@ class Intervention:
     Args:
         requests: Request numbers, as the trace gives them: from 0, in the order submitted.
         positions: Numbers, a slice, or ``"prompt"``, ``"generated"``, ``"sampling"`` or
-            ``"last_prompt"``. Negatives count from the end of the prompt.
+            ``"last_prompt"``. Negatives count from the end of the prompt. A dict, as in
+            ``{0: [3], 1: [2]}``, gives each request its own, and leaves other requests alone.
 
     >>> Steer(12, [0.5, 0.5], requests=[0, 2], positions="sampling")
     Steer(layer=12, vector=[0.5, 0.5], requests=[0, 2], positions='sampling')
     """
 
     requests: Requests = None
-    positions: Positions = None
+    positions: PositionsByRequest = None
 
     # Interventions that have no layers pass no alias.
     def __post_init__(self, layer_alias: Layers = NOT_GIVEN) -> None:  # noqa: RUF033
@@ -39,7 +42,7 @@ class Intervention:
             if value is NOT_GIVEN:
                 raise WrongTypeError(f"{type(self).__name__} needs {field.name}=.")
             # An intervention can be used again, and a generator cannot.
-            object.__setattr__(self, field.name, _lasting(value))
+            object.__setattr__(self, field.name, _lasting(value, field.name))
 
     def __repr__(self) -> str:
         given = (
@@ -74,13 +77,15 @@ class Ablate(Intervention):
     """Zero a site, or set it to a ``mean``, or project a ``direction`` out of it.
 
     ``head`` and ``neuron`` limit it to those, and make the default site ``z`` or ``mlp_hidden``.
+    A dict in the place of ``layer`` has each layer's own heads, or its neurons of ``mlp_hidden``.
     ``mean`` is a vector, or a trace to average. ``direction`` may be a matrix, with one a row.
 
-    >>> Ablate(5, "attn_out"), Ablate(5, head=3, mean=trace)
+    >>> Ablate(5, "attn_out"), Ablate({9: [2, 3], 10: [0]})
+    >>> Ablate(5, head=3, mean=trace.select(position=slice(1, None)), positions=slice(1, None))
     >>> Ablate(slice(None), direction=refusal)
     """
 
-    layer: Layers = NOT_GIVEN
+    layer: Layers | UnitsByLayer = NOT_GIVEN
     site: str | None = None
     _: KW_ONLY
     head: int | Iterable[int] | None = None
@@ -97,17 +102,18 @@ class Patch(Intervention):
     ``source_requests`` is one request for all, or one for each of ``requests``. By default it is
     the source's only request, or else the one with the same number. ``source_positions`` pairs
     with ``positions`` in the same way. By default, every row that the source has goes to its own
-    position. ``head`` and ``neuron`` are as for ``Ablate``.
+    position, with a warning if the prompts do not line up. ``head``, ``neuron`` and a dict of
+    layers are as for ``Ablate``.
 
     >>> Patch(clean, 12, positions=-1, source_requests=0, requests=[1, 2])
     """
 
     source: Any
-    layer: Layers = NOT_GIVEN
+    layer: Layers | UnitsByLayer = NOT_GIVEN
     site: str | None = None
     _: KW_ONLY
     source_requests: Requests = None
-    source_positions: Positions = None
+    source_positions: PositionsByRequest = None
     head: int | Iterable[int] | None = None
     neuron: int | Iterable[int] | None = None
     layers: InitVar[Layers] = NOT_GIVEN
@@ -165,7 +171,7 @@ class ForceRouting(Intervention):
     layers: Layers = None
     _: KW_ONLY
     source_requests: Requests = None
-    source_positions: Positions = None
+    source_positions: PositionsByRequest = None
     weights: bool = False
     layer: InitVar[Layers] = NOT_GIVEN
 
@@ -192,10 +198,10 @@ class Hook(Intervention):
     layer: InitVar[Layers] = NOT_GIVEN
 
 
-def _lasting(value: Any) -> Any:
+def _lasting(value: Any, argument: str) -> Any:
     if isinstance(value, dict):
-        return {key: _lasting(part) for key, part in value.items()}
-    return list(value) if isinstance(value, Iterator) else value
+        return {key: _lasting(part, argument) for key, part in value.items()}
+    return items(value, argument) if isinstance(value, Iterator) else value
 
 
 def _short(value: Any) -> str:
@@ -203,5 +209,5 @@ def _short(value: Any) -> str:
         return f"<array {tuple(value.shape)}>"
     if hasattr(value, "dataset"):
         return "<trace>"
-    text = getattr(value, "__name__", None) or repr(value)
+    text = getattr(value, "__name__", None) or short(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

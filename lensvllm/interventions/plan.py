@@ -13,7 +13,7 @@ from lensvllm.engine.client.hook_code import hook_code
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import EditRun
-from lensvllm.errors import WrongTypeError
+from lensvllm.errors import WrongTypeError, warn
 from lensvllm.interventions import classes as kinds
 from lensvllm.interventions import resolve_activations, resolve_experts
 from lensvllm.interventions.classes import Intervention
@@ -24,6 +24,7 @@ from lensvllm.interventions.targets import (
     as_plain,
     too_large,
 )
+from lensvllm.plan.arguments import is_several, items, short
 from lensvllm.store.request import Request
 
 Interventions = Intervention | Iterable[Intervention]
@@ -42,12 +43,12 @@ _RESOLVERS: dict[type, Callable[..., Resolved]] = {
 
 
 def as_list(interventions: Any) -> list[Intervention]:
-    several = isinstance(interventions, Iterable) and not isinstance(interventions, str)
-    given = list(interventions) if several else [interventions]
+    several = is_several(interventions)
+    given = items(interventions, "interventions") if several else [interventions]
     for one in given:
         if type(one) not in _RESOLVERS:
             raise WrongTypeError(
-                f"{one!r:.60} is no intervention. Give an instance of lensvllm's "
+                f"{short(one)} is no intervention. Give an instance of lensvllm's "
                 f"{', '.join(kind.__name__ for kind in _RESOLVERS)}."
             )
     return given
@@ -80,6 +81,7 @@ class InterventionPlan:
         self._applied: Counter[int] = Counter()
         self._missed: Counter[int] = Counter()
         self._last: int | None = None
+        self._saw_misfit = False
 
     def __bool__(self) -> bool:
         return bool(self._given)
@@ -97,6 +99,11 @@ class InterventionPlan:
 
     def runs(self, request: int, prompt_ids: np.ndarray) -> list[EditRun]:
         numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
+        for number in () if self._saw_misfit else numbers:
+            if misfit := self._resolved[number].target.misfit(request, prompt_ids):
+                self._saw_misfit = True
+                warn(f"Intervention {number}, {misfit}")
+                break
         runs = (self._resolved[n].target.runs(n, request, len(prompt_ids)) for n in numbers)
         return [run for some in runs for run in some]
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +15,14 @@ from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import Ablate, Hook, Patch, Steer
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
-from lensvllm.plan.arguments import numbers_below
+from lensvllm.plan import arguments
+from lensvllm.plan.arguments import flag, is_integer, numbers_below, short
 from lensvllm.plan.layers import layers_as_given
 from lensvllm.plan.sites import GROUPS, Place, resolve_sites, site_named
 from lensvllm.plan.vectors import as_array, by_layer, directions_by_layer
 from lensvllm.trace import Trace
+
+_UNITS = {"q": "head", "k": "head", "v": "head", "z": "head", "mlp_hidden": "neuron"}
 
 
 @dataclass(frozen=True)
@@ -35,25 +37,33 @@ class Resolved:
 
 
 def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
-    places = site_places(facts, given.site, given.layer)
+    places, match_norm = (
+        site_places(facts, given.site, given.layer),
+        flag(given.match_norm, "match_norm"),
+    )
     vectors = _vectors(facts, places, given.vector, "Steer's vector")
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True) if given.match_norm else np.ones(1)
+    _require_order(given.layer, given.vector, vectors)
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True) if match_norm else np.ones(1)
     if not lengths.all():
         raise UsageError("Steer's vector has length 0, so match_norm has no direction to go in.")
-    scale = finite(given.scale, "scale")
+    scale = arguments.number(given.scale, "scale")
     added = as_array(vectors.astype(float) / lengths * scale, "Steer's vector times its scale")
-    kind = "add_normed" if given.match_norm else "add"
+    kind = "add_normed" if match_norm else "add"
     edits = [Edit(number, kind, *place, row) for place, row in zip(places, added, strict=True)]
-    account = {"scale": scale, "match_norm": bool(given.match_norm)}
+    account = {"scale": scale, "match_norm": match_norm}
     return Resolved(edits, Target.of(given), account, vectors)
 
 
 def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
-    places = site_places(facts, _default_site(given), given.layer)
-    columns, account = _columns(facts, places, given)
+    places, columns, account = _units(facts, given)
     if given.direction is not None:
-        if given.mean is not None or columns is not None:
-            raise UsageError("Ablate takes direction= alone, without mean=, head= or neuron=.")
+        if given.mean is not None or account:
+            raise UsageError("Ablate takes direction= alone, without mean=, heads or neurons.")
+        if isinstance(given.direction, Mapping) and any(map(is_integer, given.direction)):
+            raise UsageError(
+                "direction has numbers as keys, and every direction of a dict would be projected "
+                "out of every layer. For that, give a list. For one a layer, give an Ablate each."
+            )
         layers, shape = _layers(places), _shape(facts, places)
         units = directions_by_layer(given.direction, layers, shape, "direction", places[0][0])[1]
         kind, how, kept, values = "project_out", "direction", units, list(map(_basis, units))
@@ -62,30 +72,32 @@ def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
         kind, how, kept, values = "set", "zero", None, [zeros] * len(places)
     else:
         kept = _means(facts, places, given.mean)
+        _require_order(given.layer, given.mean, kept)
         kind, how, values = "set", "mean", list(kept)
-    edits = [Edit(number, kind, *p, v, columns) for p, v in zip(places, values, strict=True)]
-    return Resolved([] if columns == [] else edits, Target.of(given), account | {"how": how}, kept)
+    each = zip(places, values, columns, strict=True)
+    edits = [Edit(number, kind, *place, rows, own) for place, rows, own in each if own != []]
+    return Resolved(edits, Target.of(given), account | {"how": how}, kept)
 
 
 def resolve_patch(facts: ModelFacts, number: int, given: Patch, reader: SourceReader) -> Resolved:
-    places = site_places(facts, _default_site(given), given.layer)
-    columns, account = _columns(facts, places, given)
+    places, columns, account = _units(facts, given)
     source, edits = SourceRows(given, reader), []
-    for site, layer in places:
+    for (site, layer), own in zip(places, columns, strict=True):
         values = source.values(site, layer)
         if values.shape[1] != (width := facts.width(site, layer)):
             raise UsageError(
                 f"Patch's source has {values.shape[1]} values a row of {site}, and {facts.model} "
                 f"has {width}. Patch from a trace of a model of the same shape."
             )
-        edits.append(Edit(number, "set", site, layer, values, columns))
-    return Resolved([] if columns == [] else edits, source.target, account | source.account)
+        if own != []:
+            edits.append(Edit(number, "set", site, layer, values, own))
+    return Resolved(edits, source.target, account | source.account)
 
 
 def resolve_hook(facts: ModelFacts, number: int, given: Hook) -> Resolved:
     if not callable(given.fn):
         raise WrongTypeError(
-            f"Hook takes a function first, as in Hook(fn, site); got {given.fn!r}."
+            f"Hook takes a function first, as in Hook(fn, site); got {short(given.fn)}."
         )
     places = site_places(facts, given.site, given.layers)
     _shape(facts, places)
@@ -94,21 +106,12 @@ def resolve_hook(facts: ModelFacts, number: int, given: Hook) -> Resolved:
     return Resolved(edits, Target.of(given), account, hook=given.fn)
 
 
-def finite(value: Any, argument: str) -> float:
-    number = value.item() if getattr(value, "shape", None) == () else value
-    if (
-        isinstance(number, bool)
-        or not isinstance(number, numbers.Real)
-        or not math.isfinite(number)
-    ):
-        raise UsageError(f"{argument}={value!r} must be a finite number.")
-    return float(number)
-
-
 def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
     """The sites and layers to change, in the order given."""
     if not isinstance(site, str):
-        raise WrongTypeError(f"site={site!r} must be the name of a site, such as 'resid_post'.")
+        raise WrongTypeError(
+            f"site={short(site)} must be the name of a site, such as 'resid_post'."
+        )
     resolve_sites(site)
     named = site_named(site)
     if site in GROUPS or named.is_read_out or named.top_k:
@@ -122,9 +125,9 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
         order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
         held = resolve_moe_layers(facts, layers, "layer") if named.is_routing else order
         places = [(site, layer) for layer in order if layer in held]
-    enters_layer_0 = site == "embed" and isinstance(layers, numbers.Integral) and layers == 0
+    enters_layer_0 = site == "embed" and is_integer(layers) and layers == 0
     if places[0][1] is None and layers is not None and not enters_layer_0:
-        raise UsageError(f"{site} has no layers, so give None in the place of {layers!r}.")
+        raise UsageError(f"{site} has no layers, so give None in the place of {short(layers)}.")
     for name, layer in places:
         require_site(facts, name, (layer,), "change")
     return places
@@ -133,7 +136,7 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
 def _default_site(given: Ablate | Patch) -> Any:
     if given.site is not None:
         return given.site
-    if given.head is not None:
+    if given.head is not None or isinstance(given.layer, Mapping):
         return "z"
     return "resid_post" if given.neuron is None else "mlp_hidden"
 
@@ -153,6 +156,13 @@ def _shape(facts: ModelFacts, places: list[Place]) -> tuple[int, ...]:
 
 def _vectors(facts: ModelFacts, places: list[Place], given: Any, argument: str) -> np.ndarray:
     return by_layer(given, _layers(places), _shape(facts, places), argument, places[0][0])[:, None]
+
+
+def _require_order(layers: Any, given: Any, vectors: np.ndarray) -> None:
+    """A matrix goes to the layers in their order. A trace and an xarray name their own."""
+    has_names = isinstance(given, Trace) or {"layer", "moe_layer"} & {*getattr(given, "coords", ())}
+    if isinstance(layers, set | frozenset) and not has_names and (vectors != vectors[0]).any():
+        raise WrongTypeError("With a vector for each layer, give the layers as a list, not a set.")
 
 
 def _means(facts: ModelFacts, places: list[Place], given: Any) -> np.ndarray:
@@ -176,17 +186,57 @@ def _basis(directions: np.ndarray) -> np.ndarray:
     return rows[sizes > 1e-5 * sizes[0]].astype(np.float32)
 
 
-def _columns(
-    facts: ModelFacts, places: list[Place], given: Ablate | Patch
-) -> tuple[list[int] | None, dict[str, Any]]:
-    site, shape = places[0][0], _shape(facts, places)
+def _units(
+    facts: ModelFacts, given: Ablate | Patch
+) -> tuple[list[Place], list[list[int] | None], dict[str, Any]]:
+    """The places; the columns to change in each, with ``None`` for all; and the store's account."""
+    site, kind = _default_site(given), type(given).__name__
+    if isinstance(given.head, Mapping) or isinstance(given.neuron, Mapping):
+        raise WrongTypeError(
+            f"head= and neuron= are the same in every layer. For each layer's own, give {kind} the "
+            "dict in the place of the layers, as in {9: [6, 9], 10: [0]}."
+        )
+    if isinstance(given.layer, Mapping):
+        if given.head is not None or given.neuron is not None:
+            raise UsageError(
+                f"{kind}'s dict names each layer's heads. Leave out head= and neuron=."
+            )
+        return _units_by_layer(facts, kind, site, given.layer)
+    places = site_places(facts, site, given.layer)
+    shape = _shape(facts, places)
     if given.head is None and given.neuron is None:
-        return None, {}
+        return places, [None] * len(places), {}
     if given.head is not None and (given.neuron is not None or len(shape) != 2):
         raise UsageError("head= goes with the sites q, k, v and z, and without neuron=.")
     if given.neuron is not None and len(shape) != 1:
         raise UsageError(f"{site} has heads, not neurons. Use head=.")
     name = "neuron" if given.head is None else "head"
-    units = numbers_below(getattr(given, name), shape[0], name, f"{site} has {name}s")
+    units = numbers_below(getattr(given, name), shape[0], name, f"{places[0][0]} has {name}s")
+    return places, [_columns(units, shape)] * len(places), {name: units}
+
+
+def _units_by_layer(
+    facts: ModelFacts, kind: str, site: Any, given: Mapping[Any, Any]
+) -> tuple[list[Place], list[list[int] | None], dict[str, Any]]:
+    if not given:
+        raise UsageError(f"{kind}'s dict is empty. Name heads by layer, as in {{9: [6, 9]}}.")
+    if not isinstance(site, str) or site not in _UNITS:
+        raise UsageError(
+            f"{kind}'s dict names each layer's heads of q, k, v or z, or its neurons of "
+            f"mlp_hidden, and the site is {short(site)}. Leave the site out for heads."
+        )
+    name, units = _UNITS[site], dict[Place, list[int]]()
+    for key, named in given.items():
+        for place in site_places(facts, site, arguments.integers(key, "A layer")):
+            if place in units:
+                raise UsageError(f"{kind} names layer {place[1]} twice. Name each layer once.")
+            count, owner = facts.shape(*place)[0], f"{site} has {name}s"
+            units[place] = numbers_below(named, count, f"The list for layer {place[1]}", owner)
+    columns: list[Any] = [_columns(own, facts.shape(*place)) for place, own in units.items()]
+    account = {f"{name}s_by_layer": {str(layer): own for (_, layer), own in units.items()}}
+    return list(units), columns, account
+
+
+def _columns(units: list[int], shape: tuple[int, ...]) -> list[int]:
     size = math.prod(shape[1:])
-    return sorted({unit * size + i for unit in units for i in range(size)}), {name: units}
+    return sorted({unit * size + i for unit in units for i in range(size)})

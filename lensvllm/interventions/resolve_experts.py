@@ -13,10 +13,14 @@ from lensvllm.engine.discovery.site_lookup import require_site, resolve_moe_laye
 from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.interventions.classes import BiasRouter, ForceRouting, MaskExperts, ScaleExperts
-from lensvllm.interventions.resolve_activations import Resolved, finite
+from lensvllm.interventions.resolve_activations import Resolved
 from lensvllm.interventions.targets import Share, SourceReader, SourceRows, Target
-from lensvllm.plan.arguments import integers, is_several, numbers_below
+from lensvllm.plan import arguments
+from lensvllm.plan.arguments import flag, integers, is_several, items, numbers_below
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
+
+_LARGEST = 1e38
+"""Scales and biases go to the workers as float32."""
 
 
 def resolve_mask(facts: ModelFacts, number: int, given: MaskExperts) -> Resolved:
@@ -49,15 +53,16 @@ def resolve_bias(facts: ModelFacts, number: int, given: BiasRouter) -> Resolved:
 def resolve_force(
     facts: ModelFacts, number: int, given: ForceRouting, reader: SourceReader
 ) -> Resolved:
+    has_weights = flag(given.weights, "weights")
     if isinstance(given.source, Mapping):
         forced, target, account = _given_ids(facts, given)
     else:
         source = SourceRows(given, reader)
         held = source.snapshot.layout.moe_layers or None
         layers = resolve_moe_layers(facts, held if given.layers is None else given.layers, "layers")
-        sites = ["expert_ids", *(["expert_weights"] if given.weights else [])]
+        sites = ["expert_ids", *(["expert_weights"] if has_weights else [])]
         forced = {layer: [source.values(site, layer) for site in sites] for layer in layers}
-        target, account = source.target, source.account | {"weights": bool(given.weights)}
+        target, account = source.target, source.account | {"weights": has_weights}
     edits = []
     for layer, (ids, *weights) in forced.items():
         rule = facts.rules[layer]
@@ -85,13 +90,14 @@ def _given_ids(
         )
     forced, counts = {}, set()
     for layer, named in _by_layer(facts, given.source, "ForceRouting", "expert_ids").items():
+        named = items(named, f"The list for layer {layer}") if is_several(named) else named
         is_table = is_several(named) and any(map(is_several, named))
         forced[layer] = [_experts(facts, layer, row) for row in (named if is_table else [named])]
         counts.add(len(forced[layer]) if is_table else None)
     if len(counts) > 1 or any(len(set(map(len, rows))) > 1 for rows in forced.values()):
         raise UsageError("ForceRouting needs as many rows of ids in each layer, all of one length.")
     share = Share(0, next(iter(counts), None))
-    target = replace(Target.of(given), share_of=lambda request: share)
+    target = replace(Target.of(given, share.count is not None), share_of=lambda request: share)
     arrays = {layer: [np.array(rows, np.float32)] for layer, rows in forced.items()}
     return arrays, target, {"experts": {str(layer): rows for layer, rows in forced.items()}}
 
@@ -126,7 +132,7 @@ def _per_expert(
             )
         experts = _experts(facts, layer, list(named) if shared is None else named)
         values = named.values() if shared is None else [shared] * len(experts)
-        numbers = [finite(value, argument) for value in values]
+        numbers = [arguments.number(value, argument, -_LARGEST, _LARGEST) for value in values]
         rows[layer] = np.full((1, facts.rules[layer].experts), neutral, np.float32)
         rows[layer][0, experts] = numbers
         account[str(layer)] = dict(zip(map(str, experts), numbers, strict=True))

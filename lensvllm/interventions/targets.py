@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from lensvllm.analysis.comparing.matching import shared_start
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import ForceRouting, Intervention, Patch
-from lensvllm.plan.arguments import integers
-from lensvllm.plan.positions import Checked, check_positions, is_open, position_runs
+from lensvllm.plan.arguments import integers, is_several, short
+from lensvllm.plan.positions import (
+    Checked,
+    CheckedByRequest,
+    check_by_request,
+    is_open,
+    position_runs,
+)
+from lensvllm.plan.tokens import UNBOUNDED
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace
 
 MOST_PATCH_BYTES = 1 << 30
 _KEPT_AT_ONCE, _KEPT_IN_ALL = 1 << 24, 1 << 28
+_SHOWN_TOKENS = 6
 
 
 @dataclass(frozen=True)
@@ -36,32 +45,40 @@ class Share:
 class Target:
     name: str
     requests: list[int] | None
-    positions: Checked
+    positions: CheckedByRequest
     share_of: Callable[[int], Share] = lambda request: Share(0, None)
+    misfit: Callable[[int, np.ndarray], str | None] = lambda request, prompt_ids: None
+    """What to warn of, if the rows that a request is to get were made for other positions."""
 
     @classmethod
-    def of(cls, intervention: Intervention) -> Target:
-        requests = request_numbers(intervention.requests, "requests")
-        return cls(
-            type(intervention).__name__,
-            requests,
-            check_positions(intervention.positions, "positions"),
-        )
+    def of(cls, intervention: Intervention, pairs_positions: bool = False) -> Target:
+        """What is paired with a source's requests or rows must come in order."""
+        pairs_requests = is_several(getattr(intervention, "source_requests", None))
+        requests = request_numbers(intervention.requests, "requests", pairs_requests)
+        positions = check_by_request(intervention.positions, "positions", pairs_positions)
+        if isinstance(positions, dict):
+            if requests is not None and set(requests) != set(positions):
+                raise UsageError(
+                    f"positions names the requests {short(list(positions))}, and requests names "
+                    f"{short(requests)}. A dict of positions needs no requests=: leave it out."
+                )
+            requests = requests or list(positions)
+        return cls(type(intervention).__name__, requests, positions)
 
     def runs(self, number: int, request: int, prompt_length: int) -> list[EditRun]:
         """``number`` is the intervention's place in its list."""
-        share = self.share_of(request)
+        share, named = self.share_of(request), _of_request(self.positions, request)
         if share.positions is not None:
             breaks = np.flatnonzero(np.diff(share.positions) != 1) + 1
             spans = [range(p[0], p[-1] + 1) for p in np.split(share.positions, breaks) if len(p)]
         else:
-            spans = position_runs(self.positions, prompt_length)
+            spans = position_runs(named, prompt_length)
             if share.count is not None and is_open(spans):
                 spans = [spans[0][: share.count]]
             if share.count is not None and (count := sum(map(len, spans))) != share.count:
                 raise UsageError(
                     f"{self.name} has {share.count} rows for request {request}, and positions="
-                    f"{self.positions!r} names {count} of its rows. Name as many on both sides, "
+                    f"{short(named)} names {count} of its rows. Name as many on both sides, "
                     "or one row for all."
                 )
         runs, row, step = [], share.first, int(share.count is not None)
@@ -71,10 +88,14 @@ class Target:
         return runs
 
 
-def request_numbers(given: Any, argument: str) -> list[int] | None:
-    numbers = None if given is None else integers(given, argument)
-    if numbers and min(numbers) < 0:
-        raise UsageError(f"{argument}={given!r} must be request numbers, which count from 0.")
+def _of_request(positions: CheckedByRequest, request: Any) -> Checked:
+    return positions[request] if isinstance(positions, dict) else positions
+
+
+def request_numbers(given: Any, argument: str, ordered: bool) -> list[int] | None:
+    numbers = None if given is None else integers(given, argument, ordered=ordered)
+    if numbers and not 0 <= min(numbers) <= max(numbers) < UNBOUNDED:
+        raise UsageError(f"{argument}={short(given)} must be request numbers, which count from 0.")
     return numbers
 
 
@@ -110,32 +131,44 @@ class SourceRows:
                 f"{type(given).__name__} takes its values from a Trace, not from a "
                 f"{type(given.source).__name__}. Capture the source run first."
             )
-        self._given, self._own, self._reader = given, Target.of(given), reader
-        self.snapshot = given.source._snapshot
-        named = given.positions if given.source_positions is None else given.source_positions
-        self._positions = check_positions(named, "source_positions")
+        self._given, self._reader, self.snapshot = given, reader, given.source._snapshot
+        self._own = Target.of(given, pairs_positions=given.source_positions is not None)
+        self._positions = self._own.positions
+        if given.source_positions is not None:
+            ordered = given.positions is not None
+            self._positions = check_by_request(given.source_positions, "source_positions", ordered)
         self._sources = self._pair()
         numbers, span_of = self._sources.values(), self.snapshot.row_span
         self._span = slice(span_of(min(numbers)).start, span_of(max(numbers)).stop)
-        self._shares: dict[int, Share] = {}
+        self._shares: dict[int | None, Share] = {}
+        taken: dict[tuple[int, str], Share] = {}
         rows: list[np.ndarray] = []
-        first, stays = 0, self._positions == self._own.positions == "all"
-        # A range that happens to hold one row is not meant for every position.
-        is_one = self._positions == "last_prompt" or (
-            isinstance(self._positions, list) and len(self._positions) == 1
-        )
-        for request in dict.fromkeys(self._sources.values()):
-            places, positions = self._rows_of(request)
-            count = None if is_one else len(places)
-            self._shares[request] = Share(first, count, positions if stays else None)
-            rows.append(places)
-            first += len(places)
+        first = 0
+        for request, source in self._sources.items():
+            named = self._named(request)
+            stays = named == _of_request(self._own.positions, request) == "all"
+            if (key := (source, f"{named} {stays}")) not in taken:
+                places, positions = self._rows_of(source, named)
+                # A range that happens to hold one row is not meant for every position.
+                is_one = named == "last_prompt" or (isinstance(named, list) and len(named) == 1)
+                count = None if is_one else len(places)
+                taken[key] = Share(first, count, positions if stays else None)
+                rows.append(places)
+                first += len(places)
+            self._shares[request] = taken[key]
         self._rows = np.concatenate(rows)
+        # Read now, since the block may replace the source's store.
+        is_unnamed = given.positions is None and given.source_positions is None
+        self._token_ids = {n: self.snapshot.token_ids(n) for n in set(numbers) if is_unnamed}
 
     @property
     def target(self) -> Target:
-        positions = self._positions if self._given.positions is None else self._own.positions
-        return Target(self._own.name, self._own.requests, positions, self._share_of)
+        positions = self._own.positions
+        if self._given.positions is None:
+            is_shared = None in self._sources or not isinstance(self._positions, dict)
+            named = {request: self._named(request) for request in self._sources}
+            positions = next(iter(named.values())) if is_shared else named  # type: ignore[assignment]
+        return replace(self._own, positions=positions, share_of=self._share_of, misfit=self._misfit)
 
     @property
     def account(self) -> dict[str, Any]:
@@ -169,11 +202,16 @@ class SourceRows:
     def _pair(self) -> dict[int | None, int]:
         """The source of each request; ``None`` stands for any."""
         held, targets = self.snapshot.requests.index.tolist(), self._own.requests
-        sources = request_numbers(self._given.source_requests, "source_requests")
+        sources = request_numbers(self._given.source_requests, "source_requests", ordered=True)
+        if sources is None and targets is None and len(held) != 1 and self._by_source:
+            targets = list(self._by_source)
+            self._own = replace(self._own, requests=targets)
         if sources is None and len(held) != 1:
             pairs = {number: number for number in targets or held}
         elif len(sources := sources or held) == 1:
-            return self._checked({None: sources[0]}, held)
+            is_shared = not isinstance(self._own.positions, dict)
+            each: list[Any] = [None] if is_shared else targets or []
+            return self._checked(dict.fromkeys(each, sources[0]), held)
         elif len(sources) == len(targets := targets or list(range(len(sources)))):
             if len(pairs := dict(zip(targets, sources, strict=True))) != len(targets):
                 raise UsageError(
@@ -193,30 +231,68 @@ class SourceRows:
                 f"The source of {self._own.name} has {lacks}. Choose source_requests from "
                 "source.requests.index."
             )
+        if self._by_source and set(self._by_source) != set(pairs.values()):
+            raise UsageError(
+                f"source_positions has the keys {short(list(self._by_source))}, and they must be "
+                f"the source's requests that are used: {short(sorted(set(pairs.values())))}."
+            )
         return pairs
 
+    @property
+    def _by_source(self) -> dict[int, Checked] | None:
+        """``source_positions``, if it is a dict."""
+        is_given = self._given.source_positions is not None
+        return self._positions if is_given and isinstance(self._positions, dict) else None
+
+    def _named(self, request: int | None) -> Checked:
+        """The positions to take from a request's source."""
+        return _of_request(self._positions, self._sources[request] if self._by_source else request)
+
     def _share_of(self, request: int) -> Share:
-        if (source := self._sources.get(request, self._sources.get(None))) is None:
+        if (share := self._shares.get(request, self._shares.get(None))) is None:
             raise UsageError(
                 f"{self._own.name} has no source for request {request}. Limit it with requests=, "
                 "or name one source for all with source_requests=."
             )
-        return self._shares[source]
+        return share
 
-    def _rows_of(self, request: int) -> tuple[np.ndarray, np.ndarray]:
+    def _misfit(self, request: int, prompt_ids: np.ndarray) -> str | None:
+        """Prompts of one length line up, and so does a prompt that goes on as its source did."""
+        source = self._sources.get(request, self._sources.get(None))
+        if source is None or source not in self._token_ids:
+            return None
+        length, ids = int(self.snapshot.requests.prompt_tokens[source]), self._token_ids[source]
+        parted, positions = shared_start(ids, prompt_ids), self._share_of(request).positions
+        assert positions is not None
+        if (
+            length == len(prompt_ids)
+            or positions[-1] < parted
+            or length < len(prompt_ids) == parted
+        ):
+            return None
+        theirs, ours = (
+            self.snapshot.vocabulary.texts(one[parted : parted + _SHOWN_TOKENS].tolist())
+            for one in (ids, prompt_ids)
+        )
+        return (
+            f"{self._own.name}, puts each row of its source at the same position, but the source's "
+            f"prompt has {length} tokens and request {request} has {len(prompt_ids)}, so they do "
+            f"not line up. From position {parted}, they read {theirs} and {ours}. Use prompts of "
+            "one length, or name the rows, as in positions=-1 or positions='all'."
+        )
+
+    def _rows_of(self, request: int, named: Checked) -> tuple[np.ndarray, np.ndarray]:
         """Places along the source's ``token``, and their positions."""
         span = self.snapshot.row_span(request)
         places = np.arange(span.start, span.stop)
         held = self._reader.read(self.snapshot, "position", {}, places, self._span).astype(np.int64)
         wanted = held
-        if self._positions != "all":
-            runs = position_runs(
-                self._positions, int(self.snapshot.requests.prompt_tokens[request])
-            )
+        if named != "all":
+            runs = position_runs(named, int(self.snapshot.requests.prompt_tokens[request]))
             if is_open(runs):
                 runs = [range(runs[0].start, held.max(initial=-1) + 1, runs[0].step)]
-            named = (position for run in runs for position in run[: len(held) + 1])
-            wanted = np.fromiter(named, np.int64)
+            each = (position for run in runs for position in run[: len(held) + 1])
+            wanted = np.fromiter(each, np.int64)
         if not len(wanted) or len(missing := np.setdiff1d(wanted, held)):
             lacks = f"position {missing[0]}" if len(wanted) else "such rows"
             raise UsageError(
@@ -226,7 +302,9 @@ class SourceRows:
         return span.start + np.searchsorted(held, wanted), wanted
 
 
-def as_plain(positions: Checked) -> str | list[int]:
+def as_plain(positions: CheckedByRequest) -> Any:
+    if isinstance(positions, dict):
+        return {str(request): as_plain(own) for request, own in positions.items()}
     return repr(positions) if isinstance(positions, slice) else positions
 
 

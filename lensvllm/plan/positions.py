@@ -2,37 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from lensvllm.errors import UsageError, did_you_mean
-from lensvllm.plan.arguments import integer_slice, integers
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
+from lensvllm.plan.arguments import integer, integer_slice, integers, short
 from lensvllm.plan.tokens import TOKENS, UNBOUNDED, candidate_positions
 
 Positions = str | int | slice | Iterable[int] | None
+PositionsByRequest = Positions | Mapping[int, Positions]
 Checked = str | slice | list[int]
+CheckedByRequest = Checked | dict[int, Checked]
 
 _WORDS = tuple(word for word in TOKENS if word != "last")
 
 
-def check_positions(positions: Any, argument: str) -> Checked:
+def check_by_request(positions: Any, argument: str, ordered: bool = False) -> CheckedByRequest:
+    """The positions of every request, or a dict of each one's own.
+
+    >>> check_by_request({0: 3, 1: slice(2)}, "positions")
+    {0: [3], 1: slice(None, 2, None)}
+    """
+    if getattr(positions, "dims", None) == ("request",):
+        positions = positions.to_series()
+    if hasattr(positions, "iloc") and positions.ndim == 1:
+        if positions.index.name == "request":
+            if not positions.index.is_unique:
+                positions = positions.groupby(level=0, sort=False).agg(list)
+            positions = positions.to_dict()
+        elif len(positions) > 1:
+            warn(
+                f"{argument} is a Series, and all its values apply to every request. Say so with "
+                ".tolist(), or give each request its own, by the index, with .to_dict()."
+            )
+    if not isinstance(positions, Mapping):
+        return check_positions(positions, argument, ordered)
+    if not positions:
+        raise UsageError(f"{argument} is empty. Name at least one request, or leave it out.")
+    by_request = {}
+    for key, own in positions.items():
+        request = integer(key, f"A request in {argument}", 0)
+        if own is None:
+            raise WrongTypeError(
+                f"{argument}[{request}] is None. Give 'all', or leave that request out."
+            )
+        by_request[request] = check_positions(own, f"{argument}[{request}]", ordered)
+    return by_request
+
+
+def check_positions(positions: Any, argument: str, ordered: bool = False) -> Checked:
+    """``ordered`` refuses a set, for positions that are paired with others."""
     if positions is None:
         return "all"
     if isinstance(positions, str):
         if positions not in _WORDS:
             hint = " Which row is the last is not known in time." if positions == "last" else ""
             raise UsageError(
-                f"{argument}={positions!r} names no rows.{hint}{did_you_mean(positions, _WORDS)} "
-                f"Give numbers, a slice, or one of {', '.join(map(repr, _WORDS))}."
+                f"{argument}={short(positions)} names no rows.{hint}"
+                f"{did_you_mean(positions, _WORDS)} Give numbers, a slice, or one of "
+                f"{', '.join(map(repr, _WORDS))}."
             )
         return positions
     if not isinstance(positions, slice):
-        return [_bounded(position) for position in integers(positions, argument)]
+        return [_bounded(position) for position in integers(positions, argument, ordered=ordered)]
     span = integer_slice(positions, argument)
     ends = (span.start, span.stop, span.step)
     start, stop, step = (None if end is None else _bounded(end) for end in ends)
     if step is not None and step < 1:
-        raise UsageError(f"{argument}={positions!r} must have a positive step.")
+        raise UsageError(f"{argument}={short(positions)} must have a positive step.")
     return slice(start, stop, step)
 
 

@@ -132,6 +132,29 @@ def test_rows_that_do_not_pair_are_refused_as_the_request_is_submitted(llm):
         assert trace.requests.interventions.to_dict() == {0: "0"}
 
 
+@pytest.mark.engine(EAGER)
+@pytest.mark.filterwarnings("error")
+def test_a_source_that_does_not_line_up_warns_once_and_shows_where_the_tokens_part(llm):
+    def run(given, *prompts):
+        with intervene(llm, given):
+            generate(llm, [{"prompt_token_ids": ids} for ids in prompts], 1)
+
+    encode = llm.get_tokenizer().convert_tokens_to_ids
+    whole, short, alike = (encode(list(text)) for text in ("abcXYde", "abcZde", "abcUVde"))
+    with capture(llm) as source:
+        (output,) = generate(llm, {"prompt_token_ids": whole}, 3)
+    said = r"7 tokens and request 1 has 6.*position 3, they read \['X', 'Y', .* \['Z', 'd', 'e'\]"
+    for given in (Patch(source, 1), ForceRouting(source)):
+        with pytest.warns(LensWarning, match=said) as caught:
+            run(given, alike, short, short)
+        assert len(caught) == 1
+    with pytest.warns(LensWarning, match="From position 5"):
+        run(Patch(source, 1), whole[:5])
+    run(Patch(source, 1), alike, fed(output), fed(output)[:-1], [*fed(output), 60, 61, 62])
+    run([Patch(source, 1, positions=-1), Patch(source, 1, positions="all")], short)
+    run(Patch(source.select(position=[1, 2]), 1), short)
+
+
 @pytest.mark.engine(MIXTRAL)
 def test_samples_and_later_calls_have_numbers_of_their_own(llm, engine):
     sampled = greedy(3, n=3, temperature=1, seed=1, **REPORTED)

@@ -40,6 +40,8 @@ def _action(record: Record) -> str:
     for unit in ("head", "neuron"):
         if unit in record:
             site = f"{_some(unit, record[unit])} of {site}"
+        elif each := record.get(f"{unit}s_by_layer"):
+            site = f"{count(sum(len(set(own)) for own in each.values()), unit)} of {site}"
     by_layer = record.get("experts") or {}
     named = [sorted(map(int, experts)) for experts in by_layer.values()]
     experts = "some experts"
@@ -78,6 +80,8 @@ def _amount(by_layer: Mapping[str, Mapping[str, float]]) -> str:
 def _place(record: Record) -> str:
     layers, positions = record.get("layers"), record.get("positions")
     words = f" in {_some('layer', layers)}" if layers else ""
+    if isinstance(positions, dict):
+        return f"{words}, at each request's own positions"
     if isinstance(positions, list):
         return f"{words}, at {_some('position', positions)}"
     return words if positions in (None, "all") else f"{words}, at positions={positions}"
