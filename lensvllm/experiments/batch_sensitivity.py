@@ -12,19 +12,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lensvllm.analysis.arguments import at_least
 from lensvllm.analysis.comparing.matching import shared_start
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.batcher import Answer, Batcher, engine_traits, logprob_gap
 from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.token_ids import prompt_ids
 from lensvllm.engine.discovery.model_facts import ModelFacts
-from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.errors import UsageError, WrongTypeError, each_warning_once, warn
 from lensvllm.experiments.batch_sensitivity_result import BatchSensitivity, shortfalls
 from lensvllm.experiments.compare import Comparison, compare
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
-from lensvllm.plan.arguments import integers
+from lensvllm.plan.arguments import integer, integers, is_several, short
 from lensvllm.plan.layers import Layers
-from lensvllm.plan.prompts import plain_prompt
 from lensvllm.plan.sites import ROUTER
 from lensvllm.recording.capture import capture
 from lensvllm.recording.options import CaptureOptions
@@ -51,6 +50,7 @@ class _BatchRun:
         return [(copy * is_repeat, copy) for copy in range(self.copies)]
 
 
+@each_warning_once()
 def batch_sensitivity(
     llm: Any,
     prompt: Any,
@@ -70,7 +70,7 @@ def batch_sensitivity(
 
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests.
-        prompt: A text, a list of token ids, or a conversation.
+        prompt: A text, a list of token ids, or a chat.
         batch_sizes: The smallest is the baseline.
         params: One ``vllm.SamplingParams``. The default is greedy.
         max_tokens: How many tokens to generate. The default is that of ``params``, or else 32.
@@ -82,11 +82,12 @@ def batch_sensitivity(
     """
     layers, client = one_spelling(layers, layer), Client(llm)
     if max_tokens is not None:
-        max_tokens = at_least("max_tokens", max_tokens, 1)
+        max_tokens = integer(max_tokens, "max_tokens", 1)
     batcher = Batcher(client, params, max_tokens or (_MAX_TOKENS if params is None else None))
     traits = engine_traits(client)
     sizes = _sizes(batch_sizes, traits["largest_batch"])
-    given = _prompts(prompt, others, sizes[-1])
+    given = {"prompt": prompt} | _others(others, sizes[-1] - 1)
+    ids, *company = (prompt_ids(client, one, name, "generate") for name, one in given.items())
     facts = discover(client)
     options = CaptureOptions(_usual_sites(facts) if sites is None else sites, layers)
     layout = plan_recording(facts, options).layout
@@ -106,7 +107,6 @@ def batch_sensitivity(
         return [*runs, run(control, sizes[-1], runs[-1])]
 
     with client.exclusive():
-        ids, *company = (batcher.tokenize(one, name) for name, one in given.items())
         runs = each_size("cold", "control")
         if traits["has_cache"]:
             salt = secrets.token_hex(16)
@@ -133,7 +133,8 @@ def _sizes(batch_sizes: Any, largest: int) -> list[int]:
     sizes = sorted(set(integers(batch_sizes, "batch_sizes")))
     if sizes[0] < 1 or len(sizes) < 2:
         raise UsageError(
-            f"batch_sizes gives {sizes}, and needs two or more sizes of at least 1, such as (1, 8)."
+            f"batch_sizes gives {short(sizes)}, and needs two or more sizes of at least 1, such "
+            "as (1, 8)."
         )
     if sizes[-1] > largest:
         raise UsageError(
@@ -144,16 +145,15 @@ def _sizes(batch_sizes: Any, largest: int) -> list[int]:
     return sizes
 
 
-def _prompts(prompt: Any, others: Any, largest: int) -> dict[str, Any]:
-    """By what an error calls them."""
-    given = {"prompt": prompt}
-    if others is not None:
-        if isinstance(others, str | dict) or not isinstance(others, Iterable):
-            raise WrongTypeError("others must be a list of prompts, as in others=['Hello'].")
-        given |= {f"others[{n}]": one for n, one in enumerate(islice(others, largest - 1))}
-        if len(given) == 1:
-            raise UsageError("others is empty. Leave it out to fill the batch with copies.")
-    return {name: plain_prompt(one, name) for name, one in given.items()}
+def _others(others: Any, most: int) -> dict[str, Any]:
+    """Only as many are read as a batch can take, so they may be endless."""
+    if others is None:
+        return {}
+    if not is_several(others):
+        raise WrongTypeError("others must be a list of prompts, as in others=['Hello'].")
+    if not (some := list(islice(others, most))):
+        raise UsageError("others is empty. Leave it out to fill the batch with copies.")
+    return {f"others[{place}]": one for place, one in enumerate(some)}
 
 
 def _usual_sites(facts: ModelFacts) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +11,19 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from lensvllm.analysis.arguments import is_activation
 from lensvllm.analysis.comparing.differences import RANKED
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
+from lensvllm.engine.client.token_ids import prompt_ids
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import matching_sites
-from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.experiments.compare import compare
 from lensvllm.experiments.replay.replay import replay
+from lensvllm.plan.arguments import integer, number, short
+from lensvllm.plan.prompt_arguments import named_prompts
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 from lensvllm.plan.sites import ROUTER, resolve_sites, site_named
 from lensvllm.recording.capture import capture
@@ -78,11 +82,12 @@ def check(
     is each token's relative L2 error. In float32 the largest counts, and expert sets must be
     equal except at ties. In half precision or quantized, rounding flips some experts, so the
     median over prompt rows and the median over generated rows count, and at most 3% of the rows
-    may be off by more than 0.7.
+    may be off by more than 0.7. Rows that are zero on both sides prove nothing, so they are left
+    out, and the check fails if no others remain.
 
     Args:
         llm: An ordinary ``vllm.LLM``.
-        prompts: What to run: texts, or anything else that ``llm.generate`` takes.
+        prompts: What to run: texts, lists of token ids, chats, or ``llm.generate``'s dicts.
         max_tokens: How many tokens to generate for each.
         reference: A checkpoint to use in the place of the engine's own, such as the original of
             a quantized one; or a Transformers model that is already loaded.
@@ -93,9 +98,16 @@ def check(
     >>> assert check(llm), "this model is not recorded faithfully"
     """
     client = Client(llm)
-    prompts = [prompts] if isinstance(prompts, str | dict) else list(prompts)
-    if not prompts or max_tokens < 1:
-        raise UsageError("check needs at least one prompt, and max_tokens of at least 1.")
+    prompts = [_for_vllm(client, *named) for named in named_prompts(prompts, "prompts").items()]
+    max_tokens = integer(max_tokens, "max_tokens", 1)
+    if tolerance is not None:
+        tolerance = number(tolerance, "tolerance", 0)
+    is_named = reference is None or isinstance(reference, str | os.PathLike)
+    if not is_named and not hasattr(reference, "get_input_embeddings"):
+        raise WrongTypeError(
+            f"reference={short(reference)} must be a checkpoint's name or folder, or a "
+            "Transformers model."
+        )
     facts, config = discover(client), client.config.model_config
     usual = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
     more = [site for site in _named(facts, sites) if site not in usual]
@@ -120,9 +132,24 @@ def check(
     exact = precision == "float32"
     errors = _errors(truth, trace, facts.rules if exact else {})
     tolerance = TOLERANCES[precision] if tolerance is None else tolerance
+    if not errors.sizes["token"]:
+        verdict = (
+            "FAILED: nothing could be compared. Every row is zero on both sides, as a padding "
+            "token's can be, or follows a tie between experts. Give other prompts."
+        )
+        layers = pd.DataFrame(index=pd.RangeIndex(facts.layer_count, name="layer"))
+        return CheckResult(False, layers, np.nan, tolerance, logprob_error, verdict)
     result = _judge(errors, facts.layer_count, exact, tolerance, logprob_error)
     omissions = "".join(f"\nNot compared: {site}, since {why}." for site, why in skipped.items())
     return replace(result, summary=f"{result.summary} Compared: {', '.join(sites)}.{omissions}")
+
+
+def _for_vllm(client: Client, name: str, prompt: Any) -> Any:
+    # A dict may have more of vLLM's keys, such as cache_salt.
+    is_vllms = isinstance(prompt, Mapping) and {"prompt", "prompt_token_ids"} & prompt.keys()
+    if is_vllms and len(prompt) > 1:
+        return prompt
+    return {"prompt_token_ids": prompt_ids(client, prompt, name, "generate")}
 
 
 def _named(facts: ModelFacts, sites: str | Iterable[str] | None) -> list[str]:
@@ -165,6 +192,7 @@ def _lacking_in(
 def _errors(truth: Trace, trace: Trace, rules: dict[int, RoutingRule]) -> xr.Dataset:
     """Each token's errors; NaN where it cannot be judged. Ties are allowed for under ``rules``."""
     errors, expected = compare(truth, trace).errors, truth.dataset
+    kept = ~_blank_rows(truth, errors)
     for site in map(str, list(errors.data_vars)):
         values = expected[site].variable
         if site in RANKED:
@@ -178,14 +206,13 @@ def _errors(truth: Trace, trace: Trace, rules: dict[int, RoutingRule]) -> xr.Dat
             is_finite = (abs(values) < np.inf).all(values.dims[errors[site].ndim :]).compute()
             errors[site] = errors[site].where(is_finite, np.inf)
     if "expert_ids" not in errors:
-        return errors
+        return errors.isel(token=kept)
     same = errors["expert_ids"] == 0
     errors = errors.drop_vars("expert_ids").assign(same_experts=same.astype(float))
     if "expert_weights" in errors:
         errors["expert_weights"] = errors["expert_weights"].where(same)
     # After a tie that the two settle differently, the rest of the request may rightly differ.
-    requests, kept = errors["request"].to_numpy(), np.ones(errors.sizes["token"], bool)
-    flips = np.argwhere(~same.to_numpy())
+    requests, flips = errors["request"].to_numpy(), np.argwhere(~same.to_numpy() & kept[:, None])
     for row, slot in flips[np.unique(requests[flips[:, 0]], return_index=True)[1]]:
         rule = rules.get(int(errors["moe_layer"][slot]))
         if rule is not None and rule.scoring != UNKNOWN and "router_logits" in expected:
@@ -193,6 +220,20 @@ def _errors(truth: Trace, trace: Trace, rules: dict[int, RoutingRule]) -> xr.Dat
             if ranking[-rule.top_k] - ranking[-rule.top_k - 1] < _TIE * abs(ranking[-rule.top_k]):
                 kept[row:] &= requests[row:] != requests[row]
     return errors.isel(token=kept)
+
+
+def _blank_rows(truth: Trace, errors: xr.Dataset) -> np.ndarray:
+    """The rows in which all that the layers compute is zero on both sides, as under any weights."""
+    computed = [
+        site.name
+        for site in truth._snapshot.layout.each_site()
+        if site.name == "router_logits" or (site.name != "embed" and is_activation(site))
+    ]
+    blank = np.full(errors.sizes["token"], bool(computed))
+    for site in computed:
+        for values in (errors[site].variable, truth.dataset[site].variable):
+            blank &= (values == 0).all(values.dims[1:]).to_numpy()
+    return blank
 
 
 def _judge(

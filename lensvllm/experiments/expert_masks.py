@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.analysis.arguments import at_least
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import list_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import MaskExperts
 from lensvllm.interventions.resolve_experts import resolve_mask
+from lensvllm.plan.arguments import short, valid_text
 from lensvllm.trace import Trace
 
 Mask = dict[int, list[int]]
@@ -24,9 +24,6 @@ def found_masks(
     facts: ModelFacts, trace: Trace, by: str, per_layer: int, domains: list[str]
 ) -> dict[str, Mask]:
     """For each of the domains that the trace has: in each layer, the experts of most contrast."""
-    if not isinstance(by, str):
-        raise WrongTypeError(f"by={by!r} must be the name of one label, such as 'domain'.")
-    per_layer = at_least("per_layer", per_layer, 1)
     # Only the contrast is used, and not its interval.
     contrast = trace.experts.specialization(by, resamples=20)["contrast"]
     layers, count = contrast.moe_layer.values.tolist(), contrast.sizes["expert"]
@@ -61,12 +58,20 @@ def given_masks(facts: ModelFacts, given: Any) -> dict[str, Mask]:
     ):
         raise WrongTypeError(
             "experts must be a labelled trace, or each domain's experts by layer, as in "
-            f"{{'code': {{12: [3, 7]}}}}; got {given!r:.80}."
+            f"{{'code': {{12: [3, 7]}}}}; got {short(given)}."
         )
-    masks = {str(name): _checked(facts, mask) for name, mask in given.items()}
+    masks = {name: _checked(facts, mask) for name, mask in by_name(given, "experts").items()}
     if empty := [name for name, mask in masks.items() if not mask]:
         raise UsageError(f"The mask for {empty[0]!r} names no expert. Name some, or leave it out.")
     return masks
+
+
+def by_name(given: Mapping[Any, Any], argument: str) -> dict[str, Any]:
+    """With each domain's name as text."""
+    named = {valid_text(str(name), f"A name in {argument}"): one for name, one in given.items()}
+    if len(named) < len(given):
+        raise UsageError(f"Two names in {argument} are the same as text. Rename one.")
+    return named
 
 
 def random_masks(facts: ModelFacts, like: Mask, count: int, seed: int) -> list[Mask]:

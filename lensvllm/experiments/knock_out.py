@@ -11,16 +11,18 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.arguments import at_least
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.client.token_ids import prompt_ids
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.discovery.site_lookup import require_site
-from lensvllm.errors import UsageError, WrongTypeError, warn
-from lensvllm.experiments.expert_masks import Mask, found_masks, given_masks, random_masks
+from lensvllm.errors import UsageError, WrongTypeError, each_warning_once, warn
+from lensvllm.experiments.expert_masks import Mask, by_name, found_masks, given_masks, random_masks
 from lensvllm.interventions.classes import MaskExperts
+from lensvllm.plan.arguments import flag, integer, short
+from lensvllm.plan.positions import Checked, Positions, check_positions, position_runs
+from lensvllm.plan.prompt_arguments import named_prompts
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
@@ -31,13 +33,14 @@ if TYPE_CHECKING:
     from lensvllm.views.figures.canvas import Figure
 
 MOST_PASSES = 1000
+_AFTER_THE_FIRST = slice(1, None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KnockOutResult(Summarized):
     """What ``knock_out`` returns. It prints as its summary and table.
 
-    >>> with intervene(llm, MaskExperts(result.masks["code"])):
+    >>> with intervene(llm, MaskExperts(result.masks["code"], positions=slice(1, None))):
     ...     llm.generate(["def mean(values):"])
     """
 
@@ -121,6 +124,7 @@ class KnockOutResult(Summarized):
         return Summary(sentences=sentences, tables={"losses": self.table}, float_format=".3f")
 
 
+@each_warning_once()
 def knock_out(
     llm: Any,
     experts: Trace | Mapping[Any, Mapping[int, Any]],
@@ -131,6 +135,7 @@ def knock_out(
     controls: int = 5,
     seed: int = 0,
     progress: bool = True,
+    positions: Positions = _AFTER_THE_FIRST,
 ) -> KnockOutResult:
     """Mask each domain's experts, and measure every domain's loss against random masks.
 
@@ -140,20 +145,28 @@ def knock_out(
         llm: An ordinary ``vllm.LLM`` of a mixture of experts.
         experts: A trace of routing with the label ``by``, in which to find each domain's experts.
             Or the experts themselves, as in ``{"code": {12: [3, 7]}}``.
-        held_out: Each domain's prompts, as texts or lists of token ids.
+        held_out: Each domain's prompts, as texts, lists of token ids or chats.
         by: The trace's label that names the domains.
         per_layer: How many experts to take in each MoE layer of the trace: those with the largest
             ``contrast`` in ``trace.experts.specialization(by)``.
         controls: How many random masks to draw, each with a mask's own count in every layer.
         seed: For those draws.
         progress: Show a bar.
+        positions: Where the masks apply, the random ones too: numbers, a slice or ``"all"``. The
+            default spares each prompt's first token, whose experts build the attention sink.
 
     >>> result = knock_out(llm, trace, {"code": programs, "prose": stories})
     >>> result.plot()
     """
     client = Client(llm)
-    controls, seed = at_least("controls", controls, 1), at_least("seed", seed, 0)
+    controls, seed = integer(controls, "controls", 1), integer(seed, "seed", 0)
+    per_layer, progress = integer(per_layer, "per_layer", 1), flag(progress, "progress")
+    if not isinstance(by, str):
+        raise WrongTypeError(f"by={short(by)} must be the name of one label, such as 'domain'.")
     domains, prompts = _held_out(client, held_out)
+    positions = check_positions(positions, "positions")
+    is_masked = _masked_rows(positions, prompts)
+    reached = [number for number, rows in enumerate(is_masked) if rows.any()]
     facts = discover(client)
     for site in ("expert_ids", "next_logprob"):
         require_site(facts, site, (), "read")
@@ -174,13 +187,19 @@ def knock_out(
     notes = _overlap_note(seen)
     if isinstance(experts, Trace) and (other := experts.dataset.attrs["model"]) != client.model:
         notes.append(f"The experts were found in a trace of {other}, and this is {client.model}.")
+    if missed := len(prompts) - len(reached):
+        notes.append(
+            f"{missed} of the {len(prompts)} held-out prompts have none of the positions, and "
+            "count with their unmasked loss. Leave them out, or name other positions."
+        )
     for note in notes:
         warn(note)
 
     with count_bar("Masking", passes, "pass", progress) as bar:
 
         def read(mask: Mask, sites: Iterable[str] = (), **options: Any) -> Trace:
-            options |= {"tokens": "prompt", "interventions": [MaskExperts(mask)] if mask else []}
+            masking = [MaskExperts(mask, requests=reached, positions=positions)] if mask else []
+            options |= {"tokens": "prompt", "interventions": masking}
             with capture(llm, sites=["next_logprob", *sites], progress=False, **options) as trace:
                 read_prompts(client, prompts)
             bar.update()
@@ -190,12 +209,13 @@ def knock_out(
         plain = read({}, ["expert_ids"], moe_layers=layers)
         masked = [_losses(read(mask)) for mask in masks.values()]
         random = {shape: [_losses(read(mask)) for mask in some] for shape, some in drawn.items()}
+    displaced = [_displaced(plain, mask, np.concatenate(is_masked)) for mask in masks.values()]
     dataset = xr.Dataset(
         {
             "baseline": ("prompt", _losses(plain)),
             "masked": (("mask", "prompt"), masked),
             "random": (("mask", "control", "prompt"), [random[shapes[name]] for name in masks]),
-            "displaced": (("mask", "prompt"), [_displaced(plain, m) for m in masks.values()]),
+            "displaced": (("mask", "prompt"), displaced),
         },
         {
             "mask": list(masks),
@@ -203,7 +223,7 @@ def knock_out(
             "tokens": ("prompt", [len(ids) - 1 for ids in prompts]),
             "in_trace": ("prompt", seen),
         },
-        {"model": client.model, "seed": seed},
+        {"model": client.model, "seed": seed, "positions": str(positions)},
     )
     return KnockOutResult(dataset, masks, {name: drawn[shapes[name]] for name in masks})
 
@@ -213,22 +233,31 @@ def _held_out(client: Client, held_out: Any) -> tuple[list[str], list[list[int]]
     if not isinstance(held_out, Mapping) or not held_out:
         raise WrongTypeError(
             "held_out must be a dict of each domain's prompts, as in {'code': [...], "
-            f"'prose': [...]}}; got {held_out!r:.80}."
+            f"'prose': [...]}}; got {short(held_out)}."
         )
     domains, prompts = [], []
-    for domain, given in held_out.items():
-        some = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        )
-        if not some:
-            raise UsageError(f"held_out[{domain!r}] has no prompts. Give some, or leave it out.")
-        for place, prompt in enumerate(some):
-            name = f"held_out[{domain!r}][{place}]"
-            if len(ids := prompt_ids(client, prompt, name)) < 2:
+    for domain, given in by_name(held_out, "held_out").items():
+        for name, prompt in named_prompts(given, f"held_out[{short(domain)}]").items():
+            if len(ids := prompt_ids(client, prompt, name, "read")) < 2:
                 raise UsageError(f"{name} has one token, and so none to predict. Give more text.")
-            domains.append(str(domain))
+            domains.append(domain)
             prompts.append(ids)
     return domains, prompts
+
+
+def _masked_rows(positions: Checked, prompts: list[list[int]]) -> list[np.ndarray]:
+    """For each prompt, which of its rows the masks apply to."""
+    masked = [np.zeros(len(ids), bool) for ids in prompts]
+    for rows in masked:
+        for run in position_runs(positions, len(rows)):
+            if run.start >= 0:
+                rows[run.start : run.stop : run.step] = True
+    if not any(rows[:-1].any() for rows in masked):
+        raise UsageError(
+            f"With positions={short(positions)}, no mask could change the loss: only the tokens "
+            "before a prompt's last predict its text. Give longer prompts, or other positions."
+        )
+    return masked
 
 
 def _in_trace(trace: Trace, vocabulary: Vocabulary, prompts: list[list[int]]) -> np.ndarray:
@@ -261,10 +290,10 @@ def _losses(trace: Trace) -> np.ndarray:
     return -_by_prompt(trace, trace.dataset["next_logprob"].values)
 
 
-def _displaced(trace: Trace, mask: Mask) -> np.ndarray:
+def _displaced(trace: Trace, mask: Mask, is_masked: np.ndarray) -> np.ndarray:
     chosen = trace.dataset["expert_ids"]
     shares = [chosen.sel(moe_layer=n, drop=True).isin(ids).mean("slot") for n, ids in mask.items()]
-    return _by_prompt(trace, xr.concat(shares, "moe_layer").mean("moe_layer").values)
+    return _by_prompt(trace, xr.concat(shares, "moe_layer").mean("moe_layer").values * is_masked)
 
 
 def _by_domain(rows: xr.Dataset) -> dict[str, xr.Dataset]:

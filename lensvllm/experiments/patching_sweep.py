@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,10 +21,11 @@ from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import require_site, resolve_moe_layers
-from lensvllm.errors import UsageError, WrongTypeError, warn
+from lensvllm.errors import UsageError, WrongTypeError, each_warning_once, warn
 from lensvllm.interventions.classes import Patch
 from lensvllm.interventions.resolve_activations import site_places
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import flag, is_several, short
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.positions import Positions, check_positions, position_runs
 from lensvllm.plan.sites import SITES, Place
@@ -97,6 +98,7 @@ class PatchingResult(Summarized):
         return Summary(sentences=self.summary.split("\n"))
 
 
+@each_warning_once()
 def patching_sweep(
     llm: Any,
     clean: Any,
@@ -116,7 +118,8 @@ def patching_sweep(
 
     Args:
         llm: An ordinary ``vllm.LLM``.
-        clean: The prompt that gives the values: a text, or a list of token ids.
+        clean: The prompt that gives the values: a text, a list of token ids, or a chat. A chat
+            that ends with the assistant goes on inside that message.
         corrupted: The prompt that gets them. It has as many tokens.
         answers: The right and the wrong next token, as texts or ids. The default metric is the
             logit of the first minus that of the second.
@@ -132,7 +135,9 @@ def patching_sweep(
     >>> sweep.plot()
     """
     layers, client = one_spelling(layers, layer), Client(llm)
-    good, bad = prompt_ids(client, clean, "clean"), prompt_ids(client, corrupted, "corrupted")
+    progress = flag(progress, "progress")
+    good = prompt_ids(client, clean, "clean", "predict")
+    bad = prompt_ids(client, corrupted, "corrupted", "predict")
     vocabulary = engine_vocabulary(client.engine)
     texts = vocabulary.texts(good), vocabulary.texts(bad)
     first = _first_difference(good, bad, *texts)
@@ -193,7 +198,7 @@ class _MetricRunner:
         if self._is_own:
             if not callable(metric):
                 raise WrongTypeError(
-                    f"metric={metric!r:.80} must be a function from a vector of logits to a number."
+                    f"metric={short(metric)} must be a function from the logits to a number."
                 )
             self._tokens, self._metric = list(range(facts.vocabulary_size)), metric
             own = getattr(metric, "__name__", "")
@@ -245,10 +250,10 @@ class _MetricRunner:
 
 
 def _answers(client: Client, answers: Any) -> list[int]:
-    is_several = isinstance(answers, Iterable) and not isinstance(answers, str | bytes | set)
-    if not is_several or len(pair := list(answers)) != 2:
+    is_list = is_several(answers) and not isinstance(answers, set | frozenset)
+    if not is_list or len(pair := list(islice(answers, 3))) != 2:
         raise UsageError(
-            f"answers={answers!r:.80} must be a pair: the right next token, then the wrong one, "
+            f"answers={short(answers)} must be a pair: the right next token, then the wrong one, "
             "as in answers=(' Mary', ' John')."
         )
     ids = [single_token(client, one, f"answers[{place}]") for place, one in enumerate(pair)]
@@ -279,7 +284,7 @@ def _positions(positions: Positions, length: int) -> list[int]:
     chosen = sorted({position for run in runs for position in run})
     if not chosen or chosen[0] < 0 or chosen[-1] >= length:
         raise UsageError(
-            f"positions={positions!r} is out of range: the prompts have positions 0 to "
+            f"positions={short(positions)} is out of range: the prompts have positions 0 to "
             f"{length - 1} (-1 is the last)."
         )
     return chosen

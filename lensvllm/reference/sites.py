@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 
+from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import flag, integer, integers, items, numbers_below, short
+from lensvllm.plan.arguments import flag, integer, numbers_below, short, valid_text
+from lensvllm.plan.prompt_arguments import chat_options, one_prompt
 from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, site_names, with_logit_sites
 from lensvllm.reference.hooks import decoder_layers, once, unsupported, watch
+from lensvllm.reference.loading import load_tokenizer
 from lensvllm.reference.predictions import Predictions
 from lensvllm.reference.routing import Routers
 from lensvllm.reference.sublayer_sites import InnerSites
@@ -19,7 +22,7 @@ from lensvllm.reference.sublayer_sites import InnerSites
 
 def reference_sites(
     model: Any,
-    token_ids: Sequence[int] | np.ndarray,
+    token_ids: Sequence[Any] | np.ndarray | Mapping[str, Any],
     *,
     sites: str | Iterable[str] = (),
     routing: bool = True,
@@ -27,6 +30,9 @@ def reference_sites(
     logit_tokens: int | Iterable[int] | None = None,
 ) -> dict[str, np.ndarray]:
     """Run one sequence through a model from `load_model`, and return its sites.
+
+    In the place of ``token_ids`` it takes a text or a chat, for which it loads the tokenizer of the
+    model's checkpoint.
 
     Every model gives ``embed`` (token, hidden), ``resid_post`` (token, layer, hidden) and
     ``next_logprob`` (token), which is NaN for the last token. An MoE model adds
@@ -95,13 +101,33 @@ def _predictions(model: Any, asked: Sequence[str], candidates: Any, tokens: Any)
     return Predictions(model, wanted, count, list(dict.fromkeys(ids)))
 
 
-def _checked_ids(model: Any, token_ids: Sequence[int] | np.ndarray) -> np.ndarray:
-    wanted = "one non-empty sequence of integers; call once for each sequence"
-    try:
-        listed = items(token_ids, "token_ids", wanted, ordered=True)
-        ids = np.array(integers(listed, "token_ids"), object)
-    except UsageError:
-        raise UsageError(f"token_ids={short(token_ids)} must be {wanted}.") from None
+def _tokenized(model: Any, prompt: str | list[Any]) -> list[int]:
+    tokenizer = load_tokenizer(model.name_or_path) if model.name_or_path else None
+    if tokenizer is None:
+        raise UsageError("This model's checkpoint has no tokenizer. Give token ids.")
+    if isinstance(prompt, str):
+        ids = tokenizer.encode(valid_text(prompt, "The prompt"))
+    else:
+        try:
+            text = tokenizer.apply_chat_template(
+                prompt, tokenize=False, **chat_options(prompt, "read")
+            )
+            ids = tokenizer.encode(text, add_special_tokens=False)
+        except Exception as error:
+            raise UsageError(
+                f"Transformers refuses the chat ({type(error).__name__}: {error!s:.300}). Mend "
+                "it, or give a text or token ids."
+            ) from error
+    warn_of_doubled_bos(ids, tokenizer.bos_token_id)
+    return list(ids)
+
+
+def _checked_ids(model: Any, token_ids: Any) -> np.ndarray:
+    prompt = one_prompt(token_ids, "token_ids")
+    is_ids = isinstance(prompt, dict)
+    ids = np.asarray(prompt["prompt_token_ids"] if is_ids else _tokenized(model, prompt), object)
+    if not ids.size:
+        raise UsageError("token_ids is empty. Give one non-empty sequence of integers, or a text.")
     size = model.get_input_embeddings().num_embeddings
     if len(outside := ids[(ids < 0) | (ids >= size)]):
         raise UsageError(

@@ -1,12 +1,13 @@
 """``batch_sensitivity`` names the cause that was planted in a real engine, and no other."""
 
 import itertools
+import math
 
 import pytest
 import torch
 
 from lensvllm import LensError, LensWarning, batch_sensitivity
-from lensvllm.engine.client.offline_llm.batcher import engine_traits
+from lensvllm.engine.client.offline_llm.batcher import engine_traits, logprob_gap
 from tests.support.fleet import MIXTRAL, MIXTRAL_035, MIXTRAL_HERE
 from tests.support.truth import generate, greedy, token_prompt
 
@@ -134,6 +135,11 @@ def test_sampling_is_told_from_drift_and_the_users_params_stay_as_they_are(llm, 
     assert sensitivity(llm, params=greedy(3, temperature=2.0, seed=7)).causes == ()
 
 
+def test_a_log_probability_that_is_nan_in_one_run_is_drift():
+    steady, lost = {5: -0.5, 6: -1.0}, {5: -0.5, 6: math.nan}
+    assert (logprob_gap(steady, lost), logprob_gap(lost, lost)) == (math.inf, 0)
+
+
 @pytest.mark.engine(MIXTRAL)
 def test_other_prompts_can_fill_the_batch_and_a_short_batch_is_reported(llm):
     others = ["Hi", [{"role": "user", "content": "Yo"}]]
@@ -156,9 +162,10 @@ def test_bad_input_is_refused_and_the_engine_lives(llm):
         "one vllm.SamplingParams": {"params": {"temperature": 0}},
         "max_tokens=0": {"max_tokens": 0},
         "A prompt is a text": {"prompt": ["two", "prompts"]},
-        "vLLM refuses prompt": {"prompt": token_prompt(600)},
+        "prompt has 600 tokens": {"prompt": token_prompt(600)},
         "vLLM refuses these params": {"params": greedy(2, logit_bias={9999: 1.0})},
         "others must be a list": {"others": "Hi"},
+        "others must be a list of": {"others": {"Hi": 1}},
         "There is no site": {"sites": "resid"},
     }
     for message, options in cases.items():

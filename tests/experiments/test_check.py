@@ -1,5 +1,8 @@
 """``check`` passes what is right and finds what is wrong; ``describe`` says what there is."""
 
+import itertools
+import math
+
 import pytest
 import torch
 
@@ -48,6 +51,46 @@ def test_one_wrong_row_fails_the_check_and_is_laid_at_our_door(llm, monkeypatch,
     result = check(llm, "One prompt")
     assert not result
     assert "do not trust" in result.summary
+
+
+@pytest.mark.engine(LLAMA)
+def test_rows_that_are_zero_on_both_sides_prove_nothing(llm, engine):
+    describe(llm)
+    other, blank = load_model(engine.path), [7, 7, 7, 7]
+    (own,) = llm.apply_model(lambda model: model.model.embed_tokens.weight.data)
+    kept = own[:8].clone()
+    with torch.inference_mode():
+        other.model.layers[2].self_attn.o_proj.weight *= 1.1
+        # With every logit equal, token 0 is generated.
+        own[:8] = other.model.embed_tokens.weight[:8] = 0
+    try:
+        nothing = check(llm, blank, max_tokens=2, reference=other)
+        mixed = check(llm, [blank, [40, 41, 42]], max_tokens=1, reference=other)
+    finally:
+        with torch.inference_mode():
+            own[:8] = kept
+    assert not nothing
+    assert "nothing could be compared" in repr(nothing)
+    assert "FAILED: over 3 tokens" in mixed.summary
+
+
+@pytest.mark.engine(LLAMA)
+def test_texts_ids_chats_and_vllms_dicts_are_checked_and_nonsense_is_refused(llm, monkeypatch):
+    chat = [{"role": "user", "content": "Hi"}]
+    salted = {"prompt_token_ids": [40, 41], "cache_salt": "a"}
+    rows = len(llm.chat(chat, use_tqdm=False)[0].prompt_token_ids)
+    assert f"Passed: over {rows} tokens" in check(llm, chat, max_tokens=1).summary
+    result = check(llm, [chat, "a", [40, 41, 42], salted], max_tokens=1)
+    assert f"Passed: over {rows + 6} tokens" in result.summary
+    monkeypatch.setattr(llm, "generate", lambda *_, **__: pytest.fail("it generated"))
+    for name, value in [
+        *(("tolerance", value) for value in (math.inf, math.nan, True, "0.1")),
+        *(("max_tokens", value) for value in (0, 2.5, "2")),
+        *(("prompts", value) for value in ([], {"a": "b"}, 5, itertools.repeat("a"))),
+        ("reference", llm),
+    ]:
+        with pytest.raises(LensError, match=name):
+            check(llm, **{name: value})
 
 
 @pytest.mark.engine(LLAMA)

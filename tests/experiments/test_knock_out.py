@@ -1,5 +1,6 @@
 """Expert knock-out, against the same masks made by hand in Transformers."""
 
+import itertools
 from contextlib import ExitStack
 from functools import partial
 
@@ -31,13 +32,13 @@ SEARCHED = {
 run = partial(knock_out, progress=False)
 
 
-def by_hand(path, prompts, mask):
+def by_hand(path, prompts, mask, at=slice(1, None)):
     """Each prompt's mean loss with the mask; and its chosen experts, (layer, token, slot)."""
     model, losses, choices = reference(path), [], []
 
     def route(layer, gate, inputs, output):
         logits = output[0].clone()
-        logits[:, mask.get(layer, [])] = -torch.inf
+        logits[at, mask.get(layer, [])] = -torch.inf
         weights, ids = logits.softmax(-1).topk(2)
         choices[-1].append(ids.numpy())
         return logits, weights / weights.sum(-1, keepdim=True), ids
@@ -80,10 +81,36 @@ def test_every_loss_equals_that_of_the_same_mask_made_by_hand(llm, engine):
         assert min(np.abs(masked - plain).max(), np.abs(masked - random).max()) > 0.01
         np.testing.assert_allclose(own.masked, masked, atol=1e-4)
         np.testing.assert_allclose(own.random[0], random, atol=1e-4)
-        hits = [np.mean([np.isin(ids[n, :-1], mask[n]) for n in mask]) for ids in choices]
-        np.testing.assert_allclose(own.displaced, hits)
+        hits = [np.mean([np.isin(ids[n], mask[n]) for n in mask], (0, 2)) for ids in choices]
+        np.testing.assert_allclose(own.displaced, [h[1:-1].sum() / (len(h) - 1) for h in hits])
         increase = np.average((masked - plain)[2:], weights=tokens[2:])
         assert result.table.increase[name, "code"] == pytest.approx(increase, abs=1e-4)
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("positions", "at"), [("all", slice(None)), (slice(-2, -1), -2)])
+def test_positions_chooses_where_the_mask_and_its_controls_apply(llm, engine, positions, at):
+    mask = {layer: [0, 1, 2, 3, 4] for layer in range(3)}
+    result = run(llm, {"a": mask}, HELD_OUT, controls=1, positions=positions)
+    found = result.dataset.masked[0], result.dataset.random[0, 0]
+    for losses, one in zip(found, (mask, *result.random_masks["a"]), strict=True):
+        truth = partial(by_hand, engine.path, encoded(llm, HELD_OUT), one)
+        np.testing.assert_allclose(losses, truth(at)[0], atol=1e-4)
+        assert np.abs(losses - truth()[0]).max() > 0.01
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_a_finished_chat_is_read_to_its_end_and_a_prompt_without_the_positions_is_counted(llm):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n"
+    held_out = {"chat": chat, "text": text, "short": [60, 61, 62]}
+    with pytest.warns(LensWarning, match="1 of the 3 held-out prompts have none") as caught:
+        rows = run(llm, {"a": {0: [1, 2, 3]}}, held_out, controls=1, positions=slice(3, 30)).dataset
+    assert len(caught) == 1
+    assert rows.tokens[0] == rows.tokens[1]
+    assert float(rows.masked[0, 0]) == pytest.approx(float(rows.masked[0, 1]), abs=1e-5)
+    assert float(rows.masked[0, 2]) == pytest.approx(float(rows.baseline[2]), abs=1e-5)
 
 
 @pytest.mark.engine(MIXTRAL_HERE)
@@ -150,7 +177,13 @@ def test_bad_arguments_are_refused_before_any_generation(llm, monkeypatch):
         ({"held_out": ["a b c"]}, "must be a dict"),
         ({"held_out": {"code": []}}, "has no prompts"),
         ({"held_out": {"code": ["a b c", "a"]}}, r"held_out\['code'\]\[1\] has one token"),
-        ({"held_out": {"code": [None]}}, "must be a text or a list of token ids"),
+        ({"held_out": {"code": [None]}}, "A prompt is a text"),
+        ({"held_out": {"code": {"a b c": 1}}}, "A prompt is a text"),
+        ({"held_out": {"code": itertools.repeat("a b c")}}, "more than 100,000"),
+        ({"held_out": {1: "a b c", "1": "d e f"}}, "the same as text"),
+        ({"held_out": {"code": [[60, 61]]}}, "no mask could change the loss"),
+        ({"positions": "generated"}, "no mask could change the loss"),
+        ({"positions": {0: [1]}}, "must be an integer or a list"),
         ({"controls": 0}, "controls=0"),
         ({"controls": 10**9}, "the limit is 1,000"),
         ({"seed": -1}, "seed=-1"),

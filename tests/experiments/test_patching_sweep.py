@@ -1,5 +1,6 @@
 """The patching sweep, against the same patches made by hand in Transformers."""
 
+import itertools
 import json
 from importlib import import_module
 
@@ -162,6 +163,20 @@ def test_texts_give_what_their_token_ids_give(llm):
 
 
 @pytest.mark.engine(LLAMA)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("answer", ["", "It is"])
+def test_a_chat_gives_what_its_templated_text_gives_and_the_assistant_goes_on(llm, answer):
+    chats, texts = [], []
+    for country in ("France", "Japan"):
+        chats.append([{"role": "user", "content": f"The capital of {country}"}])
+        chats[-1] += [{"role": "assistant", "content": answer}] * bool(answer)
+        opening = f"<|im_start|>user\nThe capital of {country}<|im_end|>\n"
+        texts.append(f"{opening}<|im_start|>assistant\n{answer}")
+    by_chat, by_text = (sweep(llm, *pair, layers=1).patched for pair in (chats, texts))
+    xr.testing.assert_identical(by_chat, by_text)
+
+
+@pytest.mark.engine(LLAMA)
 def test_bad_arguments_are_refused_before_any_generation(llm, monkeypatch):
     calls = count_calls(llm, monkeypatch)
     monkeypatch.setattr(module, "MOST_CELLS", 23)
@@ -170,13 +185,20 @@ def test_bad_arguments_are_refused_before_any_generation(llm, monkeypatch):
         ({"corrupted": CLEAN}, "the same tokens"),
         ({"clean": ""}, "clean is empty"),
         ({"clean": "\ud800"}, "not valid Unicode"),
-        ({"clean": ["one", "two"]}, "clean must be one text or one list of token ids"),
+        ({"clean": ["one", "two"]}, "clean is .*A prompt is a text"),
         ({"clean": [5] * 512}, "at most 511"),
         ({"corrupted": [512] * 6}, "names 512"),
         ({"answers": (" Paris", " Zanzibar")}, r"answers\[1\] must be one token.*reads ' Zanz"),
         ({"answers": ([3, 4], 5)}, r"answers\[0\] must be one token"),
         ({"answers": ("", 5)}, r"answers\[0\] must be one token"),
         ({"answers": "ab"}, "must be a pair"),
+        ({"answers": {RIGHT: 1, WRONG: 0}}, "must be a pair"),
+        ({"answers": itertools.count()}, "must be a pair"),
+        ({"clean": itertools.count()}, "clean has more than"),
+        ({"clean": set(CLEAN)}, "not a set"),
+        ({"clean": [{"role": "user", "content": 5}]}, "vLLM refuses the chat clean"),
+        ({"clean": [{"role": "user", "content": [{"image_pil": None}]}]}, "holds an image"),
+        ({"positions": {0: [3]}}, "must be an integer or a list"),
         ({"answers": (5, 5)}, "Both answers"),
         ({"answers": None}, "got neither"),
         ({"metric": difference}, "got both"),

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.errors import LensWarning, UnsupportedError, UsageError
 from lensvllm.reference import load_model, reference_sites
+from lensvllm.reference.loading import load_tokenizer
 from tests.support.checkpoints import checkpoint
 from tests.support.recipes import RECIPES
 
@@ -116,6 +117,17 @@ def test_no_hook_is_left_on_the_model():
     model = load_model(checkpoint("mixtral"))
     reference_sites(model, IDS)
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
+
+
+def test_a_text_and_a_chat_give_what_their_tokens_give():
+    model = load_model(checkpoint("llama"))
+    text = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    ids = load_tokenizer(checkpoint("llama")).encode(text)
+    expected = reference_sites(model, ids)["resid_post"]
+    for prompt in (text, [{"role": "user", "content": "Hi"}]):
+        np.testing.assert_array_equal(reference_sites(model, prompt)["resid_post"], expected)
+    with pytest.warns(LensWarning, match="two BOS"):
+        reference_sites(model, "<|endoftext|>" * 2)
 
 
 @pytest.mark.parametrize("ids", [[], [[1, 2]], [0.5], [512], [-1]])

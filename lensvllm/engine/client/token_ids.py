@@ -1,31 +1,36 @@
-"""Turning texts into the token ids that a job must know beforehand."""
+"""Turning prompts and answers into the token ids that a job must know beforehand."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.vocabulary import engine_vocabulary
-from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import integers, numbers_below
+from lensvllm.engine.monkeypatch import require
+from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
+from lensvllm.plan.arguments import integers, numbers_below, short, valid_text
+from lensvllm.plan.prompt_arguments import Purpose, chat_options, one_prompt
+
+_TEXTS = {"text", "refusal", "thinking"}
+"""The keys under which a part of a message holds text."""
 
 
-def prompt_ids(client: Client, prompt: Any, argument: str) -> list[int]:
-    """The tokens that ``llm.generate`` would make of a text, or the given ids; checked."""
-    if isinstance(prompt, Mapping) and set(prompt) == {"prompt_token_ids"}:
-        prompt = prompt["prompt_token_ids"]
+def prompt_ids(client: Client, prompt: Any, argument: str, purpose: Purpose) -> list[int]:
+    """The tokens that ``llm.generate`` makes of a text or ``llm.chat`` of a chat, or the given ids.
+
+    They are checked, and nothing runs. ``named_prompts`` takes a list of prompts apart.
+    """
+    prompt = one_prompt(prompt, argument)
     if isinstance(prompt, str):
         ids = _encode(client, prompt, argument, special=True) if prompt else []
-    elif isinstance(prompt, Iterable) and not isinstance(prompt, Mapping | bytes):
-        ids = _ids(client, prompt, argument, "one text or one list of token ids")
+    elif isinstance(prompt, Mapping):
+        ids = _ids(client, prompt["prompt_token_ids"], argument, "a list of token ids")
     else:
-        raise WrongTypeError(
-            f"{argument} must be a text or a list of token ids, not {prompt!r:.80}."
-        )
+        ids = _render(client, prompt, argument, purpose)
     longest = client.config.model_config.max_model_len - 1
     if not ids:
-        raise UsageError(f"{argument} is empty. Give a text or a list of token ids.")
+        raise UsageError(f"{argument} is empty. Give a text, a list of token ids or a chat.")
     if len(ids) > longest:
         raise UsageError(
             f"{argument} has {len(ids):,} tokens, and this LLM reads at most {longest:,}. "
@@ -48,7 +53,7 @@ def single_token(client: Client, token: Any, argument: str) -> int:
         if token and (same := [i for i, piece in enumerate(pieces) if piece == wanted]):
             return next((i for i in ids if i in same), same[-1])
     raise UsageError(
-        f"{argument} must be one token, and {client.model} reads {token!r:.80} as "
+        f"{argument} must be one token, and {client.model} reads {short(token)} as "
         f"{vocabulary.texts(ids)!r:.200}. A word usually needs its leading space. Choose another, "
         "or give the first token in which the answers differ, and end the prompts just before it."
     )
@@ -58,7 +63,7 @@ def _ids(client: Client, given: Any, argument: str, wanted: str) -> list[int]:
     try:
         ids = integers(given, argument, empty=True)
     except WrongTypeError:
-        raise WrongTypeError(f"{argument} must be {wanted}, not {given!r:.80}.") from None
+        raise WrongTypeError(f"{argument} must be {wanted}, not {short(given)}.") from None
     size = client.config.model_config.get_vocab_size()
     return numbers_below(ids, size, argument, f"the token ids of {client.model} are")
 
@@ -66,8 +71,24 @@ def _ids(client: Client, given: Any, argument: str, wanted: str) -> list[int]:
 def _encode(client: Client, text: str, argument: str, special: bool) -> list[int]:
     if (tokenizer := client.engine.tokenizer) is None:
         raise UsageError(f"{argument} is text, and this LLM has no tokenizer. Give token ids.")
+    return list(tokenizer.encode(valid_text(text, argument), add_special_tokens=special))
+
+
+def _render(client: Client, chat: list[Any], argument: str, purpose: Purpose) -> list[int]:
+    require(client.llm, "_preprocess_chat_one")
+    # Before vLLM sees them: it would fetch an image, and its tokens alone do not carry it.
+    contents = (message.get("content") for message in chat)
+    parts = [part for content in contents if isinstance(content, list | tuple) for part in content]
+    if any(isinstance(part, Mapping) and not _TEXTS & part.keys() for part in parts):
+        raise UnsupportedError(
+            f"{argument} holds an image, video or sound, and this call runs token ids alone. Give "
+            "a chat of text, or call llm.chat inside capture()."
+        )
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{argument} is not valid Unicode ({error}). Mend the text.") from None
-    return list(tokenizer.encode(text, add_special_tokens=special))
+        rendered = client.llm._preprocess_chat_one(chat, **chat_options(chat, purpose))
+    except Exception as error:
+        raise UsageError(
+            f"vLLM refuses the chat {argument} ({type(error).__name__}: {error!s:.300}). Mend it, "
+            "or give a text or token ids."
+        ) from error
+    return list(rendered["prompt_token_ids"])

@@ -55,19 +55,6 @@ class Batcher:
         # Each step's output then shows who took part in it.
         self.params.output_kind = RequestOutputKind.DELTA
 
-    def tokenize(self, prompt: Any, name: str) -> list[int]:
-        """By a run of one token, so that the engine's own template and checks apply."""
-        from vllm import SamplingParams
-
-        llm, params = self._client.llm, SamplingParams(temperature=0, max_tokens=1)
-        try:
-            run = llm.chat if isinstance(prompt, list) else llm.generate
-            return list(run([prompt], params, use_tqdm=False)[0].prompt_token_ids)
-        except Exception as error:
-            raise UsageError(
-                f"vLLM refuses {name} ({type(error).__name__}: {error}). Mend it, and call again."
-            ) from error
-
     def run(
         self, prompts: list[list[int]], seed: int | None, salt: str | None = None
     ) -> list[Answer]:
@@ -120,7 +107,10 @@ def logprob_gap(own: dict[int, float], other: dict[int, float]) -> float:
     """The largest difference among the tokens that both tables have, and between their best."""
     values = [(own[token], other[token]) for token in own.keys() & other.keys()]
     a, b = np.array([*values, (max(own.values()), max(other.values()))]).T
-    return float(np.abs(a[a != b] - b[a != b]).max(initial=0))
+    differs = (a != b) & ~(np.isnan(a) & np.isnan(b))
+    # NaN on one side is as far as can be, and a maximum would pass over it.
+    gaps = np.abs(a[differs] - b[differs])
+    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
 
 
 def engine_traits(client: Client) -> dict[str, Any]:
