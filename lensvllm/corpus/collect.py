@@ -14,7 +14,7 @@ from typing import Any
 from lensvllm.corpus.prompts import Corpus, Item
 from lensvllm.disk import Scratch
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.client.offline_llm.feeder import Feeder
+from lensvllm.engine.client.offline_llm.feeder import Feeder, same_params
 from lensvllm.errors import UsageError, warn
 from lensvllm.interventions.plan import Interventions
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
@@ -117,7 +117,7 @@ def check_rows_kept(tokens: str, generates: bool) -> None:
 
 def require_same_settings(stored: Collected, new: dict[str, Any]) -> None:
     old = stored.settings if len(stored) else new
-    if old["params"] != new["params"]:
+    if not same_params(old["params"], new["params"]):
         was, now = (
             "no params" if p is None else f"params {p}" for p in (old["params"], new["params"])
         )

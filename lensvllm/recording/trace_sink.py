@@ -29,6 +29,7 @@ from lensvllm.spool.index import SpoolIndex
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
+from lensvllm.store.request import Request, require_storable
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits, Source, apply_edits
 from lensvllm.store.writer import Writer
@@ -106,6 +107,9 @@ class TraceSink(Sink):
         self.source.saved = self._saved
         self._thread = WriterThread(writer, self._header, assembler, steps, block.ledger.live)
         files.callback(self._thread.close)
+
+    def admit(self, request: Request) -> None:
+        require_storable(request.settings, request.sample)
 
     def failure(self) -> LensError | None:
         return self._thread.failure

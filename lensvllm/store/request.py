@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import is_integer, short
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.schema import REQUEST_COLUMNS, fill_value
 
 _SETTINGS = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
+_INT64 = np.iinfo(np.int64)
+
+
+def require_storable(settings: Mapping[str, Any], sample: int = 0) -> None:
+    """Raise if a column of ``requests`` would hold another number than the one given."""
+    for name in _SETTINGS:
+        value: Any = settings.get(name)
+        if not is_integer(value) or REQUEST_COLUMNS[name] != "int64":
+            continue
+        # vLLM gives each further sample of a prompt the next seed.
+        last = int(value) + (settings.get("n", 1) - 1 - sample) * (name == "seed")
+        if value < _INT64.min or last > _INT64.max:
+            raise UsageError(
+                f"{name}={short(value)} cannot be stored: a trace holds signed 64-bit integers. "
+                f"Use a smaller one{', such as seed % 2**62' * (name == 'seed')}."
+            )
 
 
 @dataclass(frozen=True)

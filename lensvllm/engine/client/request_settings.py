@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any
+
+import numpy as np
 
 _COMMON = ("n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
 _NOT_SETTINGS = ("output_kind", "skip_clone", "skip_reading_prefix_cache")
@@ -12,13 +16,26 @@ _NOT_SETTINGS = ("output_kind", "skip_clone", "skip_reading_prefix_cache")
 def changed_settings(params: Any) -> dict[str, Any]:
     """Those that are not at vLLM's default."""
     defaults = _defaults(params.__class__)
-    return {n: value for n, unset in defaults.items() if (value := getattr(params, n)) != unset}
+    values = {name: getattr(params, name) for name in defaults}
+    return {n: v for n, v in values.items() if isinstance(v, np.ndarray) or v != defaults[n]}
 
 
 def request_settings(params: Any) -> dict[str, Any]:
-    """The common settings, and every other one that was changed."""
+    """The common settings, and every other one that was changed, as plain data."""
     common = {name: getattr(params, name) for name in _COMMON if hasattr(params, name)}
-    return common | changed_settings(params)
+    return dict(_plain(common | changed_settings(params)))
+
+
+def _plain(value: Any) -> Any:
+    """Numbers stay numbers in JSON. What has no such form is stored as its ``repr``."""
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        return value.tolist()
+    if is_dataclass(value):
+        value = {f.name: getattr(value, f.name) for f in fields(value) if f.name[0] != "_"}
+    if isinstance(value, Mapping):
+        keys = (key.item() if isinstance(key, np.generic) else key for key in value)
+        return dict(zip(keys, map(_plain, value.values()), strict=True))
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 @cache

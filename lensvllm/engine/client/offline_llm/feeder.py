@@ -10,6 +10,8 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import require_generation
 from lensvllm.engine.client.request_settings import changed_settings
 from lensvllm.errors import LensError, UnsupportedError, UsageError, WrongTypeError
+from lensvllm.plan.arguments import plain
+from lensvllm.store.request import require_storable
 
 # The renderer and the input processor each word this in their own way, and share no class for it.
 _DOES_NOT_FIT = re.compile(r"maximum (model|context) length|prompt cannot be empty")
@@ -117,7 +119,32 @@ def describe_params(params: Any) -> dict[str, Any] | None:
     if params is None:
         return None
     changed = changed_settings(params)
+    require_storable(changed)
+    if bias := changed.get("logit_bias"):
+        changed["logit_bias"] = {plain(token): value for token, value in bias.items()}
     return dict(json.loads(json.dumps(changed, default=_plain), parse_constant=str))
+
+
+def same_params(one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
+    """Whether two descriptions agree, though vLLM may have checked the params of only one."""
+    return one == other or _comparable(one) == _comparable(other)
+
+
+def _comparable(described: dict[str, Any] | None) -> dict[str, Any] | None:
+    """vLLM's check rewrites the caller's own object.
+
+    It turns a structured output's ``choice`` into a ``grammar``, and pads
+    ``prompt_logprob_token_ids``, which has no bearing on the rows or the output.
+    """
+    if described is None:
+        return None
+    kept = {name: value for name, value in described.items() if name != "prompt_logprob_token_ids"}
+    if (structured := kept.get("structured_outputs")) and structured.get("choice"):
+        from vllm.v1.structured_output.utils import choice_as_grammar
+
+        grammar = choice_as_grammar(structured["choice"])
+        kept["structured_outputs"] = structured | {"choice": None, "grammar": grammar}
+    return kept
 
 
 def _plain(value: Any) -> Any:
