@@ -65,9 +65,9 @@ def _collect(arguments: argparse.Namespace) -> int:
         arguments.store,
         engine=given("dtype", "max_model_len") | dict(arguments.engine),
         params=params or None,
-        chat=arguments.chat,
+        reading=given("column", "encoding", "quoting", "skip_bad", "chat"),
         progress=not arguments.quiet,
-        **given("column", "encoding", "sites", "layers", "moe_layers", "tokens", "pool", "mode"),
+        **given("sites", "layers", "moe_layers", "tokens", "pool", "mode"),
     )
     print(_summary(trace))
     return 0
@@ -142,7 +142,9 @@ def _add_collect(commands: Any) -> None:
     collect = commands.add_parser("collect", help="record a file of prompts; run again to resume")
     collect.set_defaults(run=_collect)
     collect.add_argument("model", help="a Hugging Face id or a folder")
-    collect.add_argument("prompts", help="a .txt, .jsonl, .csv or .tsv file")
+    collect.add_argument(
+        "prompts", help="a .txt, .jsonl, .json, .csv, .tsv or .parquet file; text may be in .gz"
+    )
     collect.add_argument("store", help="the trace's path or URL")
     collect.add_argument(
         "--mode", choices=("a", "w", "w-"), help="a resumes (default), w starts again, w- refuses"
@@ -150,8 +152,18 @@ def _add_collect(commands: Any) -> None:
     collect.add_argument("--quiet", action="store_true", help="show no progress")
 
     add = collect.add_argument_group("the file, whose other columns become labels").add_argument
-    add("--column", help="the column with the prompts (default: prompt, text or messages)")
+    add(
+        "--column",
+        help="the column with the prompts (default: prompt, text, messages or conversations), or "
+        "several to put together, such as instruction,input",
+    )
     add("--encoding", help="needed only if the file is not Unicode, such as cp1252")
+    add(
+        "--quoting",
+        choices=("csv", "none"),
+        help="whether double quotes enclose a value (csv), or are part of it (none)",
+    )
+    add("--skip-bad", action="store_true", help="leave out and list rows that cannot be read")
     add("--chat", action="store_true", help="send each text as a user's message")
 
     add = collect.add_argument_group("what to record").add_argument

@@ -64,6 +64,12 @@ def test_the_corpora_page_runs(llm, tmp_path):
     assert made["counts"].domain.values.tolist() == ["a", "b"]
 
 
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_the_prompts_page_runs(llm, tmp_path):
+    requests = run_page("docs/prompts.md", llm, tmp_path)["trace"].requests
+    assert requests[["prompt", "id"]].values.tolist() == [["Greet.", 7], ["Translate.\n\nHund", 8]]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
+from lensvllm.corpus.prompt_columns import Column
 from lensvllm.corpus.prompts import Corpus, Item
 from lensvllm.disk import Scratch
 from lensvllm.engine.client.offline_llm.client import Client
@@ -43,6 +44,7 @@ def collect(
     *,
     params: Any = None,
     labels: Any = None,
+    column: Column = None,
     sites: str | Iterable[str] | None = None,
     layers: Layers = None,
     moe_layers: Layers | str = None,
@@ -65,11 +67,15 @@ def collect(
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests.
         prompts: Any iterable, read as the engine has room: texts, lists of token ids, or
-            conversations (lists of messages). To resume, give the same ones from the start.
+            conversations (lists of messages). Or a DataFrame or ``datasets.Dataset``, whose other
+            columns become labels. To resume, give the same ones from the start.
         store: A path or fsspec URL.
         params: One ``vllm.SamplingParams``, to generate as well. Without it the prompts are only
             read: requests have no output, and their ``finish_reason`` is ``"prompt_only"``.
         labels: A dict of lists, or a DataFrame, with one value a prompt.
+        column: A table's column with the prompts, or a list of columns to join with blank lines.
+            By default ``prompt``, ``text``, ``messages``, ``prompt_token_ids`` or
+            ``conversations``.
         mode: ``"a"`` starts or resumes, ``"w"`` starts again, ``"w-"`` refuses an existing store.
         progress: Show a bar.
 
@@ -80,7 +86,7 @@ def collect(
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     client = Client(llm)
-    feeder, corpus = Feeder(client, params), Corpus(prompts, labels)
+    feeder, corpus = Feeder(client, params), Corpus(prompts, labels, column)
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )

@@ -12,9 +12,14 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import IO, Any
 
+import numpy as np
 import pandas as pd
 
 from lensvllm.analysis.rows.labelling import check_new_names, label_values
+from lensvllm.corpus.formats.rows import BadRowError
+from lensvllm.corpus.formats.tables import table_rows
+from lensvllm.corpus.prompt_columns import Column, PromptColumns, from_sharegpt
+from lensvllm.corpus.prompt_table import PromptTable
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.arguments import plain
 from lensvllm.plan.prompts import plain_prompt
@@ -28,7 +33,7 @@ _START_AGAIN = "Pass the same prompts in the same order, or mode='w' to start ag
 class Item:
     index: int
     prompt: Any
-    """A text, ``{"prompt_token_ids": ...}`` or a list of messages."""
+    """A text, ``{"prompt_token_ids": ...}``, a list of messages, or ``None`` for a skipped row."""
     stored_samples: frozenset[int] = frozenset()
 
     @property
@@ -39,23 +44,40 @@ class Item:
 
 
 class Corpus:
-    def __init__(self, prompts: Any, labels: Any) -> None:
-        if isinstance(prompts, str | bytes | os.PathLike | Mapping | Set | pd.DataFrame) or not (
+    def __init__(self, prompts: Any, labels: Any, column: Column = None) -> None:
+        if (rows := table_rows(prompts)) is not None:
+            prompts = PromptTable(rows, PromptColumns(column, "column="), "pass_empty")
+        elif hasattr(type(prompts), "columns"):
+            # A table of pyarrow or polars would give its columns as the prompts.
+            raise WrongTypeError(
+                f"prompts is a table of {type(prompts).__module__.partition('.')[0]}. Make it a "
+                "pandas DataFrame, as with .to_pandas()."
+            )
+        elif isinstance(prompts, str | bytes | os.PathLike | Mapping | Set) or not (
             isinstance(prompts, Iterable) or hasattr(prompts, "__getitem__")
         ):
             raise WrongTypeError(
-                f"prompts must be a list or another iterable in a fixed order, not a "
-                f"{type(prompts).__name__}. Put one prompt in a list, take a table's column, or "
-                "give a file to the command: lensvllm collect MODEL PROMPTS STORE."
+                "prompts must be a DataFrame, a Dataset, or an iterable in a fixed order, not a "
+                f"{type(prompts).__name__}. Put one prompt in a list, take one split of a dataset, "
+                "or give a file to the command: lensvllm collect MODEL PROMPTS STORE."
             )
+        elif column is not None:
+            raise UsageError(
+                f"column= needs a DataFrame or a datasets.Dataset, not a {type(prompts).__name__}. "
+                "Make one of it, or pass the prompts alone, as in (row['text'] for row in rows)."
+            )
+        table = prompts if isinstance(prompts, PromptTable) else None
         self._prompts = prompts
         self.total = len(prompts) if isinstance(prompts, Sized) else None
-        self.labels = _encode_labels(labels, self.total)
+        self.labels = _encode_labels(table and table.labels, self.total)
         """With one code a prompt."""
+        self.labels |= _encode_labels(labels, self.total)
         lengths = [len(label.codes) for label in self.labels.values()]
         self._labelled = lengths[0] if lengths else None
         if self.total is None:
             self.total = self._labelled
+        elif table:
+            self.total -= len(table.skipped)
 
     def remaining(self, stored: Collected, samples: int, spill: IO[bytes]) -> Iterator[Item]:
         """Hold the stored part against the input now, and give the rest as it is asked for.
@@ -70,7 +92,7 @@ class Corpus:
                     f"Cannot resume: prompt {item.index} is now {reprlib.repr(item.prompt)}, "
                     f"and the store holds another. {_START_AGAIN}"
                 )
-            if len(done) < samples:
+            if len(done) < samples and item.prompt is not None:
                 pickle.dump(replace(item, stored_samples=done), spill)
                 spilled += 1
             count += 1
@@ -83,17 +105,30 @@ class Corpus:
         if not count and not first:
             raise UsageError("There are no prompts. A generator can be read only once.")
         spill.seek(0)
-        return chain((pickle.load(spill) for _ in range(spilled)), first, items)
+        rest = (item for item in chain(first, items) if item.prompt is not None)
+        return chain((pickle.load(spill) for _ in range(spilled)), rest)
 
     def _items(self) -> Iterator[Item]:
         count = 0
         for index, prompt in enumerate(self._prompts):
             if index == self._labelled:
                 raise _mismatch(next(iter(self.labels)), index, "more")
-            yield Item(index, plain_prompt(prompt, f"Prompt {index}"))
+            is_skipped = prompt is None and isinstance(self._prompts, PromptTable)
+            yield Item(index, None if is_skipped else _prompt(prompt, f"Prompt {index}"))
             count += 1
         if self._labelled is not None and count < self._labelled:
             raise _mismatch(next(iter(self.labels)), self._labelled, f"{count:,}")
+
+
+def _prompt(given: Any, name: str) -> Any:
+    try:
+        is_turns = isinstance(given, np.ndarray) and given.dtype == object
+        return plain_prompt(from_sharegpt(given.tolist() if is_turns else given), name)
+    except BadRowError as error:
+        raise UsageError(f"{name}: {error}.") from None
+    except WrongTypeError as error:
+        advice = " Records with other entries go in a table: pandas.DataFrame(records)."
+        raise WrongTypeError(f"{error}{advice * isinstance(given, Mapping)}") from None
 
 
 def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:

@@ -207,7 +207,7 @@ def test_a_bad_prompt_stops_the_run_and_keeps_all_before_it(llm, tmp_path):
 def test_bad_arguments_are_refused_before_a_store_is_made(llm, tmp_path):
     for prompts, options, said in [
         ("one text", {}, "Put one prompt in a list"),
-        (pd.DataFrame({"prompt": ["a"]}), {}, "a table's column"),
+        (pd.DataFrame({"question": ["a"]}), {}, "column= chooses"),
         ([], {}, "no prompts"),
         (["a"], {"params": [greedy(1)]}, "one vllm.SamplingParams"),
         (["a"], {"tokens": "generated"}, "nothing is generated"),

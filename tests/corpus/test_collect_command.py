@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 
 from lensvllm import open_trace
@@ -40,9 +41,36 @@ def test_the_command_collects_a_file_with_its_labels_and_resumes(
     assert trace.dataset.sizes["layer"] == 1 < trace.dataset.sizes["moe_layer"]
 
     assert main([*command, "--temperature", "0"]) == 1
+    assert main([*command, "--mode", "w", "--seed", str(2**64 - 1)]) == 1
     (tmp_path / "p.csv").write_bytes(CSV.replace("cat", "dog").encode())
     assert main(command) == 1
     assert len(built) == 2
+
+
+@pytest.mark.engine(MIXTRAL)
+def test_skipped_lines_are_listed_and_are_added_once_they_are_mended(llm, tmp_path, monkeypatch):
+    notes = []
+    monkeypatch.setattr(collect_command, "build_engine", lambda *_: llm)
+    monkeypatch.setattr(collect_command, "_note", lambda message: notes.append(str(message)))
+    command = ["collect", "some/model", str(tmp_path / "p.jsonl.gz"), str(tmp_path / "t")]
+    command += ["--column", "instruction,input", "--skip-bad", "--layers", "0"]
+    texts = [("Greet.", ""), ("", ""), ("Translate.", "Hund"), *[("", "")] * 21]
+
+    def run():
+        records = [{"instruction": a, "input": b, "n": n} for n, (a, b) in enumerate(texts)]
+        pd.DataFrame(records).to_json(tmp_path / "p.jsonl.gz", orient="records", lines=True)
+        assert main(command) == 0
+        return open_trace(tmp_path / "t").requests[["prompt_index", "n", "prompt"]].values.tolist()
+
+    assert run() == [[0, 0, "Greet."], [2, 2, "Translate.\n\nHund"]]
+    assert notes[0] == "Skipping line 2: 'instruction' and 'input' are empty. Fill it in."
+    assert notes[20:] == [
+        "Skipping 2 more: line 23, line 24.",
+        "2 prompts from 'instruction' and 'input', labelled with n (integers).",
+        "For line 3, the model sees this text, with no chat template:\n  'Translate.\\n\\nHund'",
+    ]
+    texts[1] = "Count.", ""
+    assert run()[2:] == [[1, 1, "Count."]]
 
 
 @pytest.mark.parametrize(
@@ -50,6 +78,7 @@ def test_the_command_collects_a_file_with_its_labels_and_resumes(
     [
         (["none.txt", "t"], "Cannot read none.txt"),
         (["p.csv", "t", "--column", "domian"], "Did you mean 'domain'?"),
+        (["p.txt", "t", "--quoting", "none"], "Drop --quoting"),
         (["p.csv", "t", "--sites", "resid"], "resid_post"),
         (["p.csv", "t", "--tokens", "generated"], "--max-tokens"),
         (["p.csv", "."], "is not a trace"),

@@ -221,7 +221,7 @@ def run(docstring, folder, llm=None):
             assert not example.options, f"An example takes no doctest directive: {example.source}"
             for name in _names(example, ast.Load) - variables.keys():
                 variables |= _look_up(name, given, docstring.module)
-            if re.search(r"\b(open_\w+|PromptFile)\(", example.source):
+            if re.search(r"\b(open_\w+|read_prompt_file)\(", example.source):
                 for name in re.findall(r'"(\w+\.(?:zarr|csv))"', example.source):
                     if not Path(name).exists():
                         given._write(name)

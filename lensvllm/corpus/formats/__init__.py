@@ -1,0 +1,1 @@
+"""Reading rows from each kind of file or table that holds prompts."""
