@@ -13,6 +13,7 @@ from typing import Any
 
 import lensvllm
 from lensvllm.errors import LensError
+from lensvllm.plan.tokens import TOKENS
 
 _SMALL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -170,7 +171,7 @@ def _add_collect(commands: Any) -> None:
     add("--sites", type=lambda text: text.split(","), help="such as resid_post,router")
     add("--layers", type=_layers, help="such as 12, 0,6,-1 or 4:12:2 (default: all)")
     add("--moe-layers", type=_layers, help="the same for routing (default: those among --layers)")
-    add("--tokens", help="all (default), prompt, generated, sampling, last_prompt or last")
+    add("--tokens", help=f"one of {', '.join(TOKENS)} (default: all)")
     add("--pool", choices=("mean",), help="store one mean a request in the place of its rows")
 
     add = collect.add_argument_group("generating (default: only read the prompts)").add_argument

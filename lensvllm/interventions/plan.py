@@ -17,6 +17,7 @@ from lensvllm.errors import WrongTypeError, warn
 from lensvllm.interventions import classes as kinds
 from lensvllm.interventions import resolve_activations, resolve_experts
 from lensvllm.interventions.classes import Intervention
+from lensvllm.interventions.first_tokens import check_attention_sink
 from lensvllm.interventions.resolve_activations import Resolved
 from lensvllm.interventions.targets import (
     MOST_PATCH_BYTES,
@@ -65,6 +66,9 @@ class InterventionPlan:
             size += sum(edit.values.nbytes for edit in resolved.edits if edit.values is not None)
             if size > MOST_PATCH_BYTES:
                 raise too_large(size)
+        for one, resolved in zip(given, self._resolved, strict=True):
+            if check_attention_sink(facts, one, resolved):
+                break
         numbered = list(enumerate(self._resolved))
         self.edits = [edit for resolved in self._resolved for edit in resolved.edits]
         self.vectors = {n: one.vectors for n, one in numbered if one.vectors is not None}

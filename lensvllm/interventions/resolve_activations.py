@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import matching_sites, require_site, resolve_moe_layers
 from lensvllm.engine.protocol import Edit
@@ -177,6 +178,10 @@ def _means(facts: ModelFacts, places: list[Place], given: Any) -> np.ndarray:
                 f"{f' in layer {layer}' if dim else ''}. Capture it with that site and layer."
             )
         means.append(rows[site].sel({dim: layer} if dim else {}).astype(float).mean("token").values)
+    snapshot, at = given._snapshot, {dim: _layers(places)} if dim else {}
+    for site in dict(places):
+        if check_first_rows(snapshot, snapshot.rows[site].sel(at), "Ablate's mean"):
+            break
     return _vectors(facts, places, np.stack(means), "mean")
 
 

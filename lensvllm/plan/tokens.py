@@ -5,7 +5,9 @@ from __future__ import annotations
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.plan.arguments import short
 
-TOKENS = ("all", "prompt", "generated", "sampling", "last_prompt", "last")
+BUT_FIRST = {"all": "all_but_first", "prompt": "prompt_but_first"}
+"""The selections that hold position 0, and the same without it."""
+TOKENS = ("all", "prompt", "generated", "sampling", "last_prompt", "last", *BUT_FIRST.values())
 UNBOUNDED = 1 << 62
 
 
@@ -23,6 +25,8 @@ def candidate_positions(tokens: str, prompt_length: int) -> range:
     return {
         "all": range(UNBOUNDED),
         "prompt": range(prompt_length),
+        "all_but_first": range(1, UNBOUNDED),
+        "prompt_but_first": range(1, prompt_length),
         "generated": range(prompt_length, UNBOUNDED),
         "sampling": range(last_prompt, UNBOUNDED),
         "last_prompt": range(last_prompt, prompt_length),

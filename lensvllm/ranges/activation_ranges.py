@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from lensvllm.analysis.first_tokens import warn_of_first_tokens
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.ranges import check_engine
@@ -14,13 +15,14 @@ from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import flag, short
 from lensvllm.plan.layers import Layers, resolve_layers
+from lensvllm.plan.tokens import BUT_FIRST
 from lensvllm.ranges.result import Ranges
 from lensvllm.ranges.sink import RangesSink
 from lensvllm.recording.block import Block
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.range_files import read_ranges
 
-_TOKENS = ("prompt", "generated", "all")
+_TOKENS = ("prompt", "generated", "all", *BUT_FIRST.values())
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def activation_ranges(
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests.
         tokens: Which rows to count: ``"prompt"``, ``"generated"`` or ``"all"``. The last two
-            refuse speculative decoding, async scheduling and stop strings.
+            refuse speculative decoding, async scheduling and stop strings. ``"prompt_but_first"``
+            and ``"all_but_first"`` leave out position 0.
         layers: An int, a slice or a sequence. Default: all, and what lies outside them (the head).
         experts: Also collect each expert's ranges, over the rows routed to it.
         interventions: Changes to make, in this order. The ranges are those after them.
@@ -60,6 +63,13 @@ def activation_ranges(
     numbers = list(resolve_layers(layers, facts.layer_count, facts.model, "layers"))
     routers = [[n, facts.problem("expert_ids", (n,))] for n in numbers if n in facts.rules]
     sink = RangesSink(tokens, None if layers is None else numbers, routers * experts)
+    if tokens in BUT_FIRST:
+        warn_of_first_tokens(
+            "the ranges inside an MLP",
+            facts.first_token_ratios("mlp_hidden", numbers),
+            "Keep them to calibrate, since a quantized model meets them too. To study the other "
+            f"tokens, use tokens={BUT_FIRST[tokens]!r}.",
+        )
     with Block(client, facts, given, [sink]):
         for note in sink.note_missing(facts, experts):
             warn(note)

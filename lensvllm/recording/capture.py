@@ -56,7 +56,8 @@ def capture(
         moe_layers: The same for the routing sites, or ``"all"``. Default: the MoE layers among
             ``layers``.
         tokens: Which rows to keep: ``"all"``, ``"prompt"``, ``"generated"``, ``"sampling"``,
-            ``"last_prompt"`` or ``"last"``.
+            ``"last_prompt"`` or ``"last"``; or without position 0, ``"all_but_first"`` or
+            ``"prompt_but_first"``.
         mode: ``"w-"`` refuses an existing store, ``"a"`` appends, ``"w"`` replaces a trace.
         interventions: Changes to make, in this order. The trace holds the values after them.
         progress: Show a bar while a long write finishes.

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from lensvllm.analysis.first_tokens import warn_of_first_tokens
 from lensvllm.disk import SCRATCH_VARIABLE
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
@@ -19,6 +20,7 @@ from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.rpc import EngineLostError
 from lensvllm.errors import DiskFullError, LensError
 from lensvllm.plan.recording import Recording
+from lensvllm.plan.tokens import BUT_FIRST
 from lensvllm.progress import progress_bar
 from lensvllm.recording.assembly import Assembler
 from lensvllm.recording.block import Block, Sink
@@ -42,6 +44,8 @@ _WHY_NO_ROWS = {
     "generated": "a request has such rows only if it generates two tokens or more, since the "
     "last one is never fed back. Raise max_tokens, or use tokens='sampling'",
     "sampling": "no token was sampled. Use tokens='last'",
+    "all_but_first": "every request has one row. Give longer prompts",
+    "prompt_but_first": "every prompt has one token. Give longer prompts",
 }
 
 
@@ -81,6 +85,7 @@ class TraceSink(Sink):
         self._reads_out = recording.has_lens or recording.has_prediction
         self._engine_calls = EngineCalls()
         self._unread = False
+        self._pools_first_tokens = recording.layout.pooled and recording.layout.tokens in BUT_FIRST
 
     def worker_options(self) -> dict[str, Any]:
         return {"tokens": self.recording.layout.tokens}
@@ -110,6 +115,16 @@ class TraceSink(Sink):
 
     def admit(self, request: Request) -> None:
         require_storable(request.settings, request.sample)
+        if self._pools_first_tokens and (others := len(request.prompt_ids) - 1):
+            self._pools_first_tokens = not self._warn_of_first_tokens(others)
+
+    def _warn_of_first_tokens(self, others: int) -> bool:
+        """Workers add the rows up, so the first cannot be taken out later."""
+        layout, ratios = self.recording.layout, dict[int | None, float]()
+        for site in layout.each_site():
+            ratios |= self.block.facts.first_token_ratios(site.source, layout.layers_of(site))
+        fix = f"Leave them out with tokens={BUT_FIRST[layout.tokens]!r}."
+        return warn_of_first_tokens("the means of pool='mean'", ratios, fix, others)
 
     def failure(self) -> LensError | None:
         return self._thread.failure

@@ -107,7 +107,7 @@ def test_an_expert_that_saw_nothing_is_unobserved_and_not_zero(llm, engine):
 
 
 @pytest.mark.engine(*MIXTRALS)
-@pytest.mark.parametrize("tokens", ["prompt", "generated"])
+@pytest.mark.parametrize("tokens", ["prompt", "generated", "prompt_but_first"])
 def test_chunks_cached_prefixes_and_samples_count_each_row_once(llm, engine, tokens):
     long = token_prompt(150, seed=21)
     generate(llm, long, 1)
@@ -115,7 +115,7 @@ def test_chunks_cached_prefixes_and_samples_count_each_row_once(llm, engine, tok
     params = [greedy(9, n=2, temperature=1, seed=1), greedy(2), greedy(1)]
     with activation_ranges(llm, tokens=tokens) as ranges:
         outputs = llm.generate([token_prompt(5), long, long], params, use_tqdm=False)
-    assert ranges.attrs["rows"] == {"prompt": 310, "generated": 17}[tokens]
+    assert ranges.attrs["rows"] == {"prompt": 310, "generated": 17, "prompt_but_first": 306}[tokens]
     assert_ranges(ranges, outputs, engine.path, tokens)
 
 

@@ -73,6 +73,8 @@ def expected_positions(tokens, prompt, output):
         "sampling": rows[prompt - 1 :][:output],
         "last_prompt": [prompt - 1],
         "last": rows[-1:],
+        "all_but_first": rows[1:],
+        "prompt_but_first": rows[1:prompt],
     }[tokens]
 
 

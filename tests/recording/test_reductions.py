@@ -55,6 +55,8 @@ def test_a_request_cut_into_chunks_is_stored_as_one_mean(llm, engine):
         ("generated", lambda rows, prompt: rows[prompt:]),
         ("sampling", lambda rows, prompt: rows[prompt - 1 :]),
         ("last", lambda rows, prompt: rows[-1:]),
+        ("all_but_first", lambda rows, prompt: rows[1:]),
+        ("prompt_but_first", lambda rows, prompt: rows[1:prompt]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import arguments
+from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.blockwise import sum_groups, sum_rows
 from lensvllm.errors import UsageError
 from lensvllm.plan.tokens import kept_positions
@@ -39,6 +40,8 @@ def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
     lengths, values = requests["rows"].to_numpy(), rows.variable
     if how == "last":
         values, lengths = values[lengths.cumsum() - 1], np.ones_like(lengths)
+    else:
+        check_first_rows(snapshot, rows, "pool()'s means", snapshot.rows["request"].to_numpy())
     edges = np.append(0, lengths.cumsum())
     pooled = np.empty((len(requests), *rows.shape[1:]), rows.dtype)
     # In batches, so that the float64 sums stay small beside the result.

@@ -11,6 +11,7 @@ import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.vectors import unit_vectors, vectors
+from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.blockwise import each_block, each_row
 from lensvllm.analysis.rows.groups import ratio
 from lensvllm.errors import UsageError, warn
@@ -74,11 +75,11 @@ def pca(
     work = partial(_centred, partial(_coordinates, directions), mean, normalize)
     found = each_row(work, rows.variable)
     squares = found[:, -1]
-    if count >= 100 and (share := _largest_share(squares)) > 0.5:
-        advice = "First tokens are often such: try trace.select(position=slice(1, None)), or"
+    warned = not normalize and check_first_rows(snapshot, rows, "the components", power=2)
+    if not warned and count >= 100 and (share := _largest_share(squares)) > 0.5:
         warn(
             f"A twentieth of the rows holds {share:.0%} of the variance, so the components "
-            f"describe those rows. {'Try' if snapshot.layout.pooled else advice} normalize=True."
+            "describe those rows. Leave them out with trace.select(), or try normalize=True."
         )
     explained = ratio(np.maximum(values, 0), squares.sum())
     variables = {

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import arguments
+from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.analysis.rows.per_row import layer_dims, per_row
@@ -80,6 +81,8 @@ def layer_similarity(
         raise UsageError(f"{site} has no layers to compare. Give site='resid_post'.")
     ((dim, layers),) = layer_dims(rows).items()
     groups = Groups.of(snapshot, by, [len(layers), len(layers)])
+    if center:
+        check_first_rows(snapshot, rows, "the means that center=True subtracts")
     origin = Groups.of(snapshot, None).mean(np.asarray, rows.variable)[0] if center else None
     return groups.array(
         groups.mean(partial(_cosines, origin), rows.variable),
@@ -102,6 +105,7 @@ def outlier_channels(
     """
     rows = vectors(snapshot, "outlier_channels()", site, by_head=True)
     above = arguments.factor("above", above)
+    check_first_rows(snapshot, rows, "which channels are outliers", power=2)
     found = reduce(_Channels.merge, each_block(_Channels.of, rows.variable, np.arange(len(rows))))
     rms = np.sqrt(found.squares / len(rows))
     multiple = ratio(rms, np.median(rms, -1, keepdims=True))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import xarray as xr
 
+from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.store.snapshot import Snapshot
 
@@ -24,6 +25,8 @@ def per_row(
     """``function`` reduces the last dimension of ``rows``. ``others`` have the shape of one row."""
     if by is not None:
         groups = Groups.of(snapshot, by, rows.shape[1:-1])
+        if name != "cosine":
+            check_first_rows(snapshot, rows, f"a group's mean {name}", groups.codes)
         means = groups.mean(lambda block: function(block, *others), rows.variable)
         return groups.array(means, layer_dims(rows), name, f"{meaning} (mean)", chance)
     lazy = snapshot.chunked(rows.to_dataset())[str(rows.name)]

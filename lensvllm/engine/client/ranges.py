@@ -23,7 +23,7 @@ def check_engine(config: Any, tokens: str) -> None:
             "Ranges cannot be collected with enable_adaptive_verification, under which the host "
             "does not know whose rows are whose. Build the LLM without it."
         )
-    if tokens == "prompt":
+    if tokens.startswith("prompt"):
         return
     if speculation is not None:
         raise _surplus(
@@ -40,7 +40,7 @@ def check_engine(config: Any, tokens: str) -> None:
 
 
 def check_request(request: Request, tokens: str) -> None:
-    if tokens != "prompt" and request.settings.get("stop"):
+    if not tokens.startswith("prompt") and request.settings.get("stop"):
         why = "the engine runs on until the client has found a stop string"
         raise _surplus(tokens, why, "Give stop_token_ids in the place of stop")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -31,6 +31,7 @@ class ModelFacts:
     ask: Callable[[str], list[Any]]
     """Puts a question to every worker. What few captures need is asked for on first use."""
     rules: dict[int, RoutingRule] = field(default_factory=dict, init=False)
+    _first_experts: dict[int, list[int]] = field(default_factory=dict, init=False)
     _items: dict[int, list[int]] = field(default_factory=dict, init=False)
     _problems: dict[tuple[str, int | None], str] = field(default_factory=dict, init=False)
 
@@ -48,6 +49,11 @@ class ModelFacts:
         self._layers = {
             layer["number"]: (stage, layer["module"])
             for stage, ranks in enumerate(self.stages)
+            for layer in ranks[0]["stream"]["layers"]
+        }
+        self._lengths: dict[int, list[float]] = {
+            layer["number"]: layer["lengths"]
+            for ranks in self.stages
             for layer in ranks[0]["stream"]["layers"]
         }
         # vLLM's layers return the stream in two halves. By its name a layer gives their sum.
@@ -146,6 +152,28 @@ class ModelFacts:
     def attention(self, layer: int) -> AttentionRule:
         return self._locators[self._layers[layer][0]].attention(layer)
 
+    def first_token_ratios(
+        self, site: str, layers: Iterable[int | None]
+    ) -> dict[int | None, float]:
+        """By layer: how many times as long the first token's stream is as the others' median.
+
+        The stream's sites have that in every layer, and an MLP's only where it doubles the length.
+        """
+        ratios: dict[int | None, float] = {}
+        for layer in layers:
+            if layer is None or (site == "resid_mid" and layer == 0):
+                continue
+            first, others = self._lengths[layer - (site == "resid_mid")]
+            before = self._lengths[layer - 1][0] if layer else others
+            builds = site in ("mlp_out", "mlp_hidden") and first > 2 * before
+            if others > 0 and (builds or site in ("resid_post", "resid_mid")):
+                ratios[layer] = first / others
+        return ratios
+
+    def first_token_experts(self, layer: int) -> list[int]:
+        """Those to which a first token gives at least half of its largest weight."""
+        return self._first_experts.get(layer, [])
+
     @cached_property
     def _locators(self) -> list[StageLocator]:
         details = dict(zip((w["rank"] for w in self.workers), self.ask("details"), strict=True))
@@ -215,6 +243,7 @@ class ModelFacts:
         for router in (router for ranks in self.stages for router in ranks[0]["routers"]):
             number, rule = router["number"], router["rule"]
             self.rules[number] = RoutingRule(**{**rule, "bias": rule["bias"] and (*rule["bias"],)})
+            self._first_experts[number] = router["first_experts"]
             for name, problem in router["problems"].items():
                 for site in ROUTER if name == "router" else (name,):
                     self._problems[site, number] = problem

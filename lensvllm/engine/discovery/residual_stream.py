@@ -100,13 +100,15 @@ class StreamFinder:
         calls, layer = self._outputs[number], self._structure.layers[number]
         tensors = calls[0] if len(calls) == 1 else {}
         proofs = (self._proven_by(reader, number) for reader in self._readers[number])
+        proven = next(filter(None, proofs), None)
         return {
             "number": number,
             "module": next(n for n, module in self._structure.modules.items() if module is layer),
             "class": type(layer).__name__,
             "calls": len(calls),
             "items": list(tensors),
-            "proven": next(filter(None, proofs), None),
+            "proven": proven,
+            "lengths": _lengths([tensors[item] for item in proven or tensors]),
             "fingerprint": [x for t in tensors.values() for x in _fingerprint(t)],
         }
 
@@ -162,6 +164,14 @@ def _as_it_is(stream: torch.Tensor) -> torch.Tensor:
 def _distance(value: torch.Tensor, truth: torch.Tensor) -> float:
     errors = (value.float() - truth.float()).norm(dim=-1) / truth.float().norm(dim=-1)
     return float(errors.nan_to_num(float("inf")).median())
+
+
+def _lengths(parts: list[torch.Tensor]) -> list[float]:
+    """The length of their sum at the first token, and its median at the others."""
+    if not parts or len(parts[0]) < 2:
+        return [0.0, 0.0]
+    lengths = torch.stack([part.float() for part in parts]).sum(0).norm(dim=-1)
+    return [float(lengths[0]), float(lengths[1:].median())]
 
 
 def _fingerprint(tensor: torch.Tensor) -> list[float]:

@@ -48,11 +48,13 @@ class RouterFinder:
         runner, self.source = self.experts.runner, None
         self.rule = replace(self._declared_rule(), scoring=UNKNOWN)
         self.problems: dict[str, str] = {}
+        self._first_experts: list[int] = []
         if problem := self._choice_problem():
             self.problems["router"] = problem
             return
         weights, ids = (tensor.double().cpu().numpy() for tensor in self._choices[0])
         ids, weights = ids.astype(np.int64), weights * runner.routed_scaling_factor
+        self._first_experts = ids[0, weights[0] >= weights[0].max() / 2].tolist()
         for (source, logits), rule in product(self._logits, self._plausible_rules()):
             if self._reproduces(rule, logits, ids, weights):
                 self.source, self.rule = source, rule
@@ -82,6 +84,7 @@ class RouterFinder:
         return {
             "rule": vars(self.current_rule()),
             "problems": self.problems,
+            "first_experts": self._first_experts,
             "needs_scaled_stream": bool(needs_scaled_stream),
         }
 

@@ -121,7 +121,9 @@ def _activations(passages: Passages, site: str, by: By, theme: str) -> tuple[str
     amount = count(len(rows), row_noun(passages.snapshot))
     note = f"From {'a sample of ' * (len(rows) < passages.size)}{amount}."
     plot = _plots_of(passages, rows)
-    figures = [plot.outlier_channels(site=site, theme=theme)]
+    # The figure itself says where first tokens hold the peaks.
+    with warnings.catch_warnings(action="ignore", category=LensWarning):
+        figures = [plot.outlier_channels(site=site, theme=theme)]
     if len(layout.layers) > 1:
         figures.insert(0, plot.norms(site=site, theme=theme))
         figures.append(plot.layer_similarity(site=site, theme=theme))
