@@ -47,7 +47,7 @@ class PromptColumns:
     def choose(self, names: list[str]) -> list[str]:
         """The prompt's columns, for rows like one with these names. Some may be lacking in it."""
         if self._asked:
-            found = []
+            found: list[str] = []
             for one in self._asked:
                 found += [one] if one in names else map(str.strip, one.split(","))
             if set(found).isdisjoint(names):
