@@ -16,6 +16,7 @@ from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.activations.attention import attention
 from lensvllm.analysis.activations.logit_lens import logit_lens
 from lensvllm.analysis.activations.pooling import pool
+from lensvllm.analysis.activations.saved import labelled
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.batches import MEMORY, Batches
 from lensvllm.analysis.rows.groups import By
@@ -31,6 +32,7 @@ from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
 from lensvllm.store.joined import JoinedSource
 from lensvllm.store.location import Location, StoreLike
+from lensvllm.store.saved import selected_saved
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
 from lensvllm.views.explorer.options import ExploreOptions, takes_options
@@ -93,12 +95,11 @@ class Trace(Summarized):
 
     @property
     def saved(self) -> dict[str, xr.DataArray]:
-        """What the capture's hooks saved, by name. It is held in memory, and is not in the store.
+        """What hooks saved of these requests, by name. It is read from the store into memory.
 
         >>> trace.saved["norm"].sel(layer=3)
         """
-        self._source.snapshot()
-        return self._source.saved()
+        return labelled(selected_saved(self._snapshot))
 
     @property
     def path(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shutil
 import tempfile
 import time
@@ -10,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from lensvllm.corpus.prompt_columns import Column
 from lensvllm.corpus.prompts import Corpus, Item
@@ -25,7 +28,7 @@ from lensvllm.progress import count_bar
 from lensvllm.recording.capture import record
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.trace_sink import TraceSink
-from lensvllm.store.corpus import Collected, FingerprintWriter
+from lensvllm.store.corpus import Collected, begin_collecting
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.request import Request
 from lensvllm.trace import Trace
@@ -58,6 +61,7 @@ def collect(
     logit_tokens: int | Iterable[int] | None = None,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
+    order: str = "submitted",
 ) -> Trace:
     """Record a corpus of any size, and return its ``Trace``. Called again, it resumes.
 
@@ -99,16 +103,25 @@ def collect(
         held.callback(scratch.remove)
         spill = held.enter_context(tempfile.TemporaryFile(dir=scratch.path))
         items = corpus.remaining(stored, feeder.samples, spill)
-        collection = _Collection(feeder, corpus.total, len(stored))
+        collection = _Collection(feeder, corpus.total, stored)
         sink = held.enter_context(
-            record(client, store, options, interventions, mode, progress, collection.revise)
+            record(
+                client,
+                store,
+                options,
+                interventions,
+                mode,
+                progress,
+                collection.revise,
+                order,
+                resumes=True,
+            )
         )
-        fingerprints = FingerprintWriter()
         # Nothing has been submitted, so the writer's own thread is idle.
-        fingerprints.attach(sink.writer, stored, settings, corpus.labels)
+        begin_collecting(sink.writer, stored, settings, corpus.labels)
         done = stored.whole_prompts(feeder.samples)
         with closing(count_bar("Collecting", corpus.total, "prompt", progress, done)) as bar:
-            collection.feed(items, sink, fingerprints, bar)
+            collection.feed(items, sink, bar)
     return Trace(sink.source)
 
 
@@ -139,20 +152,19 @@ def require_same_settings(stored: Collected, new: dict[str, Any]) -> None:
 
 
 class _Collection:
-    def __init__(self, feeder: Feeder, total: int | None, stored: int) -> None:
+    def __init__(self, feeder: Feeder, total: int | None, stored: Collected) -> None:
         self._feeder = feeder
-        self._to_come = None if total is None else total * feeder.samples - stored
-        self._awaited: deque[tuple[int, int, bool]] = deque()
-        """In the order submitted: prompt index, sample, and whether the store has it already."""
-        self._lost = self._finished = self._rows = 0
+        self._to_come = None if total is None else total * feeder.samples - len(stored)
+        self._waiting = deque(stored.waiting)
+        self._awaited: dict[tuple[int, int], int | None] = {}
+        """By prompt index and sample: the fingerprint, or ``None`` if it has had its turn."""
+        self._finished = self._rows = 0
         self._next_look = 0
         self._skipped: list[int] = []
         self._has_warned_of_space = False
 
-    def feed(
-        self, items: Iterator[Item], sink: TraceSink, fingerprints: FingerprintWriter, bar: Any
-    ) -> None:
-        self._sink, self._fingerprints, self._bar = sink, fingerprints, bar
+    def feed(self, items: Iterator[Item], sink: TraceSink, bar: Any) -> None:
+        self._sink, self._bar = sink, bar
         self._layout = sink.recording.layout
         # 16-bit values are stored as float32, and compress to half of that.
         self._packing = (
@@ -176,6 +188,7 @@ class _Collection:
         """Returns whether the prompts are spent."""
         try:
             if (item := next(items, None)) is None:
+                self._queue_waiting(before=math.inf)
                 return True
             self._submit(item)
         except Exception:
@@ -186,11 +199,15 @@ class _Collection:
         return False
 
     def _submit(self, item: Item) -> None:
+        self._queue_waiting(before=item.index)
         self._sink.block.ledger.number_next_prompt(item.index)
         if self._feeder.submit(item.index, item.prompt):
-            self._fingerprints.expect(item.index, item.fingerprint)
-            samples = range(self._feeder.samples)
-            self._awaited.extend((item.index, s, s in item.stored_samples) for s in samples)
+            # Samples that wait are run again with their siblings, and then take their turn.
+            placed, fingerprint = set(item.stored_samples), item.fingerprint
+            while self._waiting and self._waiting[0][0] == item.index:
+                placed.remove(self._waiting.popleft()[1])
+            for sample in range(self._feeder.samples):
+                self._awaited[item.index, sample] = None if sample in placed else fingerprint
             return
         self._skipped.append(item.index)
         self._bar.update()
@@ -198,19 +215,19 @@ class _Collection:
             is_empty = item.prompt in ("", {"prompt_token_ids": []})
             warn(f"Prompt {item.index} is left out: it {self._fault(is_empty)}")
 
+    def _queue_waiting(self, before: float) -> None:
+        """Give their turns to the requests that an earlier run left waiting."""
+        none = np.empty(0, np.int32)
+        while self._waiting and self._waiting[0][0] < before:
+            self._sink.block.ledger.submit_stored(Request(none, none, *self._waiting.popleft()))
+
     def revise(self, request: Request) -> Request | None:
         """What is stored of a finished request."""
-        while self._awaited and self._awaited[0][:2] != (request.prompt_index, request.sample):
-            self._awaited.popleft()
-            self._lost += 1
-        # What finished behind an aborted request is dropped, so that the store stays in the
-        # order of the prompts and a resumed run lines up with an unbroken one.
-        if not self._awaited or self._lost > self._sink.block.ledger.errored:
-            return None
-        is_stored = self._awaited.popleft()[2]
+        fingerprint = self._awaited.pop((request.prompt_index, request.sample), None)
         self._bar.update(request.sample == self._feeder.samples - 1)
-        if is_stored:
+        if fingerprint is None:
             return None
+        request = replace(request, fingerprint=fingerprint)
         if self._feeder.settings is None:
             # vLLM samples one token for every request. It was never asked for, nor fed back.
             request = replace(

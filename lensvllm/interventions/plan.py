@@ -18,6 +18,7 @@ from lensvllm.interventions import classes as kinds
 from lensvllm.interventions import resolve_activations, resolve_experts
 from lensvllm.interventions.classes import Intervention
 from lensvllm.interventions.first_tokens import check_attention_sink
+from lensvllm.interventions.hook_digest import hook_digest
 from lensvllm.interventions.resolve_activations import Resolved
 from lensvllm.interventions.targets import (
     MOST_PATCH_BYTES,
@@ -77,6 +78,7 @@ class InterventionPlan:
             for n, one in numbered
             if one.hook
         ]
+        self.hook_digests = {str(n): hook_digest(one.hook) for n, one in numbered if one.hook}
         self._for_request: dict[int | None, list[int]] = defaultdict(list)
         for number, resolved in numbered:
             requests: Iterable[int | None] = resolved.target.requests or (None,)

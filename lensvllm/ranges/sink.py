@@ -42,7 +42,7 @@ class RangesSink(Sink):
         check_request(request, self._tokens)
         self._table = None
 
-    def receive(self, finished: list[Entry]) -> None:
+    def receive(self, finished: list[Entry], waiting: list[Entry]) -> None:
         for entry in finished:
             lengths = len(entry.request.prompt_ids), len(entry.request.output_ids)
             self._finished += 1

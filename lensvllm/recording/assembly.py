@@ -63,9 +63,9 @@ class Assembler:
         """Take in new steps, and return the first stage's account of them."""
         return next(iter([index.update(live) for index in self._indexes]))
 
-    def trim(self, live: Container[str]) -> None:
+    def trim(self, live: Container[str], compact: bool = False) -> None:
         for index in self._indexes:
-            index.trim(live)
+            index.trim(live, compact)
 
     def locate(self, request_id: str, request: Request, spool_is_whole: bool = True) -> Located:
         """Raises ``BadRowsError`` unless every row to be kept is there and right."""

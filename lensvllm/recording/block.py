@@ -24,6 +24,8 @@ from lensvllm.store.request import Request
 
 SYNC_SECONDS = 1.0
 """How often a busy engine is asked to settle its spool, which stalls it for a moment."""
+WAIT_SECONDS = 4.0
+"""How long a finished request may be held up by an earlier one before it is stored anyway."""
 
 
 class Sink:
@@ -45,8 +47,11 @@ class Sink:
     def admit(self, request: Request) -> None:
         """Raise to refuse a request."""
 
-    def receive(self, finished: list[Entry]) -> None:
-        """After each sync, with the requests whose rows the workers have all delivered."""
+    def receive(self, finished: list[Entry], waiting: list[Entry]) -> None:
+        """After each sync, with the requests whose rows the workers have all delivered.
+
+        Those ``waiting`` have no number yet, and come again as ``finished`` in their turn.
+        """
 
     def closing(self, error: BaseException | None) -> AbstractContextManager[Any]:
         """Held around the last sync and the engine's restoring. ``error`` ended the block."""
@@ -70,11 +75,12 @@ class Block:
         interventions: list[Intervention],
         sinks: Sequence[Sink],
         revise: Revise | None = None,
+        ledger: Ledger | None = None,
     ) -> None:
         self.client, self.facts = client, facts
         self.interventions = InterventionPlan(client, facts, interventions)
-        self.mark, self.ledger = secrets.token_hex(8), Ledger()
-        self.is_running = False
+        self.mark, self.ledger = secrets.token_hex(8), ledger or Ledger()
+        self.is_running = self._weights_changed = False
         self.failure: LensError | None = None
         self.reported: LensError | None = None
         """The failure as the user was told of it."""
@@ -129,15 +135,17 @@ class Block:
         if self.failure:
             self._abort()
         finished = self.ledger.take_finished(self._revise)
+        patience = WAIT_SECONDS if self.is_running and not self.failure else 0
+        waiting = self.ledger.take_waiting(self._revise, patience) if self._recording else []
         if not self._recording:
             self.ledger.live.difference_update(entry.id for entry in finished)
         if self.failure and self.interventions:
             # Their rows may all be there, and their later tokens still have gone unchanged.
-            finished = []
+            finished, waiting = [], []
         for entry in finished if self.interventions else ():
             self.interventions.note_finished(entry.number, entry.request)
         for sink in self._sinks:
-            sink.receive(finished)
+            sink.receive(finished, waiting)
 
     def raise_failure(self) -> None:
         if report := self._report():
@@ -152,6 +160,8 @@ class Block:
             with self._changes:
                 self._abort()
                 self.sync()
+                if error is None and not self.failure:
+                    self._weights_changed = self.client.weights_changed()
         name = "capture" if self._recording else "block"
         if error is None:
             self.raise_failure()
@@ -181,10 +191,17 @@ class Block:
         ledger, notes = self.ledger, [note for sink in self._sinks for note in sink.warnings()]
         notes += self.interventions.warnings()
         if ledger.renumbered and self.interventions.tells_requests_apart:
+            moved = "to a smaller number after they were submitted, as earlier ones were aborted"
+            if ledger.order == "finished":
+                moved = "from their number in the order submitted, as order='finished'"
             notes.append(
-                f"{ledger.renumbered} requests moved to a smaller number after they were "
-                "submitted, as earlier ones were aborted. Interventions went by the old numbers; "
-                "trace.requests.interventions says what each request got."
+                f"{ledger.renumbered} requests moved {moved}. Interventions went by the old "
+                "numbers; trace.requests.interventions says what each request got."
+            )
+        if self._weights_changed:
+            notes.append(
+                "The model's weights changed inside the block, so its results may be of two "
+                "models under the first one's name. Change weights between blocks."
             )
         if ledger.errored:
             notes.append(f"vLLM ended {ledger.errored} requests in error; none is stored.")

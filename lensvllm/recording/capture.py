@@ -8,9 +8,10 @@ from typing import Any
 
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.client.request_ledger import Revise
+from lensvllm.engine.client.request_ledger import ORDERS, Ledger, Revise
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import choice
 from lensvllm.plan.layers import Layers
 from lensvllm.recording.block import Block
 from lensvllm.recording.hook_results_sink import HookResultsSink
@@ -40,6 +41,7 @@ def capture(
     logit_tokens: int | Iterable[int] | None = None,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
+    order: str = "submitted",
 ) -> Iterator[Trace]:
     """Record every request that ``llm`` runs inside the block, and yield the ``Trace``.
 
@@ -66,6 +68,8 @@ def capture(
             stored, as ``<site>_projection``.
         candidates: How many of the likeliest tokens ``"lens"`` and ``"logprobs"`` keep.
         logit_tokens: Token ids whose ``logits`` are stored for every row.
+        order: Requests are numbered and stored as they were ``"submitted"``, or as they
+            ``"finished"``. ``prompt_index`` gives the order submitted either way.
 
     >>> with capture(llm, "run.zarr", layers=[0, -1]) as trace:
     ...     llm.generate(["The capital of France is"])
@@ -77,7 +81,7 @@ def capture(
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )
-    with record(client, store, options, interventions, mode, progress) as sink:
+    with record(client, store, options, interventions, mode, progress, order=order) as sink:
         yield Trace(sink.source)
 
 
@@ -90,12 +94,18 @@ def record(
     mode: str,
     progress: bool,
     revise: Revise | None = None,
+    order: str = "submitted",
+    resumes: bool = False,
 ) -> Iterator[TraceSink]:
-    """A block that writes a trace."""
+    """A block that writes a trace.
+
+    One that ``resumes`` runs again the requests that a stopped run lacks, so it keeps their places.
+    """
+    ledger = Ledger(choice(order, "order", ORDERS), keeps_places=resumes)
     given = as_list(interventions)
     check_mode(mode)
     location = None if store is None else Location.parse(store)
-    facts, saved = discover(client), HookResultsSink()
-    sink = TraceSink(plan_recording(facts, options), location, mode, progress, saved.results)
-    with Block(client, facts, given, [saved, sink], revise):
+    facts = discover(client)
+    sink = TraceSink(plan_recording(facts, options), location, mode, progress)
+    with Block(client, facts, given, [HookResultsSink(), sink], revise, ledger):
         yield sink

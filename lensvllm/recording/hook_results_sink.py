@@ -1,4 +1,4 @@
-"""What hooks saved, labelled, and with each row of a finished request once."""
+"""The sink that gives each finished request what hooks saved of it, with each row once."""
 
 from __future__ import annotations
 
@@ -9,72 +9,68 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from lensvllm.engine.client.block_handle import BlockHandle
+from lensvllm.analysis.activations.saved import labelled
 from lensvllm.engine.client.request_ledger import Entry
 from lensvllm.engine.protocol import unpack
-from lensvllm.errors import HookError
 from lensvllm.recording.block import Block, Sink
-
-Piece = dict[str, Any]
-"""What one call of a hook saved under one name."""
+from lensvllm.store.saved import Kind, Saved, Table, by_request, merged, numbered, taken
 
 
 class HookResultsSink(Sink):
+    """It sets ``Entry.saved``, so it goes before the sinks that read that."""
+
     def __init__(self) -> None:
-        self._pieces: dict[str, list[Piece]] = defaultdict(list)
-        self._requests: dict[str, tuple[int, int]] = {}
-        self._workers: BlockHandle | None = None
+        self._unfinished: dict[str, list[Saved]] = defaultdict(list)
+        self._block: Block | None = None
 
     def open(self, block: Block, files: ExitStack) -> None:
-        self._workers = block.workers if block.interventions.hooks else None
+        self._block = block if block.interventions.hooks else None
         # The results must not keep the engine alive.
-        files.callback(setattr, self, "_workers", None)
+        files.callback(setattr, self, "_block", None)
 
-    def receive(self, finished: list[Entry]) -> None:
-        if self._workers:
-            for piece in self._workers.take("saved"):
-                self._pieces[piece["name"]].append(piece)
-            self._requests |= {entry.id: (entry.number, entry.request.rows) for entry in finished}
+    def receive(self, finished: list[Entry], waiting: list[Entry]) -> None:
+        if not self._block:
+            return
+        ids: dict[str, int] = {}
+        new = by_request(merged(_table(piece, ids) for piece in self._block.workers.take("saved")))
+        for request_id, place in ids.items():
+            self._unfinished[request_id].append(new[place])
+        for entry in (*finished, *waiting):
+            if some := self._unfinished.pop(entry.id, None):
+                tables = ((k, _last_writes(t, entry.request.rows)) for k, t in merged(some).items())
+                entry.saved = {kind: table for kind, table in tables if len(table["position"])}
+        for request_id in [i for i in self._unfinished if i not in self._block.ledger.live]:
+            del self._unfinished[request_id]
+
+
+class HookResultsInMemory(HookResultsSink):
+    """For a block that has no store."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._finished: list[Saved] = []
+
+    def receive(self, finished: list[Entry], waiting: list[Entry]) -> None:
+        super().receive(finished, waiting)
+        self._finished += [numbered(entry.saved, entry.number) for entry in finished if entry.saved]
 
     def results(self) -> dict[str, xr.DataArray]:
-        return {name: self._result(name, pieces) for name, pieces in self._pieces.items()}
+        return labelled(merged(self._finished))
 
-    def _result(self, name: str, pieces: list[Piece]) -> xr.DataArray:
-        # Each worker has checked its own, but pipeline stages may still disagree.
-        if len(shapes := {tuple(piece["values"]["shape"][1:]) for piece in pieces}) > 1:
-            raise HookError(
-                f"{name!r} was saved with rows of shapes {sorted(shapes)}. Use a name for each."
-            )
-        sites = list(dict.fromkeys(piece["site"] for piece in pieces))
-        layers = sorted({piece["layer"] or 0 for piece in pieces})
-        values = np.concatenate([unpack(piece["values"]) for piece in pieces])
-        labels = np.concatenate([self._labels(piece, sites, layers) for piece in pieces])
-        # As in a trace, the last write of a position wins, if the request has that position.
-        kept = np.flatnonzero(labels[:, 0] >= 0)[::-1]
-        kept = kept[np.unique(labels[kept, :4], axis=0, return_index=True)[1]]
-        request, position, site, layer, token_id = labels[kept].T
-        is_first = (np.diff(request, prepend=-1) != 0) | (np.diff(position, prepend=-1) != 0)
-        cells = int(is_first.sum()), len(sites), len(layers)
-        shape, is_whole = (*cells, *values.shape[1:]), len(kept) == np.prod(cells)
-        dtype = values.dtype if is_whole or values.dtype.kind in "fc" else np.float64
-        table = np.empty(shape, dtype) if is_whole else np.full(shape, np.nan, dtype)
-        table[np.cumsum(is_first) - 1, site, layer] = values[kept]
-        of_rows = {"request": request, "position": position, "token_id": token_id}
-        result = xr.DataArray(
-            table,
-            {"site": sites, "layer": layers}
-            | {label: ("token", column[is_first]) for label, column in of_rows.items()},
-            ("token", "site", "layer", *(f"{name}_{axis}" for axis in range(values.ndim - 1))),
-            name,
-        )
-        needless = {"site": len(sites) == 1, "layer": all(p["layer"] is None for p in pieces)}
-        return result.isel({dim: 0 for dim in needless if needless[dim]}, drop=True)
 
-    def _labels(self, piece: Piece, sites: list[str], layers: list[int]) -> np.ndarray:
-        """(row, 5): the request or -1, the position, places in both lists, and the token."""
-        owner, position, token_id = unpack(piece["index"]).T
-        owners = [self._requests.get(request_id, (-1, 0)) for request_id in piece["request_ids"]]
-        request, rows = np.array(owners)[owner].T
-        place = sites.index(piece["site"]), layers.index(piece["layer"] or 0)
-        columns = np.where(position < rows, request, -1), position, *place, token_id
-        return np.stack(np.broadcast_arrays(*columns), 1)
+def _table(piece: dict[str, Any], ids: dict[str, int]) -> Saved:
+    """What one call of a hook saved under one name. Its ``request`` is a number from ``ids``."""
+    owner, position, token_id = unpack(piece["index"]).T
+    owners = np.array([ids.setdefault(request_id, len(ids)) for request_id in piece["request_ids"]])
+    values = unpack(piece["values"])
+    layer = np.full(len(values), -1 if piece["layer"] is None else piece["layer"], np.int32)
+    columns = {"request": owners[owner], "position": position, "token_id": token_id, "layer": layer}
+    kind = Kind(piece["name"], piece["site"], values.dtype.name, values.shape[1:])
+    return {kind: columns | {"values": values}}
+
+
+def _last_writes(table: Table, rows: int) -> Table:
+    """As in a trace, the last write of a position wins, if the request has that position."""
+    kept = np.flatnonzero(table["position"] < rows)[::-1]
+    cells = table["position"][kept].astype(np.int64) << 32 | table["layer"][kept] + 1
+    return taken(table, kept[np.unique(cells, return_index=True)[1]])

@@ -12,7 +12,7 @@ from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.recording.block import Block
-from lensvllm.recording.hook_results_sink import HookResultsSink
+from lensvllm.recording.hook_results_sink import HookResultsInMemory
 
 
 class Intervened:
@@ -23,7 +23,7 @@ class Intervened:
     ...     llm.generate(prompts)
     """
 
-    def __init__(self, saved: HookResultsSink) -> None:
+    def __init__(self, saved: HookResultsInMemory) -> None:
         self._saved = saved
 
     @property
@@ -45,5 +45,5 @@ def intervene(llm: Any, *interventions: Interventions) -> Iterator[Intervened]:
     ...     llm.generate(["I think that dogs are"])
     """
     client, given = Client(llm), [one for some in interventions for one in as_list(some)]
-    with Block(client, discover(client), given, [saved := HookResultsSink()]):
+    with Block(client, discover(client), given, [saved := HookResultsInMemory()]):
         yield Intervened(saved)

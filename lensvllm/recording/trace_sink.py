@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
@@ -22,6 +22,7 @@ from lensvllm.errors import DiskFullError, LensError
 from lensvllm.plan.recording import Recording
 from lensvllm.plan.tokens import BUT_FIRST
 from lensvllm.progress import progress_bar
+from lensvllm.recording.appending import prepare_append
 from lensvllm.recording.assembly import Assembler
 from lensvllm.recording.block import Block, Sink
 from lensvllm.recording.step_tables import StepTables
@@ -34,6 +35,7 @@ from lensvllm.store.location import Location
 from lensvllm.store.request import Request, require_storable
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits, Source, apply_edits
+from lensvllm.store.waiting import with_waiting
 from lensvllm.store.writer import Writer
 from lensvllm.units import format_bytes
 
@@ -73,15 +75,10 @@ class TraceSink(Sink):
     recording: Recording
 
     def __init__(
-        self,
-        recording: Recording,
-        location: Location | None,
-        mode: str,
-        progress: bool,
-        saved: Callable[[], dict[str, Any]],
+        self, recording: Recording, location: Location | None, mode: str, progress: bool
     ) -> None:
         self.recording, self._location, self._mode = recording, location, mode
-        self._progress, self._saved = progress, saved
+        self._progress = progress
         self._reads_out = recording.has_lens or recording.has_prediction
         self._engine_calls = EngineCalls()
         self._unread = False
@@ -92,8 +89,11 @@ class TraceSink(Sink):
 
     def open(self, block: Block, files: ExitStack) -> None:
         self.block, client, facts = block, block.client, block.facts
-        about_run = run_provenance(client, facts)
+        about_run = run_provenance(client, facts) | {"order": block.ledger.order}
+        about_run["hooks"] = block.interventions.hook_digests
         self._header = _header(block, self.recording, about_run)
+        if self._location and self._mode == "a":
+            prepare_append(self._location, self._header, about_run, block.ledger.keeps_places)
         writer = Writer(self._location or Location.temporary(), self._header, self._mode, about_run)
         self.writer = files.enter_context(closing(writer))
         block.ledger.resume(writer.next_request, writer.next_prompt)
@@ -109,7 +109,6 @@ class TraceSink(Sink):
         )
         steps = StepTables([[worker["rank"] for worker in ranks] for ranks in facts.stages])
         self.source = LiveSource(self)
-        self.source.saved = self._saved
         self._thread = WriterThread(writer, self._header, assembler, steps, block.ledger.live)
         files.callback(self._thread.close)
 
@@ -129,11 +128,11 @@ class TraceSink(Sink):
     def failure(self) -> LensError | None:
         return self._thread.failure
 
-    def receive(self, finished: list[Entry]) -> None:
+    def receive(self, finished: list[Entry], waiting: list[Entry]) -> None:
         block = self.block
-        self._thread.store(finished, block.workers.take("steps"), block.failure is None)
+        self._thread.store(finished, waiting, block.workers.take("steps"), block.failure is None)
         self._unread |= bool(finished)
-        if finished and self._reads_out:
+        if (finished or waiting) and self._reads_out:
             # The writer needs the engine to read rows out, and this thread may not return soon.
             with suppress(EngineLostError), ExitStack() as pause:
                 # A busy engine answers one call a step, and would fill the spool faster than that.
@@ -169,10 +168,10 @@ class TraceSink(Sink):
             message += (
                 f" This capture takes {format_bytes(self._header.layout.bytes_per_token)} a "
                 "token before compression. Narrow it with layers=, sites= or tokens=, or put "
-                f"the store and {SCRATCH_VARIABLE} on a larger disk. Requests wait in the "
-                "spool for all that were submitted before them, so smaller calls need less."
+                f"the store and {SCRATCH_VARIABLE} on a larger disk."
             )
-        count = self.writer.committed().manifest.nodes["requests/request"]["shape"][0]
+        count = self.writer.committed().manifest.length("requests/request")
+        count += self._thread.requests.waiting
         explained = type(failure)(
             f"{message}\nThe capture has stopped. The trace keeps {count:,} whole requests."
         )
@@ -216,7 +215,7 @@ class TraceSink(Sink):
             # The old trace was not replaced, so this empty one needs a place of its own.
             with closing(Writer(Location.temporary(), self._header, "w-")) as empty:
                 stored = empty.committed()
-        self.source.show(stored)
+        self.source.show(with_waiting(stored))
 
     def _wait_until_idle(self, quietly: bool = False) -> None:
         self._wait(self._thread.call(lambda: None), quietly)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from lensvllm.engine.client.request_ledger import Entry
-from lensvllm.errors import EngineError, LensError
-from lensvllm.recording.assembly import Assembler, BadRowsError
+from lensvllm.errors import EngineError, LensError, StoreError
+from lensvllm.recording.assembly import Assembler, BadRowsError, Located, Values
 from lensvllm.recording.step_tables import Measure, StepTables
 from lensvllm.store.header import Header
 from lensvllm.store.request import Request
+from lensvllm.store.request_writer import Finished, RequestWriter
 from lensvllm.store.writer import Writer
 
 COMMIT_SECONDS = 5.0
@@ -35,7 +36,8 @@ class WriterThread:
         self.queued_bytes = self.written_bytes = 0
         self.hurry = False
         """Set to drop the requests that are still waiting."""
-        self._writer, self._header, self._assembler, self._live = writer, header, rows, live
+        self.requests = RequestWriter(writer, header)
+        self._writer, self._layout, self._assembler, self._live = writer, header.layout, rows, live
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._commit_due: float | None = None
@@ -47,9 +49,12 @@ class WriterThread:
     def backlog_bytes(self) -> int:
         return self.queued_bytes - self.written_bytes
 
-    def store(self, finished: list[Entry], measures: list[Measure], spool_is_whole: bool) -> None:
-        self.queued_bytes += sum(self._size(entry.request) for entry in finished)
-        self.call(partial(self._attempt, self._store, finished, measures, spool_is_whole))
+    def store(
+        self, finished: list[Entry], waiting: list[Entry], measures: list[Measure], is_whole: bool
+    ) -> None:
+        """``waiting`` have finished before their turn, and come again among ``finished``."""
+        self.queued_bytes += sum(self._size(entry.request) for entry in (*finished, *waiting))
+        self.call(partial(self._attempt, self._store, finished, waiting, measures, is_whole))
 
     def commit(self, complete: bool = False) -> Future[Any]:
         return self.call(partial(self._attempt, self._commit, complete))
@@ -63,6 +68,9 @@ class WriterThread:
     def close(self) -> None:
         self._jobs.put(None)
         self._thread.join()
+        # The next writer removes what this leaves.
+        with suppress(StoreError):
+            self.requests.close()
 
     def _run(self) -> None:
         while True:
@@ -91,57 +99,92 @@ class WriterThread:
                 failure.__cause__ = error
             self.failure = self.failure or failure
 
-    def _store(self, finished: list[Entry], measures: list[Measure], spool_is_whole: bool) -> None:
-        self.dropped_requests += len(finished)
+    def _store(
+        self, finished: list[Entry], waiting: list[Entry], measures: list[Measure], is_whole: bool
+    ) -> None:
+        """``is_whole`` says whether the spool has every step so far."""
+        is_waiting = self.requests.is_waiting
+        waiting = [entry for entry in waiting if not self._was_stored(entry)]
+        self.dropped_requests += len(waiting) + sum(not is_waiting(e.request) for e in finished)
         if self.failure:
             return
         logged, first_step = self._assembler.update(self._live), self._writer.next_step
-        if columns := self._steps.add(logged, measures, first_step, not spool_is_whole):
+        if columns := self._steps.add(logged, measures, first_step, not is_whole):
             self._writer.append(columns)
             self._writer.seal()
-        for entry in finished:
-            if self.hurry:
-                return
-            try:
-                self._store_request(entry.id, entry.request, spool_is_whole)
-            except BadRowsError:
-                if spool_is_whole:
-                    raise
+        for entry in self._each_stored(finished, waiting, is_whole):
             self._live.discard(entry.id)
             now = time.monotonic()
+            self._commit_due = self._commit_due or now + COMMIT_SECONDS
             if now - self._trimmed > _TRIM_SECONDS:
                 self._trim()
-            if self._commit_due is not None and now >= self._commit_due:
+            if now >= self._commit_due:
                 self._commit()
-        self._trim()
+            if self.hurry:
+                break
+        if waiting:
+            self._commit()
+        self._trim(compact=is_whole)
 
-    def _store_request(self, request_id: str, request: Request, spool_is_whole: bool) -> None:
-        writer, located = self._writer, self._assembler.locate(request_id, request, spool_is_whole)
-        row_bytes = self._header.layout.bytes_per_token
-        for values in self._assembler.values(located):
-            size = len(next(iter(values.values()))) * row_bytes
-            writer.require_space(size)
-            writer.append(values)
-            self.written_bytes += size
-        number = writer.next_request + self.stored_requests
-        steps = located.steps + writer.next_step
-        writer.append(request.columns(number, located.positions, steps, self._header.vocabulary))
-        writer.seal()
+    def _was_stored(self, entry: Entry) -> bool:
+        """Whether an earlier run left it waiting, so that the new rows are not needed."""
+        if was_stored := self.requests.is_waiting(entry.request):
+            self._live.discard(entry.id)
+            self.written_bytes += self._size(entry.request)
+        return was_stored
+
+    def _each_stored(
+        self, finished: list[Entry], waiting: list[Entry], is_whole: bool
+    ) -> Iterator[Entry]:
+        if self.hurry:
+            return
+        moves = self.requests.move(
+            [e.request for e in finished if self.requests.is_waiting(e.request)]
+        )
+        for entry in finished:
+            if self.requests.is_waiting(entry.request):
+                next(moves)
+                self.written_bytes += self._size(entry.request)
+            else:
+                self._store_request(entry, is_whole, is_its_turn=True)
+            yield entry
+        for entry in waiting:
+            self._store_request(entry, is_whole, is_its_turn=False)
+            yield entry
+
+    def _store_request(self, entry: Entry, spool_is_whole: bool, is_its_turn: bool) -> None:
+        try:
+            located = self._assembler.locate(entry.id, entry.request, spool_is_whole)
+        except BadRowsError:
+            if spool_is_whole:
+                raise
+            return
+        pieces, steps = self._counted(located), located.steps + self._writer.next_step
+        whole = Finished(entry.request, pieces, located.positions, steps, entry.saved)
+        self.requests.append(whole, is_its_turn)
+        # The ledger holds a waiting request until its turn.
+        entry.saved = {}
         self.stored_requests += 1
         self.dropped_requests -= 1
         self.stored_rows += len(located.positions)
-        self._commit_due = self._commit_due or time.monotonic() + COMMIT_SECONDS
+
+    def _counted(self, located: Located) -> Iterator[Values]:
+        for values in self._assembler.values(located):
+            yield values
+            self.written_bytes += len(next(iter(values.values()))) * self._layout.bytes_per_token
 
     def _commit(self, complete: bool = False) -> None:
         self._commit_due = None
-        self._writer.commit(complete and not self.failure and not self.dropped_requests)
+        if complete and not self.failure and not self.dropped_requests:
+            self._attempt(self.requests.move_all)
+        self.requests.commit(complete and not self.failure and not self.dropped_requests)
 
-    def _trim(self) -> None:
-        self._assembler.trim(self._live)
+    def _trim(self, compact: bool = False) -> None:
+        self._assembler.trim(self._live, compact)
         self._trimmed = time.monotonic()
 
     def _size(self, request: Request) -> int:
-        layout, lengths = self._header.layout, (len(request.prompt_ids), len(request.output_ids))
+        layout, lengths = self._layout, (len(request.prompt_ids), len(request.output_ids))
         return len(layout.positions(*lengths)) * layout.bytes_per_token
 
 

@@ -51,7 +51,7 @@ class SpoolWriter:
         self._step_bytes, self._reached = step_bytes, 0
 
     def write(self, offset: int, data: memoryview) -> None:
-        _write_all(self._files["rows"], data, self._sizes[self._segment]["rows"] + offset)
+        write_all(self._files["rows"], data, self._sizes[self._segment]["rows"] + offset)
         self._reached = max(self._reached, offset + len(data))
 
     def end(self, entry: StepLog) -> None:
@@ -61,7 +61,7 @@ class SpoolWriter:
         if self._reached < self._step_bytes:
             # A step that came in pieces lacks its last padding.
             os.ftruncate(self._files["rows"], end)
-        _write_all(self._files["log"], memoryview(line), sizes["log"])
+        write_all(self._files["log"], memoryview(line), sizes["log"])
         self._sizes[self._segment] = {"rows": end, "log": sizes["log"] + len(line)}
 
     def extent(self) -> list[tuple[int, dict[str, int]]]:
@@ -125,7 +125,7 @@ class SpoolReader:
         self.first = max(self.first, before)
 
 
-def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+def write_all(descriptor: int, data: memoryview, offset: int) -> None:
     while len(data):
         try:
             written = os.pwrite(descriptor, data, offset)

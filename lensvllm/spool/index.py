@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from itertools import pairwise
 
 import numpy as np
 
+from lensvllm.disk import require_space
 from lensvllm.spool.fields import INDEX, SPAN, Field, step_layout
-from lensvllm.spool.files import SpoolReader, StepLog, part_path
+from lensvllm.spool.files import SpoolReader, StepLog, part_path, write_all
 
 ROW = np.dtype(
     [
@@ -25,12 +27,21 @@ ROW = np.dtype(
 )
 """One computation of one position, and where it lies in the spool."""
 
+_SPARSE = 0.25
+"""Segments in which less than this share of the rows is still wanted are copied and removed."""
+_FEWEST_SEGMENTS = 2
+_PIECE_BYTES = 8 << 20
+
 
 class SpoolIndex:
     def __init__(self, reader: SpoolReader, fields: tuple[Field, ...]) -> None:
         self.fields = fields
         self._reader = reader
         self._rows: dict[str, list[np.ndarray]] = defaultdict(list)
+        self._copied: dict[str, list[np.ndarray]] = {}
+        """Earlier rows than ``_rows``, in a file for each request. Its segment is negative."""
+        self._files = itertools.count(-1, -1)
+        self._row_bytes = sum(field.slots * field.row_bytes for field in fields)
 
     def update(self, live: Container[str]) -> list[StepLog]:
         """Take in the steps logged since the last call, for the live requests, and return them."""
@@ -56,18 +67,83 @@ class SpoolIndex:
 
     def latest(self, request_id: str, positions: range) -> np.ndarray:
         """The last computation of each of the positions that has one, by position."""
-        rows = np.concatenate(self._rows.get(request_id) or [np.empty(0, ROW)])[::-1]
+        parts = (*self._copied.get(request_id, ()), *self._rows.get(request_id, ()))
+        rows = np.concatenate([np.empty(0, ROW), *parts])[::-1]
         rows = rows[(rows["position"] >= positions.start) & (rows["position"] < positions.stop)]
         return rows[np.unique(rows["position"], return_index=True)[1]]
 
     def gather(self, rows: np.ndarray, only: Field | None = None) -> dict[str, np.ndarray]:
         """Each field's values for the given rows, as (row, slot, width)."""
         fields = [only] if only else [field for field in self.fields if field not in (INDEX, SPAN)]
+        values = self._carried(rows, fields)
+        return {field.name: field.decode(values[field.name]) for field in fields}
+
+    def trim(self, live: Container[str], compact: bool = False) -> None:
+        """Forget all other requests, and remove the segments that only they needed.
+
+        A long request has a few rows in every segment. ``compact`` copies those out.
+        """
+        self._rows = defaultdict(list, {i: rows for i, rows in self._rows.items() if i in live})
+        for request_id in [i for i in self._copied if i not in live]:
+            segment = self._copied.pop(request_id)[0]["segment"][0]
+            part_path(self._reader.folder, segment, "rows").unlink()
+        self._remove_unneeded()
+        if compact and (before := self._sparse_until()):
+            for request_id in list(self._rows):
+                self._copy_out(request_id, before)
+            self._remove_unneeded()
+
+    def _remove_unneeded(self) -> None:
+        needed = (int(rows[0]["segment"][0]) for rows in self._rows.values())
+        self._reader.trim(min(needed, default=self._reader.segment))
+
+    def _sparse_until(self) -> int:
+        """The end of the longest run of oldest segments that is worth compacting, or 0."""
+        first, stop = self._reader.first, self._reader.segment
+        if stop - first < _FEWEST_SEGMENTS:
+            return 0
+        segments = np.concatenate(
+            [rows["segment"] for some in self._rows.values() for rows in some]
+        )
+        wanted = np.bincount(segments - first, minlength=stop - first)[: stop - first].cumsum()
+        paths = (part_path(self._reader.folder, n, "rows") for n in range(first, stop))
+        held = np.cumsum([path.stat().st_size for path in paths])
+        length = np.flatnonzero(wanted * self._row_bytes < _SPARSE * held).max(initial=-1) + 1
+        return first + int(length) if length >= _FEWEST_SEGMENTS else 0
+
+    def _copy_out(self, request_id: str, before: int) -> None:
+        """Move a request's rows from the segments below ``before`` to the end of its own file."""
+        if self._rows[request_id][0]["segment"][0] >= before:
+            return
+        rows = np.concatenate(self._rows.pop(request_id))
+        old, rest = np.split(rows, [rows["segment"].searchsorted(before)])
+        copied, most = self._copied.get(request_id), max(_PIECE_BYTES // self._row_bytes, 1)
+        segment = int(copied[0]["segment"][0]) if copied else next(self._files)
+        require_space(self._reader.folder, len(old) * self._row_bytes, reserves=2)
+        with part_path(self._reader.folder, segment, "rows").open("ab", buffering=0) as file:
+            for piece in np.split(old, range(most, len(old), most)):
+                # A piece lies in the file as a step would.
+                (offsets, size), end = step_layout(self.fields, len(piece)), file.seek(0, 2)
+                data = np.zeros(size, np.uint8)
+                for name, values in self._carried(piece, self.fields).items():
+                    by_slot = values.swapaxes(0, 1).ravel().view(np.uint8)
+                    data[offsets[name] : offsets[name] + len(by_slot)] = by_slot
+                write_all(file.fileno(), data.data, end)
+                piece["segment"], piece["offset"], piece["step_rows"] = segment, end, len(piece)
+                piece["row"] = np.arange(len(piece))
+        self._copied.setdefault(request_id, []).append(old.copy())
+        if len(rest):
+            self._rows[request_id] = [rest.copy()]
+
+    def _carried(self, rows: np.ndarray, fields: Sequence[Field]) -> dict[str, np.ndarray]:
         values = {f.name: np.empty((len(rows), f.slots, f.width), f.carrier) for f in fields}
-        breaks = np.flatnonzero((np.diff(rows["step"]) != 0) | (np.diff(rows["row"]) != 1)) + 1
+        is_apart = (np.diff(rows["segment"]) != 0) | (np.diff(rows["offset"]) != 0)
+        breaks = np.flatnonzero(is_apart | (np.diff(rows["row"]) != 1)) + 1
         # Mapped pages count as memory, so segments stay mapped only for this call.
         segments: dict[int, mmap.mmap] = {}
-        for start, end in pairwise([0, *breaks.tolist(), len(rows)] if fields else []):
+        for start, end in pairwise(
+            [0, *breaks.tolist(), len(rows)] if fields and len(rows) else []
+        ):
             _, _, _, segment, offset, step_rows, row = rows[start].item()
             if segment not in segments:
                 with part_path(self._reader.folder, segment, "rows").open("rb") as file:
@@ -78,13 +154,7 @@ class SpoolIndex:
                 place = offset + offsets[field.name]
                 step = np.ndarray(shape, field.carrier, segments[segment], place)
                 values[field.name][start:end] = step[:, row : row + end - start].swapaxes(0, 1)
-        return {field.name: field.decode(values[field.name]) for field in fields}
-
-    def trim(self, live: Container[str]) -> None:
-        """Forget all other requests, and remove the segments that only they needed."""
-        self._rows = defaultdict(list, {i: rows for i, rows in self._rows.items() if i in live})
-        needed = (int(rows[0]["segment"][0]) for rows in self._rows.values())
-        self._reader.trim(min(needed, default=self._reader.segment))
+        return values
 
     def _read_index(self, entry: StepLog) -> tuple[np.ndarray, np.ndarray]:
         count = entry["rows"]

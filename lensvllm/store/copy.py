@@ -14,6 +14,7 @@ from lensvllm.store import schema
 from lensvllm.store.header import Header, read_vectors
 from lensvllm.store.location import Location
 from lensvllm.store.replacing import clear
+from lensvllm.store.saved import SavedWriter, selected_saved
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.writer import Writer
 
@@ -34,6 +35,7 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
             _copy_sites(snapshot, writer, progress)
             _copy_columns(snapshot, writer)
             _copy_token_ids(snapshot, writer)
+            SavedWriter(writer).append(selected_saved(snapshot))
             writer.seal()
             copy_labels(snapshot, writer, snapshot.requests.index, snapshot.row_numbers)
             writer.commit(complete=snapshot.attributes["complete"])

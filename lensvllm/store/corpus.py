@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
 
 from lensvllm.errors import StoreError, UsageError
+from lensvllm.store.array_writer import write_fixed
 from lensvllm.store.arrays import StoredArrays
-from lensvllm.store.labels import Label, label_length
+from lensvllm.store.labels import Label, label_groups, label_length
 from lensvllm.store.location import Location
 from lensvllm.store.replacing import restore
-from lensvllm.store.schema import Document, column, group_document
+from lensvllm.store.request_writer import open_fingerprints
+from lensvllm.store.schema import Document
+from lensvllm.store.waiting import FINGERPRINTS, PROMPT_CODES, WaitingArrays, with_waiting
 from lensvllm.store.write_access import existing_trace, write_errors
 from lensvllm.store.writer import Writer
 
 _GROUP = "corpus"
-_FINGERPRINTS = f"{_GROUP}/fingerprint"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Collected:
     fingerprints: np.ndarray
     settings: Document
     trace_id: str | None = None
+    waiting: tuple[tuple[int, int], ...] = ()
+    """The prompt index and sample of those that still wait for their turn, in order."""
 
     @classmethod
     def read(cls, location: Location | None, mode: str) -> Collected:
@@ -40,20 +43,24 @@ class Collected:
         with write_errors(location):
             restore(location)
             manifest = existing_trace(location, mode)
-        if manifest is None or mode != "a" or not (count := label_length(manifest, "request")):
+        if manifest is None or mode != "a" or manifest.is_empty:
             return nothing
-        if _FINGERPRINTS not in manifest.nodes or manifest.length(_FINGERPRINTS) < count:
+        stored = with_waiting(StoredArrays(location, manifest))
+        manifest, count = stored.manifest, label_length(stored.manifest, "request")
+        if FINGERPRINTS not in manifest.nodes or manifest.length(FINGERPRINTS) < count:
             raise UsageError(
                 f"Cannot resume {location}: capture() or save() wrote some of its requests, so "
                 "their place in a corpus is not known. Collect into another store, and open both "
                 "with open_trace([...])."
             )
-        stored = StoredArrays(location, manifest)
-        indexes = stored.load("requests/prompt_index")
-        order = np.argsort(indexes, kind="stable")
-        samples, prints = (stored.load(p)[order] for p in ("requests/sample", _FINGERPRINTS))
-        settings = manifest.nodes[_GROUP]["attributes"]
-        return cls(indexes[order], samples, prints, settings, manifest.trace_id)
+        indexes, samples = stored.load("requests/prompt_index"), stored.load("requests/sample")
+        late = slice(
+            count - len(stored.places) if isinstance(stored, WaitingArrays) else count, None
+        )
+        waiting = tuple(zip(indexes[late].tolist(), samples[late].tolist(), strict=True))
+        order, settings = np.argsort(indexes, kind="stable"), manifest.nodes[_GROUP]["attributes"]
+        prints = stored.load(FINGERPRINTS)[order]
+        return cls(indexes[order], samples[order], prints, settings, manifest.trace_id, waiting)
 
     def __len__(self) -> int:
         return len(self.prompt_indexes)
@@ -73,38 +80,24 @@ class Collected:
         return frozenset(self.samples[start:stop].tolist()), fingerprint
 
 
-class FingerprintWriter:
-    """Has a writer store each request's fingerprint and labels in the same commit as its rows."""
-
-    def __init__(self) -> None:
-        self._expected: deque[tuple[int, int]] = deque()
-
-    def attach(
-        self, writer: Writer, seen: Collected, settings: Document, labels: dict[str, Label]
-    ) -> None:
-        manifest = writer.committed().manifest
-        is_same = seen.trace_id in (None, manifest.trace_id)
-        if not is_same or label_length(manifest, "request") != len(seen):
-            raise StoreError(
-                f"Another job wrote to {writer.target} while this one was starting. Call "
-                "collect() again once that has ended."
-            )
-        nodes = {_GROUP: group_document(settings)}
-        if not len(seen):
-            nodes[_FINGERPRINTS] = column("request", "int64").document()
-        writer.add_nodes(nodes)
-        writer.fill_by_prompt(_FINGERPRINTS, self._fingerprints)
-        if labels:
-            writer.label_by_prompt(labels)
-
-    def expect(self, index: int, fingerprint: int) -> None:
-        """Announce the next prompt. Requests reach the writer's thread in this order."""
-        self._expected.append((index, fingerprint))
-
-    def _fingerprints(self, indexes: np.ndarray) -> np.ndarray:
-        found = []
-        for index in indexes.tolist():
-            while self._expected[0][0] != index:
-                self._expected.popleft()
-            found.append(self._expected[0][1])
-        return np.array(found, np.int64)
+def begin_collecting(
+    writer: Writer, seen: Collected, settings: Document, labels: dict[str, Label]
+) -> None:
+    """Have a writer store each request's fingerprint and labels in the same commit as its rows."""
+    manifest = with_waiting(writer.committed()).manifest
+    is_same = seen.trace_id in (None, manifest.trace_id)
+    if not is_same or label_length(manifest, "request") != len(seen):
+        raise StoreError(
+            f"Another job wrote to {writer.target} while this one was starting. Call "
+            "collect() again once that has ended."
+        )
+    open_fingerprints(writer, settings)
+    if not labels:
+        return
+    writer.label_by_prompt(labels)
+    groups, nodes = label_groups(writer.committed().manifest), {}
+    for name, label in labels.items():
+        path = f"{groups[name]}/{PROMPT_CODES}"
+        with write_errors(writer.target):
+            nodes[path] = write_fixed(writer.location, path, ("prompt",), label.codes)
+    writer.add_nodes(nodes)

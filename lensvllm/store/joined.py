@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,10 +12,12 @@ from lensvllm.errors import UsageError, warn
 from lensvllm.store import schema
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
+from lensvllm.store.joined_arrays import JoinedArrays, counts_before
 from lensvllm.store.labels import KIND_NAMES, Label, Over, label_groups, label_length, read_label
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
 from lensvllm.store.source import LabelEdits, Source
+from lensvllm.store.weights import weights_differ
 
 SOURCE = "source"
 _OWN_SOURCE = "own_source"
@@ -30,54 +31,6 @@ _NUMBERED_BY = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class JoinedArrays(StoredArrays):
-    """``location`` is the first store's, which also gives the arrays that never grow."""
-
-    parts: tuple[StoredArrays, ...] = ()
-    requests: tuple[np.ndarray, ...] = ()
-    """Each store's own request numbers."""
-    offsets: dict[str, np.ndarray] = field(default_factory=dict)
-    """What is added to each store's values, for every array of numbers that must stay distinct."""
-    held: dict[str, np.ndarray] = field(default_factory=dict)
-    """The arrays of the merged labels."""
-
-    @property
-    def locations(self) -> list[Location]:
-        return [part.location for part in self.parts]
-
-    def read_into(
-        self, path: str, rows: np.ndarray, others: list[np.ndarray], values: np.ndarray
-    ) -> None:
-        if path in self.held:
-            values[:] = self.held[path][rows]
-            return
-        starts = self._starts(path)
-        cuts = rows.searchsorted(starts)
-        for number, part in enumerate(self.parts):
-            run = slice(cuts[number], cuts[number + 1])
-            if run.start == run.stop:
-                continue
-            part.read_into(path, rows[run] - starts[number], others, values[run])
-            if path in ("request", "requests/request"):
-                # A saved selection has gaps in its numbers.
-                values[run] = self.requests[number].searchsorted(values[run])
-            if path in self.offsets:
-                values[run] += self.offsets[path][number]
-
-    def band_starts(self, path: str) -> np.ndarray:
-        pairs = zip(self.parts, self._starts(path), strict=False)
-        return np.concatenate([part.band_starts(path) + start for part, start in pairs])
-
-    def verify(self) -> None:
-        for part in self.parts:
-            part.verify()
-
-    def _starts(self, path: str) -> np.ndarray:
-        counted = schema.table_key(path) if path in self.columns else path
-        return _before([part.manifest.length(counted) for part in self.parts])
-
-
 class JoinedSource(Source):
     def __init__(self, locations: Sequence[Location]) -> None:
         if not locations:
@@ -88,6 +41,12 @@ class JoinedSource(Source):
         self._sources = [Source.open(location) for location in locations]
         parts = self._parts()
         _require_fit(parts)
+        runs = [run for part in parts for run in part.manifest.attributes.get("runs", ())]
+        if weights_differ(runs):
+            warn(
+                "These stores were recorded with different weights, though the model's name is "
+                f"the same. Keep them apart with by={SOURCE!r}."
+            )
         if any(SOURCE in label_groups(part.manifest) for part in parts):
             warn(
                 f"In a join, {SOURCE!r} names each request's store, so the stores' own label of "
@@ -162,7 +121,9 @@ def _require_fit(parts: list[StoredArrays]) -> None:
 
 def _join(parts: list[StoredArrays], labels: dict[str, Label]) -> JoinedArrays:
     first = parts[0].manifest
-    nodes = {p: n for p, n in first.nodes.items() if not p.startswith(("labels", "corpus"))}
+    nodes = {
+        p: n for p, n in first.nodes.items() if not p.startswith(("labels", "corpus", "saved"))
+    }
     columns = {path: node for part in parts for path, node in part.columns.items()}
     nodes |= columns
     for path in {**schema.growing_arrays(first.layout), **columns}:
@@ -177,9 +138,11 @@ def _join(parts: list[StoredArrays], labels: dict[str, Label]) -> JoinedArrays:
             held[f"{group}/{array}"] = values
             nodes[f"{group}/{array}"] = schema.fixed_array((array,), values).document(len(values))
     requests = tuple(part.load("requests/request") for part in parts)
-    offsets = dict.fromkeys(("request", "requests/request"), _before(list(map(len, requests))))
+    offsets = dict.fromkeys(
+        ("request", "requests/request"), counts_before(list(map(len, requests)))
+    )
     for path, numbers in _NUMBERED_BY.items():
-        offsets[path] = _before([part.load(numbers).max(initial=-1) + 1 for part in parts])
+        offsets[path] = counts_before([part.load(numbers).max(initial=-1) + 1 for part in parts])
     runs = [
         {**run, "first_request": int(start + own.searchsorted(run.get("first_request", 0)))}
         for part, own, start in zip(parts, requests, offsets["request"], strict=False)
@@ -231,9 +194,4 @@ def _stored_name(part: StoredArrays, name: str) -> str:
 
 
 def _label_starts(parts: Sequence[StoredArrays], over: Over) -> np.ndarray:
-    return _before([label_length(part.manifest, over) for part in parts])
-
-
-def _before(counts: list[int]) -> np.ndarray:
-    """How many come before each, and last the total."""
-    return np.cumsum([0, *counts], dtype=np.int64)
+    return counts_before([label_length(part.manifest, over) for part in parts])

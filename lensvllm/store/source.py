@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
-from lensvllm.errors import DamagedStoreError, StorePermissionError
+from lensvllm.errors import DamagedStoreError, StoreError, StorePermissionError
 from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.header import Header
 from lensvllm.store.labels import (
     Label,
     commit_labels,
@@ -18,7 +18,9 @@ from lensvllm.store.labels import (
 )
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import Manifest
+from lensvllm.store.request_writer import settle
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.store.waiting import WaitingArrays, open_arrays, request_keys
 from lensvllm.store.write_access import write_errors, writer_lock
 
 LabelEdits = Mapping[str, tuple[np.ndarray, Label]]
@@ -30,12 +32,10 @@ class Source:
 
     def __init__(self, stored: StoredArrays) -> None:
         self._snapshot = Snapshot(stored)
-        self.saved: Callable[[], dict[str, Any]] = dict
-        """Gives what the capture's hooks saved, which is in memory only."""
 
     @classmethod
     def open(cls, location: Location) -> Source:
-        return cls(StoredArrays(location, Manifest.read(location)))
+        return cls(open_arrays(location))
 
     def show(self, stored: StoredArrays) -> None:
         self._snapshot = Snapshot(stored)
@@ -47,6 +47,8 @@ class Source:
         seen = self._snapshot.stored
         location = seen.location
         try:
+            if isinstance(seen, WaitingArrays):
+                seen = _settled(seen)
             with write_errors(location), writer_lock(location):
                 # Others may have appended or labelled since; their work must not be undone.
                 latest = Manifest.read(location)
@@ -63,6 +65,24 @@ class Source:
         nodes = {p: n for p, n in seen.manifest.nodes.items() if not p.startswith("labels")}
         nodes |= {p: n for p, n in latest.nodes.items() if p.startswith("labels")}
         self._snapshot = Snapshot(StoredArrays(location, Manifest(seen.manifest.attributes, nodes)))
+
+
+def _settled(seen: WaitingArrays) -> StoredArrays:
+    """Labels go by place, so the waiting requests take theirs for good."""
+
+    def latest() -> StoredArrays:
+        stored = open_arrays(seen.location)
+        is_same = stored.manifest.trace_id == seen.manifest.trace_id
+        if not is_same or not np.array_equal(request_keys(stored), request_keys(seen)):
+            raise StoreError(
+                f"The capture into {seen.location} has gone on since this trace was opened, so "
+                "some requests have other numbers. Call open_trace() again, and then label."
+            )
+        return stored
+
+    if isinstance(stored := latest(), WaitingArrays):
+        settle(seen.location, Header.read(stored.main))
+    return latest()
 
 
 def apply_edits(stored: StoredArrays, edits: LabelEdits) -> dict[str, Label]:

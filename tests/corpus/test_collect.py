@@ -111,7 +111,7 @@ def test_what_finished_behind_an_aborted_request_does_not_break_the_order(llm, t
         patch.setitem(vars(llm.llm_engine), "step", interrupted)
         with pytest.raises(KeyboardInterrupt):
             collect(llm, prompts, tmp_path / "t", **options)
-    assert open_trace(tmp_path / "t").requests.prompt_index.tolist() == [0]
+    assert open_trace(tmp_path / "t").requests.prompt_index.tolist() == [0, 2]
     table = collect(llm, prompts, tmp_path / "t", **options).requests
     assert table.prompt_index.tolist() == [0, 1, 2]
     assert table.output_tokens.tolist() == [2, 30, 2]

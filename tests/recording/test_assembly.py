@@ -83,6 +83,8 @@ def test_each_position_gets_its_last_write_whatever_the_schedule(seed, tmp_path,
     rng, tokens = random.Random(seed), TOKENS[seed % len(TOKENS)]
     monkeypatch.setattr("lensvllm.spool.files.SEGMENT_BYTES", rng.choice([1, 2000, 1 << 20]))
     monkeypatch.setattr("lensvllm.recording.assembly._PIECE_BYTES", rng.choice([1, 150, 1 << 20]))
+    monkeypatch.setattr("lensvllm.spool.index._PIECE_BYTES", rng.choice([1, 150, 1 << 20]))
+    monkeypatch.setattr("lensvllm.spool.index._SPARSE", rng.choice([0.25, 2]))
     pipeline, last_write = Pipeline(tmp_path, tokens), {}
     requests = {
         str(n): [[rng.randrange(2) for _ in range(rng.randint(low, 12))] for low in (1, 0)]
@@ -111,7 +113,7 @@ def test_each_position_gets_its_last_write_whatever_the_schedule(seed, tmp_path,
             ]
             live.remove(name)
             checked += 1
-        pipeline.assembler.trim(live)
+        pipeline.assembler.trim(live, compact=rng.random() < 0.7)
     assert checked == len(requests)
     assert all(len(list(folder.iterdir())) == 2 for folder in pipeline.folders)
 

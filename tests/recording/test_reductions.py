@@ -37,6 +37,16 @@ def assert_means(trace, outputs, path, kept=lambda rows, prompt: rows, site="res
     assert relative_error(means.values, np.stack([one.mean(0) for one in rows])).max() < TOLERANCE
 
 
+@pytest.mark.engine(MIXTRAL)
+def test_an_answer_of_one_token_has_no_mean_and_the_run_goes_on(llm, engine):
+    with capture(llm, tokens="generated", pool="mean") as trace:
+        outputs = [generate(llm, [token_prompt(5, n)], n)[0] for n in (3, 1, 4)]
+    assert (trace.requests.rows.tolist(), trace.complete) == ([1, 0, 1], True)
+    assert trace.pool().request.values.tolist() == [0, 2]
+    some = trace.select(request=[0, 2])
+    assert_means(some, outputs[::2], engine.path, lambda rows, prompt: rows[prompt:])
+
+
 @pytest.mark.engine(*MIXTRALS, TP, PP)
 def test_a_request_cut_into_chunks_is_stored_as_one_mean(llm, engine):
     with capture(llm, sites=["embed", "resid_post", "router_logits"], pool="mean") as trace:

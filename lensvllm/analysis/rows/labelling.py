@@ -22,6 +22,7 @@ from lensvllm.store.labels import Label, with_only_labels
 from lensvllm.store.schema import REQUEST_COLUMNS, ROW_COORDINATES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits
+from lensvllm.store.waiting import WaitingArrays
 
 # A label becomes a dimension of results, so it cannot share a name with anything in them.
 _RESERVED = frozenset(
@@ -47,6 +48,7 @@ def request_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
     edits = {}
     for name, given in labels.items():
         numbers, values = _by_request(snapshot.requests, name, given)
+        _warn_if_prompts_are_meant(snapshot, name, given)
         places = snapshot.all_requests.index.get_indexer(numbers)
         edits[name] = (places, Label.encode(name, "request", values))
     return edits
@@ -122,16 +124,40 @@ def check_new_names(labels: Iterable[Any], example: str, taken: Set[str] = TAKEN
             )
 
 
+def _warn_if_prompts_are_meant(snapshot: Snapshot, name: str, given: Any) -> None:
+    """A list is usually made beside the prompts, and is matched to the requests."""
+    names = [given.index.name] if isinstance(given, pd.Series) else getattr(given, "dims", ())
+    if not is_several(given) or {"request", "prompt_index"} & set(names):
+        return
+    is_cut_off = isinstance(snapshot.stored, WaitingArrays)
+    if is_cut_off or not snapshot.requests["prompt_index"].is_monotonic_increasing:
+        warn(
+            f"The label {name!r} is matched to the requests, which are not in the order of their "
+            "prompts, or lack some. If its values go by prompt_index, pass "
+            "pd.Series(values).rename_axis('prompt_index'). If they go by request, pass a dict."
+        )
+
+
+def _by_prompt(requests: pd.DataFrame, name: str, given: pd.Series) -> tuple[pd.Index, np.ndarray]:
+    """Prompts that the trace lacks are passed over."""
+    if not given.index.is_unique or given.index.dtype.kind not in "iu":
+        raise UsageError(f"The index of label {name!r} must have each prompt_index once.")
+    places = given.index.get_indexer(pd.Index(requests["prompt_index"]))
+    if (places < 0).all():
+        raise UsageError(f"The label {name!r} has no prompt_index of trace.requests.")
+    return requests.index[places >= 0], label_values(name, given, len(given))[places[places >= 0]]
+
+
 def _by_request(requests: pd.DataFrame, name: str, given: Any) -> tuple[pd.Index, np.ndarray]:
     prompt_of, prompts = pd.factorize(requests["prompt_index"])
     given = plain(given)
     if isinstance(given, xr.DataArray) and given.dims == ("request",):
         given = given.to_series()
     if isinstance(given, pd.Series):
+        if given.index.name == "prompt_index":
+            return _by_prompt(requests, name, given)
         is_unindexed = given.index.name is None and isinstance(given.index, pd.RangeIndex)
-        if given.index.name == "prompt_index" or (
-            is_unindexed and len(given) == len(prompts) < len(requests)
-        ):
+        if is_unindexed and len(given) == len(prompts) < len(requests):
             raise UsageError(
                 f"The label {name!r} is a Series, which is matched by request number, but it "
                 "seems to hold one value a prompt. For that, pass list(series)."

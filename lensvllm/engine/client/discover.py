@@ -1,4 +1,4 @@
-"""Getting a model's facts, by one short request the first time."""
+"""Getting a model's facts, by one short request the first time, and after its weights change."""
 
 from __future__ import annotations
 
@@ -21,16 +21,17 @@ _TOKENS = 23
 
 def discover(client: Client) -> ModelFacts:
     client.require_plugin()
-    workers = client.ask("findings")
+    workers = client.ask("findings", is_awake=not client.engine.is_sleeping())
     if None in workers:
         with client.exclusive(), deferred_interrupt():
             _run_request(client)
-        workers = client.ask("findings")
+        workers = client.ask("findings", is_awake=False)
     if None in workers:
         raise EngineError(
             f"Worker {workers.index(None)} never ran the request by which lensvllm learns the "
             "model. Run lensvllm doctor, and check that llm.generate() works."
         )
+    client.note_checkpoint(*workers[0]["checkpoint"])
     return ModelFacts(client.model, workers, client.config, client.ask)
 
 

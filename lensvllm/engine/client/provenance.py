@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import platform
 import sys
@@ -20,7 +21,7 @@ def model_provenance(client: Client) -> dict[str, Any]:
     model = client.config.model_config
     return {
         "model": client.model,
-        "revision": getattr(model.hf_config, "_commit_hash", None) or model.revision,
+        "revision": client.revision,
         "dtype": str(model.dtype).removeprefix("torch."),
         "quantization": model.quantization,
         "config": plain_config(model.hf_config),
@@ -38,6 +39,26 @@ def versions() -> dict[str, str]:
     return {**loaded, "python": platform.python_version()}
 
 
+def _weights(facts: ModelFacts) -> dict[str, str]:
+    """From each way of sampling the weights to what it found. See ``store/weights.py``.
+
+    Kernels and ranks arrange weights in their own ways, which only the norms escape.
+    """
+    workers = sorted(facts.workers, key=lambda worker: worker["rank"])
+    form = [[w["weights"]["form"], w["model_class"], w["hardware"]] for w in workers]
+    norms = {name: one for w in workers[::-1] for name, one in w["weights"]["norms"].items()}
+    return {
+        f"all-{_digest([form, versions()['vllm']])}": _digest(
+            [w["weights"]["values"] for w in workers]
+        ),
+        f"norms-{_digest([sorted(norms), workers[0]['model_class']])}": _digest(norms),
+    }
+
+
+def _digest(plain: Any) -> str:
+    return hashlib.blake2b(json.dumps(plain, sort_keys=True).encode(), digest_size=8).hexdigest()
+
+
 def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
     """What may differ between the captures that went into a store."""
     config, worker = client.config, facts.workers[0]
@@ -45,6 +66,7 @@ def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions(),
+        "weights": _weights(facts),
         "parallel": {
             "tensor": parallel.tensor_parallel_size,
             "pipeline": parallel.pipeline_parallel_size,

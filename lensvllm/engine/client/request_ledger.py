@@ -5,17 +5,21 @@ The ledger is plain data, keyed by vLLM's internal ids. An adapter feeds it from
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import LensError
 from lensvllm.store.request import Request
+from lensvllm.store.saved import Saved
 
 LOST = ("abort", "error")
 """The finish reasons of requests that get no number."""
+ORDERS = ("submitted", "finished")
+"""The orders in which requests can be numbered."""
 
 Revise = Callable[[Request], Request | None]
 """What to keep in place of a finished request; ``None`` drops it."""
@@ -29,19 +33,28 @@ class Entry:
     runs: list[EditRun]
     """The rows that interventions change."""
     is_finished: bool = False
+    is_kept: bool | None = None
+    """Decided once, when the finished request is first handed out."""
+    saved: Saved = field(default_factory=dict)
+    """What hooks saved of it."""
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, order: str = "submitted", keeps_places: bool = False) -> None:
+        self.order = order
+        self.keeps_places = keeps_places
+        """Whether an aborted request still holds up the later ones, to be run again some day."""
         self.live: set[str] = set()
         """Ids whose rows are wanted. Whoever stores a finished request discards its id."""
         self.running: dict[str, Entry] = {}
         self.submitted = 0
         self.renumbered = 0
-        """How many requests moved up after they were submitted, since earlier ones were lost."""
+        """How many requests did not get the number that they were submitted under."""
         self.errored = 0
         """How many requests vLLM ended with an error."""
         self._queue: deque[Entry] = deque()
+        self._held_up: dict[str, tuple[float, Entry]] = {}
+        """Finished requests that have not been handed out, oldest first, with the time."""
         self._numbered = self._awaited = 0
         """The number of the next request to be taken, and how many are still to get one."""
         self._prompt_index = self._after_finished_prompts = 0
@@ -57,12 +70,14 @@ class Ledger:
 
     @property
     def next_number(self) -> int:
-        """What a request submitted now will get, unless an earlier one is lost."""
+        """What a request submitted now will get, unless one is lost or the order differs."""
         return self._numbered + self._awaited
 
     @property
     def has_finished(self) -> bool:
-        return bool(self._queue) and self._queue[0].is_finished
+        if not self._queue or not self._queue[0].is_finished:
+            return False
+        return not self.keeps_places or self._queue[0].request.finish_reason != "abort"
 
     def submit(self, request_id: str, request: Request, runs: list[EditRun]) -> None:
         """The ledger sets the request's ``prompt_index``. A prompt's samples come in a row."""
@@ -73,11 +88,17 @@ class Ledger:
             after = self._prompt_index + 1 if self.running else self._after_finished_prompts
             self._prompt_index = after
         request = replace(request, prompt_index=self._prompt_index)
-        self._queue.append(entry := Entry(request_id, self.next_number, request, runs))
-        self.running[request_id] = entry
+        self.running[request_id] = entry = Entry(request_id, self.next_number, request, runs)
+        if self.order == "submitted":
+            self._queue.append(entry)
         self.live.add(request_id)
         self._awaited += 1
         self.submitted += 1
+
+    def submit_stored(self, request: Request) -> None:
+        """Give its turn to a request that an earlier run left waiting in the store."""
+        self._queue.append(Entry("", self.next_number, request, [], True, is_kept=True))
+        self._awaited += 1
 
     def finish(self, request_id: str, reason: str, **output: Any) -> None:
         """``output`` has the fields of ``Request`` that are known only now."""
@@ -86,29 +107,47 @@ class Ledger:
         entry.is_finished = True
         if reason in LOST:
             self._awaited -= 1
-        else:
-            after = entry.request.prompt_index + 1
-            self._after_finished_prompts = max(self._after_finished_prompts, after)
+            self.errored += reason == "error"
+            entry.is_kept = False
+            self.live.discard(request_id)
+            return
+        if self.order == "finished":
+            self._queue.append(entry)
+        self._held_up[request_id] = time.monotonic(), entry
+        after = entry.request.prompt_index + 1
+        self._after_finished_prompts = max(self._after_finished_prompts, after)
 
     def take_finished(self, revise: Revise | None = None) -> list[Entry]:
-        """The finished requests that no earlier request is holding up, in the order submitted."""
+        """The finished requests that no earlier request is holding up, numbered in order."""
         taken = []
         while self.has_finished:
-            entry, kept = self._queue.popleft(), None
-            if entry.request.finish_reason in LOST:
-                self.errored += entry.request.finish_reason == "error"
-            else:
-                self._awaited -= 1
-                kept = _with_interventions(entry) if entry.runs else entry.request
-                kept = revise(kept) if revise else kept
+            entry = self._queue.popleft()
+            self._held_up.pop(entry.id, None)
+            self._awaited -= entry.request.finish_reason not in LOST
+            if self._keeps(entry, revise):
+                self.renumbered += entry.number != self._numbered
+                entry.number = self._numbered
+                self._numbered += 1
+                taken.append(entry)
+        return taken
+
+    def take_waiting(self, revise: Revise | None, seconds: float) -> list[Entry]:
+        """Once one has been held up for so long: all that are. Their turn still comes later."""
+        oldest = next(iter(self._held_up.values()), None)
+        if oldest is None or time.monotonic() - oldest[0] < seconds:
+            return []
+        waiting, self._held_up = [entry for _, entry in self._held_up.values()], {}
+        waiting.sort(key=lambda entry: (entry.request.prompt_index, entry.request.sample))
+        return [entry for entry in waiting if self._keeps(entry, revise)]
+
+    def _keeps(self, entry: Entry, revise: Revise | None) -> bool:
+        if entry.is_kept is None:
+            request = _with_interventions(entry) if entry.runs else entry.request
+            kept = revise(request) if revise else request
+            entry.request, entry.is_kept = kept or request, kept is not None
             if kept is None:
                 self.live.discard(entry.id)
-                continue
-            self.renumbered += entry.number != self._numbered
-            entry.number, entry.request = self._numbered, kept
-            self._numbered += 1
-            taken.append(entry)
-        return taken
+        return entry.is_kept
 
 
 class LedgerOwner(Protocol):

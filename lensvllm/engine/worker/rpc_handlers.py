@@ -17,6 +17,7 @@ from typing import Any
 import lensvllm
 from lensvllm.cost.hardware import hardware_name
 from lensvllm.engine.discovery.model import DiscoveredModel
+from lensvllm.engine.discovery.weights import weight_digests
 from lensvllm.engine.protocol import pack, unpack
 from lensvllm.engine.rpc import METHOD
 from lensvllm.engine.worker.discovery_block import DiscoveryBlock
@@ -38,6 +39,8 @@ class _State:
         self.owner = owner
         self.blocks = OpenBlocks(owner)
         self.model: DiscoveredModel | None = None
+        self.weights: dict[str, Any] = {}
+        """The digests of the weights that ``model`` was discovered with."""
         self.shielded: set[str] = set()
         """The marks of the blocks for which this process ignores interrupts."""
         self.unshield = ExitStack()
@@ -85,15 +88,23 @@ def _shield(state: _State, mark: str, client: int) -> None:
 
 def _start_discovery(state: _State, mark: str) -> None:
     state.blocks.start(block := DiscoveryBlock(state.owner, mark))
-    state.model = block.model
+    state.model, state.weights = block.model, weight_digests(state.owner)
 
 
-def _findings(state: _State) -> dict[str, Any] | None:
+def _weights_changed(state: _State) -> bool:
+    """Ask only while the engine is awake: asleep, a GPU has no memory behind its weights."""
+    return weight_digests(state.owner) != state.weights
+
+
+def _findings(state: _State, is_awake: bool) -> dict[str, Any] | None:
     from vllm.distributed import get_pp_group
 
     model, worker = state.model, state.owner
     if model is None or not model.is_done or model.structure.model is not worker.get_model():
         return None
+    if is_awake and _weights_changed(state):
+        return None
+    config = worker.vllm_config.model_config
     device = str(worker.model_runner.device)
     return model.findings() | {
         "rank": worker.rank,
@@ -103,6 +114,8 @@ def _findings(state: _State) -> dict[str, Any] | None:
         "runner": adapt(worker.model_runner).name,
         "device": device,
         "hardware": hardware_name(device),
+        "weights": state.weights,
+        "checkpoint": [config.model, config.revision],
     }
 
 
@@ -185,6 +198,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _roll_call,
         _shield,
         _start_discovery,
+        _weights_changed,
         _findings,
         _details,
         _expert_problems,

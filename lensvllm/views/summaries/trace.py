@@ -9,6 +9,7 @@ from lensvllm.analysis.arguments import is_activation
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.routing import MASKED
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.store.waiting import WaitingArrays
 from lensvllm.units import format_bytes
 from lensvllm.views.captions import model_name, row_count
 from lensvllm.views.markup import count, shorten
@@ -66,6 +67,11 @@ def _warnings(snapshot: Snapshot) -> list[str]:
     if not snapshot.attributes.get("complete", True):
         found.append(
             "Incomplete: the capture is still running or was cut short. Each request here is whole."
+        )
+    if isinstance(snapshot.stored, WaitingArrays):
+        found.append(
+            f"The last {count(len(snapshot.stored.places), 'request')} finished behind an "
+            "unfinished one, and may get other numbers. Tell them by prompt_index."
         )
     if any(rule.recomputed for rule in snapshot.rules.values()):
         found.append(

@@ -55,3 +55,43 @@ def test_an_intervention_past_the_last_row_is_missed():
     ledger.finish("a", "stop", output_ids=np.arange(2))
     (entry,) = ledger.take_finished()
     assert (entry.request.interventions, entry.request.missed) == ((0,), (1,))
+
+
+def test_requests_that_are_held_up_are_handed_out_early_once_and_revised_once():
+    ledger, revised = Ledger(), []
+
+    def revise(request):
+        revised.append(request.prompt_index)
+        return None if request.prompt_index == 2 else request
+
+    for name in "abcd":
+        submit(ledger, name)
+    for name in "dcb":
+        ledger.finish(name, "stop")
+    assert ledger.take_waiting(revise, seconds=60) == []
+    assert [entry.id for entry in ledger.take_waiting(revise, seconds=0)] == ["b", "d"]
+    assert ledger.take_waiting(revise, seconds=0) == []
+    ledger.finish("a", "stop")
+    assert taken(ledger, revise) == [("a", 0, 0), ("b", 1, 1), ("d", 2, 3)]
+    assert revised == [1, 2, 3, 0]
+
+
+def test_an_aborted_request_can_keep_its_place():
+    ledger = Ledger(keeps_places=True)
+    for name in "abcd":
+        submit(ledger, name)
+    for name, reason in zip("abcd", ["error", "stop", "abort", "stop"], strict=True):
+        ledger.finish(name, reason)
+    assert taken(ledger) == [("b", 0, 1)]
+    assert [entry.id for entry in ledger.take_waiting(None, seconds=0)] == ["d"]
+
+
+def test_requests_can_be_numbered_as_they_finish():
+    ledger = Ledger("finished")
+    for name in "abc":
+        submit(ledger, name)
+    ledger.finish("c", "stop")
+    ledger.finish("b", "abort")
+    assert taken(ledger) == [("c", 0, 2)]
+    ledger.finish("a", "stop")
+    assert (taken(ledger), ledger.next_number) == ([("a", 1, 0)], 2)

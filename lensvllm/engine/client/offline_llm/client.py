@@ -37,7 +37,9 @@ class Client:
         self.llm = llm
         self.engine = llm.llm_engine
         self.config = self.engine.vllm_config
-        self.model = _as_named(self.config.model_config.model)
+        model = self.config.model_config
+        self.model = _as_named(model.model)
+        self.revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
         check_settings(self.config)
 
     @property
@@ -50,6 +52,15 @@ class Client:
         owner = self.engine.tokenizer
         owner = self.config.model_config.hf_text_config if owner is None else owner
         return getattr(owner, "bos_token_id", None)
+
+    def note_checkpoint(self, model: str, revision: str | None) -> None:
+        """Take the workers' word. After ``reload_weights``, this process has the old name."""
+        if _as_named(model) != self.model:
+            self.model, self.revision = _as_named(model), revision
+
+    def weights_changed(self) -> bool:
+        """Since the model was discovered."""
+        return not self.engine.is_sleeping() and any(self.ask("weights_changed"))
 
     def require_plugin(self) -> None:
         if self.engine in _reachable:
