@@ -1,10 +1,12 @@
-"""Spreading compression, or waiting for a network, over a few short-lived threads."""
+"""Spreading compression, or waiting for a disk or a network, over a few short-lived threads."""
 
 from __future__ import annotations
 
 import os
+import sys
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,3 +25,21 @@ def in_threads(
         return [work(item) for item in items]
     with ThreadPoolExecutor(count, "lensvllm-store") as pool:
         return list(pool.map(work, items))
+
+
+def in_background(work: Callable[[], R]) -> Future[R]:
+    pool = ThreadPoolExecutor(1, "lensvllm-store")
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
+
+
+def _forget_dask_pools() -> None:
+    """A forked child has dask's thread pools without their threads, and would wait for ever."""
+    if threaded := sys.modules.get("dask.threaded"):
+        vars(threaded).update(default_pool=None, pools_lock=threading.Lock())
+        threaded.pools.clear()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_dask_pools)
