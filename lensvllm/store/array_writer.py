@@ -1,17 +1,23 @@
-"""Writing one array: whole, or by appending, which holds one band and one encoded shard."""
+"""Writing one array: whole, or by appending, which holds one band of rows in memory."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.growing_chunks import growing_chunk
 from lensvllm.store.location import Location
 from lensvllm.store.schema import Document, fixed_array, with_rows
-from lensvllm.store.shards import Bytes, Grid
+from lensvllm.store.shard_files import Chunk, Footer, LocalShard, Room, WholeShard
+from lensvllm.store.shards import Grid, present
 from lensvllm.store.threads import in_threads
 
 _WORTH_COMPRESSING = 0.85
 _THREADED_BYTES = 4 << 20
+_SMALL_FILE = 16 << 10
 
 
 def write_fixed(
@@ -30,24 +36,45 @@ def write_fixed(
 
 class ArrayWriter:
     def __init__(self, path: str, stored: StoredArrays) -> None:
-        """Continue an array from its commit. Raises if the file to be extended is damaged."""
+        """Continue an array from its commit. Raises if what is to be extended is damaged."""
         self.path = path
         self._document = stored.manifest.nodes[path]
         self._grid = grid = Grid.of(self._document)
         self._trace_id = stored.manifest.trace_id
         self._written: int = self._document["shape"][0]
-        self.rows = self._file_start = self._written - self._written % grid.file_rows
-        self._chunks: list[list[Bytes]] = []
+        self._first_row = self._written
+        self.rows = self._written - self._written % grid.band_rows
         # One chunk after another, so that appending is the only copy before compression.
         self._band = np.empty((grid.band_chunks, *grid.chunk), grid.dtype)
         self._bands_encoded = 0
         self._compress = True
-        if self.rows < self._written:
-            self.append(stored.location, stored.read(path, (slice(self.rows, self._written),)))
+        self._has_flushed = self._has_room = False
+        self._finished: LocalShard | None = None
+        """The last full file, until the disk has taken it."""
+        self._start_file(stored.location)
+        if self._written > self._file_start:
+            self._resume(stored)
+
+    def _resume(self, stored: StoredArrays) -> None:
+        grid, location, filled = self._grid, stored.location, self._written - self.rows
+        # Reading a row has the file's stamp and index checked, even if no band is unfinished.
+        rows = stored.read(self.path, (slice(self._written - max(filled, 1), self._written),))
+        full = (self.rows - self._file_start) // grid.band_rows * grid.band_chunks
+        if full or isinstance(self._shard, LocalShard):
+            with location.open(self._key) as file:
+                index, _ = grid.read_footer(
+                    file.tail(grid.footer_bytes), self._trace_id, self._key, 0
+                )
+            self._shard.resume(location, present(index), full)
+        self.append(location, rows[:filled])
 
     @property
     def buffered_bytes(self) -> int:
-        return max(self.rows - self._written, 0) * self._band.nbytes // self._grid.band_rows
+        return min(self.rows - self._written, self._filled) * self._grid.row_bytes
+
+    @property
+    def _filled(self) -> int:
+        return self.rows % self._grid.band_rows
 
     def document(self, rows: int) -> Document:
         return with_rows(self._document, rows)
@@ -66,47 +93,80 @@ class ArrayWriter:
             )
         values = values.reshape(len(values), grid.band_chunks, *grid.chunk[1:]).swapaxes(0, 1)
         while values.shape[1]:
-            start = self.rows % grid.band_rows
+            start = self._filled
             count = min(values.shape[1], grid.band_rows - start)
             self._band[:, start : start + count] = values[:, :count]
             values = values[:, count:]
             if start + count == grid.band_rows:
-                self._chunks += self._encode_full_band()
+                self._shard.add(location, self._encode_full_band())
             self.rows += count
             if self.rows == self._file_start + grid.file_rows:
-                self.flush(location, self.rows)
-                self._file_start, self._chunks = self.rows, []
+                self._finish_file(location)
 
-    def flush(self, location: Location, rows: int) -> None:
-        """See that the first ``rows`` rows are in the store."""
-        if rows <= self._written:
+    def flush(self, location: Location, rows: int, last: bool = False) -> None:
+        """See that the first ``rows`` rows are in the store. ``last``: no more are expected."""
+        self._settle(location)
+        grid, shard, held = self._grid, self._shard, self.rows - self._file_start
+        # A file without room is copied by the next writer, which is cheap if it is small or if
+        # this writer has added half as much. A first flush is often the only one.
+        is_paid_for = 2 * (self.rows - self._first_row) >= held
+        is_dense = shard.size <= _SMALL_FILE or (is_paid_for and (last or not self._has_flushed))
+        self._has_flushed |= rows > self._first_row
+        if rows <= self._written and not (self._has_room and is_dense):
             return
-        grid, chunks = self._grid, self._chunks
-        if filled := self.rows % grid.band_rows:
-            self._band[:, filled:] = grid.fill
-            chunks = chunks + self._compressed()
-        key = grid.key(self.path, self._file_start // grid.file_rows)
-        pieces = [piece for chunk in chunks for piece in chunk]
-        if grid.sharded:
-            lengths = [sum(map(len, chunk)) for chunk in chunks]
-            pieces += grid.footer(lengths, self._trace_id, key, rows - self._file_start)
-        location.write(key, *pieces)
-        self._written = rows
+        rows = max(rows, self._written)
+        self._band[:, self._filled :] = grid.fill
+        footer = self._footer(rows)
+        grows = not is_dense and 2 * (self.rows - self._written) < self._filled
+        if not (grows and shard.grow(location, self._band, footer)):
+            encode = partial(growing_chunk, grid) if grows else grid.encode
+            tail = self._each_chunk(encode) if self._filled else []
+            added = min(self.rows - self._first_row, 2 * grid.file_rows) * grid.row_bytes
+            shard.publish(location, tail, footer, None if is_dense else Room(added, grows))
+            shard.settle(location)
+        self._written, self._has_room = rows, not is_dense
 
-    def _encode_full_band(self) -> list[list[Bytes]]:
-        if self._grid.dtype != np.float32:
-            return self._compressed()
+    def close(self, location: Location) -> None:
+        """Remove the drafts of files that no commit will name."""
+        for shard in (self._finished, self._shard):
+            if isinstance(shard, LocalShard):
+                shard.discard(location)
+
+    def _start_file(self, location: Location) -> None:
+        grid = self._grid
+        self._file_start = self.rows - self.rows % grid.file_rows
+        self._key = grid.key(self.path, self._file_start // grid.file_rows)
+        kind = LocalShard if location.folder and grid.sharded else WholeShard
+        self._shard: LocalShard | WholeShard = kind(grid, self._key)
+
+    def _finish_file(self, location: Location) -> None:
+        self._shard.publish(location, [], self._footer(self.rows))
+        self._settle(location)
+        if isinstance(self._shard, LocalShard):
+            self._shard.start_flush(location)
+            self._finished = self._shard
+        self._written, self._has_room = self.rows, False
+        self._start_file(location)
+
+    def _settle(self, location: Location) -> None:
+        if self._finished:
+            self._finished.settle(location)
+            self._finished = None
+
+    def _footer(self, rows: int) -> Footer:
+        return partial(self._grid.footer, self._trace_id, self._key, rows - self._file_start)
+
+    def _encode_full_band(self) -> list[Chunk]:
+        grid = self._grid
         # True float32 shrinks by 7%, for half of the writer's time; 16-bit values shrink by half.
         # One chunk in 16 or so is tried, to tell which these are.
-        if self._bands_encoded % max(16 // len(self._band), 1) == 0:
+        if grid.dtype == np.float32 and self._bands_encoded % max(16 // len(self._band), 1) == 0:
             sample = self._band[len(self._band) // 2]
-            self._compress = len(self._grid.encode(sample)[0]) < _WORTH_COMPRESSING * sample.nbytes
+            self._compress = len(grid.encode(sample)[0]) < _WORTH_COMPRESSING * sample.nbytes
         self._bands_encoded += 1
         if self._compress:
-            return self._compressed()
-        # A band that ends its file is written before it is filled again.
-        ends_file = len(self._chunks) + len(self._band) == self._grid.file_chunks
-        return [self._grid.frame(chunk if ends_file else chunk.copy()) for chunk in self._band]
+            return self._each_chunk(grid.encode)
+        return [grid.frame(chunk) for chunk in self._band]
 
-    def _compressed(self) -> list[list[Bytes]]:
-        return in_threads(self._grid.encode, list(self._band), self._band.nbytes >= _THREADED_BYTES)
+    def _each_chunk(self, encode: Callable[[np.ndarray], Chunk]) -> list[Chunk]:
+        return in_threads(encode, list(self._band), self._band.nbytes >= _THREADED_BYTES)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from lensvllm.errors import DamagedStoreError
-from lensvllm.store.location import KEY, Location
+from lensvllm.store.location import KEY, LocalFile, Location, RemoteFile
 from lensvllm.store.manifest import Manifest
-from lensvllm.store.schema import Document
+from lensvllm.store.schema import SHARD_BYTES, Document, rows_within
 from lensvllm.store.shards import BadFileError, Grid
 from lensvllm.store.threads import in_threads
 
@@ -99,7 +101,7 @@ class StoredArrays:
                     "capture again."
                 ) from error
 
-        runs = list(_runs(rows, grid.file_rows))
+        runs = list(_runs(rows, _piece_rows(grid, values[:1].nbytes)))
         busy, waiting = values.nbytes >= _THREADED_BYTES, not self.location.folder
         if not all(in_threads(read_run, runs, busy, waiting)):
             self._require_same_trace()
@@ -117,7 +119,9 @@ class StoredArrays:
             grid = Grid.of(document)
             for start in range(0, document["shape"][0], grid.file_rows):
                 try:
-                    self.read(path, (slice(start, start + grid.file_rows),))
+                    step = _piece_rows(grid, grid.row_bytes)
+                    for first in range(start, start + grid.file_rows, step):
+                        self.read(path, (slice(first, first + step),))
                 except DamagedStoreError as error:
                     if error.__cause__ is None:
                         raise
@@ -147,7 +151,7 @@ class StoredArrays:
         """Fill ``values`` from one file. Returns whether the file proved to be this trace's."""
         number = int(rows[0]) // grid.file_rows
         key, start = grid.key(path, number), number * grid.file_rows
-        wanted: list[tuple[int, np.ndarray, list[np.ndarray]]] = []
+        wanted: deque[tuple[int, np.ndarray, list[np.ndarray]]] = deque()
         for run in _runs(rows, grid.band_rows):
             band = (int(rows[run.start]) - start) // grid.band_rows
             within = rows[run] - (start + band * grid.band_rows)
@@ -157,18 +161,29 @@ class StoredArrays:
             for place, layer in enumerate(others[0].tolist()):
                 picks = [within, np.zeros(1, int), *others[1:]]
                 wanted.append((band * grid.band_chunks + layer, values[run, place, None], picks))
+        committed = min(self.manifest.length(path) - start, grid.file_rows)
+
+        def copy(file: LocalFile | RemoteFile) -> bool:
+            if not grid.sharded:
+                wanted[0][1][...] = _take(grid.decode(file.whole()), wanted[0][2])
+                return False
+            tail = file.tail(grid.footer_bytes)
+            index, is_stamped = grid.read_footer(tail, self.manifest.trace_id, key, committed)
+            for data in file.spans(index[[chunk for chunk, _, _ in wanted]].tolist()):
+                _, target, picks = wanted[0]
+                target[...] = _take(grid.decode(data), picks)
+                wanted.popleft()
+            return is_stamped
+
         try:
-            with self.location.open(key) as file:
-                if not grid.sharded:
-                    wanted[0][1][...] = _take(grid.decode(file.whole()), wanted[0][2])
-                    return False
-                committed = min(self.manifest.length(path) - start, grid.file_rows)
-                tail = file.tail(grid.footer_bytes)
-                index, is_stamped = grid.read_footer(tail, self.manifest.trace_id, key, committed)
-                spans = index[[chunk for chunk, _, _ in wanted]].tolist()
-                for data, (_, target, picks) in zip(file.spans(spans), wanted, strict=True):
-                    target[...] = _take(grid.decode(data), picks)
-                return is_stamped
+            while True:
+                with self.location.open(key) as file:
+                    try:
+                        return copy(file)
+                    except BadFileError:
+                        # A commit cuts off a shard's old end. Its rows lie elsewhere in the file.
+                        if not file.has_changed():
+                            raise
         except FileNotFoundError:
             raise BadFileError("is missing") from None
 
@@ -202,6 +217,13 @@ def _ascending(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     if (rows[1:] > rows[:-1]).all():
         return rows, None
     return np.unique(rows, return_inverse=True)
+
+
+def _piece_rows(grid: Grid, row_bytes: int) -> int:
+    """How many rows of a file one thread reads at a time, if each gives ``row_bytes``."""
+    if grid.file_rows * row_bytes <= SHARD_BYTES:
+        return grid.file_rows
+    return math.lcm(math.gcd(rows_within(SHARD_BYTES, row_bytes), grid.file_rows), grid.band_rows)
 
 
 def _runs(rows: np.ndarray, length: int) -> Iterator[slice]:

@@ -37,7 +37,8 @@ class Header:
 
     def create(self, location: Location) -> Manifest:
         """Write the fixed arrays, and return the manifest of a store with no rows."""
-        growing, fixed = schema.growing_arrays(self.layout), self._fixed_arrays()
+        growing = schema.growing_arrays(self.layout, in_place=location.folder is not None)
+        fixed = self._fixed_arrays()
         groups = [path.partition("/")[0] for path in (*growing, *fixed) if "/" in path]
         nodes = {group: schema.group_document() for group in groups}
         for path, spec in growing.items():

@@ -176,7 +176,7 @@ class Location:
             except (NotADirectoryError, IsADirectoryError):
                 raise FileNotFoundError(key) from None
             with file:
-                yield LocalFile(file)
+                yield LocalFile(file, os.fstat(file.fileno()).st_size)
 
     def read(self, key: str) -> bytes | None:
         try:
@@ -265,16 +265,22 @@ class Location:
 
 @dataclass(frozen=True)
 class LocalFile:
-    """Being open, it stays the same file even if a writer replaces it."""
-
     file: BinaryIO
+    size: int
 
     def whole(self) -> bytes:
         return self.file.read()
 
     def tail(self, count: int) -> bytes:
-        self.file.seek(max(os.fstat(self.file.fileno()).st_size - count, 0))
+        self.file.seek(max(self.size - count, 0))
         return self.file.read(count)
+
+    def has_changed(self) -> bool:
+        """Whether a writer has cut off the end that ``tail`` read, or replaced the file."""
+        # A network file system tells the present size only on opening.
+        with open(self.file.name, "rb") as again:
+            now = os.fstat(again.fileno())
+        return now.st_size != self.size or not os.path.samestat(now, os.fstat(self.file.fileno()))
 
     def spans(self, spans: list[Span]) -> Iterator[memoryview]:
         """Each is valid until the next is asked for."""
@@ -288,6 +294,10 @@ class LocalFile:
 class RemoteFile:
     fs: Any
     path: str
+
+    def has_changed(self) -> bool:
+        """Not known without a further request. Readers try again after a pause."""
+        return False
 
     def whole(self) -> bytes:
         return bytes(self.fs.cat_file(self.path))

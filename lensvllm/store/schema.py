@@ -17,6 +17,7 @@ FORMAT = 1
 CHUNK_BYTES = 1 << 20
 SHARD_BYTES = 32 << 20
 _LONGEST_SHARD = 1 << 17
+_WIDE_SHARD_BYTES, _WIDE_SHARD_ROWS = 512 << 20, 1 << 10
 _COLUMN_ROWS = 1 << 15
 _REQUEST_ROWS = 1 << 10
 _NUMBERED = ("head", "kv_head", "candidate")
@@ -166,9 +167,12 @@ def table_key(path: str) -> str:
     return TABLE_KEYS[path.rpartition("/")[0]]
 
 
-def growing_arrays(layout: Layout) -> dict[str, ArraySpec]:
-    """Every array that a capture appends to, by its path."""
-    sites = {site: _site(site, layout) for site in layout.sites}
+def growing_arrays(layout: Layout, in_place: bool = True) -> dict[str, ArraySpec]:
+    """Every array that a capture appends to, by its path.
+
+    Unless files can grow ``in_place``, each is held in memory and written whole, so they are small.
+    """
+    sites = {site: _site(site, layout, in_place) for site in layout.sites}
     return sites | table_columns() | {"requests/token_ids": column("request_token", "int32")}
 
 
@@ -217,7 +221,7 @@ def rows_within(budget: int, row_bytes: int) -> int:
     return 1 << max(budget // max(row_bytes, 1), 1).bit_length() - 1
 
 
-def _site(name: str, layout: Layout) -> ArraySpec:
+def _site(name: str, layout: Layout, in_place: bool) -> ArraySpec:
     site, shape = layout.site(name), layout.shape(name)
     # Activations are read a layer at a time; routing and other narrow sites for all layers at once.
     is_wide = not {"hidden", "head_dim", "neuron"}.isdisjoint(site.dims)
@@ -225,6 +229,9 @@ def _site(name: str, layout: Layout) -> ArraySpec:
     shard_rows = min(rows_within(SHARD_BYTES, layout.site_bytes(name)), _LONGEST_SHARD)
     piece_bytes = math.prod(piece) * np.dtype(site.dtype).itemsize
     chunk_rows = min(rows_within(CHUNK_BYTES, piece_bytes), shard_rows)
+    if in_place:
+        most = rows_within(_WIDE_SHARD_BYTES, layout.site_bytes(name))
+        shard_rows = max(shard_rows, min(most, _WIDE_SHARD_ROWS))
     return ArraySpec(
         ("token", *site.dims),
         site.dtype,

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import math
 import struct
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +23,7 @@ from lensvllm.store.schema import Document
 _MAGIC = b"lensvllm"
 _STAMP = struct.Struct("<8s16sIQ")
 _CHECKSUM = 4
-_BLOSC_HEADER, _BLOSC_IS_PLAIN = 16, 0x02
+BLOSC_HEADER, _BLOSC_IS_PLAIN = 16, 0x02
 _BLOSC_VERSION, _CODEC_VERSION = 2, 1
 _ABSENT = 2**64 - 1
 
@@ -65,6 +67,10 @@ class Grid:
         return self.chunk[0]
 
     @property
+    def row_bytes(self) -> int:
+        return math.prod(self.row_shape) * self.dtype.itemsize
+
+    @property
     def band_chunks(self) -> int:
         return self.row_shape[0] // self.chunk[1] if math.prod(self.row_shape) > 1 else 1
 
@@ -80,39 +86,44 @@ class Grid:
         """The name of the array's ``number``-th file."""
         return f"{path}/c.{number}" + ".0" * len(self.row_shape)
 
+    def serialize(self, values: np.ndarray) -> np.ndarray:
+        """A chunk as Blosc is given it."""
+        is_text = self.dtype.kind == "O"
+        return np.frombuffer(VLenUTF8().encode(values), np.uint8) if is_text else values
+
     def encode(self, values: np.ndarray) -> list[Bytes]:
         """A whole, contiguous chunk, as pieces to be written in turn."""
-        is_text = self.dtype.kind == "O"
-        data = np.frombuffer(VLenUTF8().encode(values), np.uint8) if is_text else values
-        shuffle = blosc.NOSHUFFLE if is_text else blosc.SHUFFLE
-        frame = blosc.compress(data, b"lz4", 5, shuffle, 0)
+        shuffle = blosc.NOSHUFFLE if self.dtype.kind == "O" else blosc.SHUFFLE
+        frame = _unthreaded(blosc.compress, self.serialize(values), b"lz4", 5, shuffle, 0)
         return [frame, _checksum(frame)]
 
     def frame(self, values: np.ndarray) -> list[Bytes]:
         """Like ``encode``, without compression. One of the pieces is a view of ``values``."""
-        header, data = _plain_header(values.nbytes, values.itemsize), values.data.cast("B")
+        # Blosc's own level 0 would not do, since BLOSC_CLEVEL in the environment overrides it.
+        size, data = values.nbytes, values.data.cast("B")
+        header = blosc_header(_BLOSC_IS_PLAIN, values.itemsize, size, size, BLOSC_HEADER + size)
         checksum = google_crc32c.extend(google_crc32c.value(header), np.frombuffer(data, np.uint8))
         return [header, data, checksum.to_bytes(_CHECKSUM, "little")]
 
     def decode(self, stored: Bytes) -> np.ndarray:
         frame = _checked(stored, "fails its checksum")
-        if len(frame) < _BLOSC_HEADER:
+        if len(frame) < BLOSC_HEADER:
             raise BadFileError("is cut short")
-        data = frame[_BLOSC_HEADER:] if frame[2] & _BLOSC_IS_PLAIN else blosc.decompress(frame)
+        is_plain = frame[2] & _BLOSC_IS_PLAIN
+        data = frame[BLOSC_HEADER:] if is_plain else _unthreaded(blosc.decompress, frame)
         is_text = self.dtype.kind == "O"
         values = VLenUTF8().decode(data) if is_text else np.frombuffer(data, self.dtype)
         if values.size != math.prod(self.chunk):
             raise BadFileError("holds a chunk of another shape")
         return np.asarray(values).reshape(self.chunk)
 
-    def footer(self, lengths: list[int], trace_id: str, key: str, rows: int) -> list[Bytes]:
-        """What follows a shard's chunks, which have the given lengths and hold ``rows`` rows.
+    def footer(self, trace_id: str, key: str, rows: int, spans: list[list[int]]) -> list[Bytes]:
+        """What ends a shard whose chunks hold ``rows`` rows and have these offsets and lengths.
 
         The stamp lies in bytes that the index does not point to, so zarr never sees it.
         """
         index = np.full((self.file_chunks, 2), _ABSENT, "<u8")
-        index[: len(lengths), 0] = np.cumsum([0, *lengths[:-1]])
-        index[: len(lengths), 1] = lengths
+        index[: len(spans)] = spans
         stamp, table = _STAMP.pack(*_identity(trace_id, key), rows), index.tobytes()
         return [stamp, _checksum(stamp), table, _checksum(table)]
 
@@ -128,23 +139,41 @@ class Grid:
         stamp, identity = bytes(tail[:-index_bytes]), _identity(trace_id, key)
         # Either mark is enough, so that one flipped bit cannot pass a stamp off as absent.
         is_stamped = stamp[:8] == identity[0] or stamp[8:24] == identity[1]
-        held = int((index[:, 0] != _ABSENT).sum()) // self.band_chunks * self.band_rows
         if is_stamped:
             *found, held = _STAMP.unpack(_checked(stamp, "fails its checksum"))
             if tuple(found) != identity:
                 raise BadFileError("belongs to another trace, or to another place in this one")
+        else:
+            held = len(present(index)) // self.band_chunks * self.band_rows
         if held < rows:
             raise BadFileError(f"is an older version, with {held:,} of its {rows:,} rows")
         return index, is_stamped
 
 
-def _plain_header(size: int, itemsize: int) -> bytes:
-    """An uncompressed frame of one block is this header, and then the data.
+def present(index: np.ndarray) -> list[list[int]]:
+    """The offset and length of each chunk that a shard's index lists."""
+    return list(index[index[:, 0] != _ABSENT].tolist())
 
-    Blosc itself would not always give it: ``BLOSC_CLEVEL`` in the environment overrides level 0.
+
+def blosc_header(flags: int, itemsize: int, size: int, block: int, stored: int) -> bytes:
+    """For ``size`` bytes of values, cut into blocks, in a frame of ``stored`` bytes."""
+    kind = _BLOSC_VERSION, _CODEC_VERSION, flags, itemsize
+    return struct.pack("<4B3I", *kind, size, block, stored)
+
+
+def _unthreaded(call: Callable[..., bytes], *arguments: Any) -> bytes:
+    """Call Blosc without its global lock and threads, which only slow a chunk of 1 MiB down.
+
+    numcodecs has no argument for that. Its default, ``None``, means ``False`` on every thread
+    but the main one, so no other thread is affected. A setting of the user's is left alone.
     """
-    kind = _BLOSC_VERSION, _CODEC_VERSION, _BLOSC_IS_PLAIN, itemsize
-    return struct.pack("<4B3I", *kind, size, size, _BLOSC_HEADER + size)
+    if blosc.use_threads is not None or threading.current_thread() is not threading.main_thread():
+        return call(*arguments)
+    try:
+        blosc.use_threads = False
+        return call(*arguments)
+    finally:
+        blosc.use_threads = None
 
 
 def _identity(trace_id: str, key: str) -> tuple[bytes, bytes, int]:

@@ -153,8 +153,8 @@ class Writer:
         with write_errors(self.target):
             batch = self.location.for_batch()
             in_threads(
-                lambda path: self._arrays[path].flush(batch, self._sealed[path]),
-                list(changed),
+                lambda path: self._arrays[path].flush(batch, self._sealed[path], complete),
+                list(self._sealed),
                 waiting=self.location.needs_sync or not self.location.folder,
             )
             try:
@@ -214,6 +214,8 @@ class Writer:
     def close(self) -> None:
         """Let go of the store. What was not committed is dropped."""
         with self._held:
+            for array in self._arrays.values():
+                array.close(self.location)
             self._arrays = {}
             if self.location != self.target:
                 self.location.unclaimed().remove()

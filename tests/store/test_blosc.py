@@ -8,6 +8,8 @@ import pytest
 import xarray as xr
 from numcodecs import blosc
 
+from lensvllm.store import schema
+from lensvllm.store.shards import Grid
 from tests.support.cache import ROOT
 from tests.support.traces import random_sites, request, write_trace
 
@@ -42,3 +44,18 @@ def test_stores_are_exact_under_the_user_s_settings(tmp_path, monkeypatch, use_t
     trace = write_trace(tmp_path / "t", [request("abc")], sites)
     for dataset in (trace.dataset, xr.open_zarr(tmp_path / "t", chunks=None)):
         assert np.array_equal(dataset.resid_post, sites["resid_post"])
+
+
+@pytest.mark.parametrize("use_threads", [None, True, False])
+def test_the_main_thread_takes_blosc_s_lock_only_if_the_user_asks(monkeypatch, use_threads):
+    def watched(call):
+        return lambda *arguments: (took.append(blosc._get_use_threads()), call(*arguments))[1]
+
+    took, grid = [], Grid.of(schema.column("token", "int64").document())
+    monkeypatch.setattr(blosc, "use_threads", use_threads)
+    for name in ("compress", "decompress"):
+        monkeypatch.setattr(blosc, name, watched(getattr(blosc, name)))
+    values = np.arange(grid.band_rows)
+    assert np.array_equal(grid.decode(b"".join(grid.encode(values))), values)
+    assert took == [bool(use_threads)] * 2
+    assert blosc.use_threads is use_threads

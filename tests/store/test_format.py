@@ -111,8 +111,9 @@ def test_the_file_count_follows_bytes_not_requests_times_layers(tmp_path, monkey
 
 def test_writing_four_times_the_tokens_takes_the_same_memory(tmp_path, monkeypatch):
     monkeypatch.undo()
-    peaks, rows = [], random_sites(1000, 1, 1024)["resid_post"]
-    for tokens in (10_000, 40_000):
+    peaks, rows = [], random_sites(1000, 1, 256)["resid_post"]
+    # Both runs fill a chunk of the columns, which is most of what the writer holds.
+    for tokens in (40_000, 160_000):
         requests = (request("x" * 100, prompt_index=i) for i in range(tokens // 100))
         sites = {"resid_post": np.tile(rows, (tokens // 1000, 1, 1))}
         write_trace(tmp_path / "warm-up", [], sites, "w")

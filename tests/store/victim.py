@@ -32,7 +32,7 @@ def die_at(count):
     made = [0]
 
     def hook(event, arguments):
-        if event in CHANGES and (event != "open" or arguments[1] == "w"):
+        if event in CHANGES and (event != "open" or arguments[1] in ("w", "w+", "r+")):
             made[0] += 1
             if made[0] == count:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lensvllm import open_trace
 from lensvllm.plan.routing import RoutingRule
-from lensvllm.store import schema
+from lensvllm.store import array_writer, growing_chunks, schema
 from lensvllm.store.location import Location
 from lensvllm.store.writer import Writer
 from tests.support.traces import append_requests, header, random_sites, request
@@ -18,10 +18,13 @@ HEADER = header(random_sites(0, rule=RULE), rule=RULE)
 
 
 def shrink_files(assign=setattr):
-    """``resid_post`` gets chunks of 8 rows in files of 32."""
+    """``resid_post`` gets chunks of 8 rows in files of 32, which grow in place."""
     sizes = {"CHUNK_BYTES": 256, "SHARD_BYTES": 4096, "_COLUMN_ROWS": 64, "_REQUEST_ROWS": 16}
     for name, size in sizes.items():
         assign(schema, name, size)
+    assign(schema, "_WIDE_SHARD_ROWS", 1)
+    assign(array_writer, "_SMALL_FILE", 600)
+    assign(growing_chunks, "_SMALLEST_BLOCK", 32)
 
 
 def text(number):
