@@ -2,9 +2,8 @@
 
     python -m benchmarks.storage [--gigabytes 1] [--pairs 5] [--folder out]
 
-Raw speed is that of the same float32 bytes in plain 32 MiB files. "Cached" leaves them in the
-page cache, as a capture does. "On disk" adds the time to flush what was written, and reads after
-the files were dropped from the cache.
+Raw speed is that of the same float32 bytes in plain 32 MiB files. Writing includes the time to flush
+them, as a commit does. "On disk" reads after the files were dropped from the page cache.
 """
 
 from __future__ import annotations
@@ -92,8 +91,7 @@ def timed(work: Callable[[], None]) -> np.ndarray:
 
 
 def one_side(folder: Path, write: Callable[[Path], None], read: Callable[[Path], None]) -> dict:
-    times = {"write, cached": timed(partial(write, folder))}
-    times["write, on disk"] = times["write, cached"] + timed(partial(flush, folder))
+    times = {"write": timed(partial(write, folder)) + timed(partial(flush, folder))}
     times["read, cached"] = timed(partial(read, folder))
     flush(folder, drop=True)
     times["read, on disk"] = timed(partial(read, folder))
@@ -115,7 +113,7 @@ def measure(dtype: str, gigabytes: float, pairs: int, folder: Path) -> None:
     size = runs["ours"][0]["bytes"] / runs["raw"][0]["bytes"]
     print(f"\n{dtype} values, {volume:.2f} GB as float32, stored in {size:.2f} of that")
     print(f"{'':15} {'share of raw (range)':>22} {'GB/s':>6} {'raw GB/s':>9} {'CPU s/GB':>9}")
-    for work in ("write, cached", "write, on disk", "read, cached", "read, on disk"):
+    for work in ("write", "read, cached", "read, on disk"):
         raw, ours = (np.array([run[work] for run in runs[name]]) for name in ("raw", "ours"))
         shares = raw[:, 0] / ours[:, 0]
         share = f"{statistics.median(shares):.2f} ({shares.min():.2f} to {shares.max():.2f})"
