@@ -22,6 +22,7 @@ from lensvllm.store.threads import in_threads
 _RETRY_SECONDS = (0.02, 0.2)
 _MOST_FAULTS = 10
 _THREADED_BYTES = 48 << 20
+_PART_ROWS = 1 << 19
 
 Key = tuple[Any, ...]
 """For each leading dimension an int, a slice or an array of indexes, applied independently."""
@@ -62,16 +63,21 @@ class StoredArrays:
         """Only the chunks that hold the wanted values are read, one at a time."""
         document = self.document(path)
         key = (*key, *[slice(None)] * (len(document["shape"]) - len(key)))
-        rows, *others = map(_indexes, key, document["shape"])
-        order = None
-        if not isinstance(key[0], slice) or (key[0].step or 1) < 0:
-            rows, order = _ascending(rows)
+        length, *sizes = document["shape"]
+        others = list(map(_indexes, key[1:], sizes))
+        rows: range | np.ndarray
+        if isinstance(key[0], slice) and (key[0].step or 1) > 0:
+            rows, order = range(length)[key[0]], None
+        else:
+            rows, order = _ascending(_indexes(key[0], length))
         grid = Grid.of(document)
         values = np.empty((len(rows), *map(len, others)), grid.dtype)
         if path in self.columns:
             values.fill(grid.fill)
-        if values.size:
-            self.read_into(path, rows, others, values)
+        # In parts, since the numbers of all rows would take more memory than a column does.
+        for start in range(0, len(rows) if values.size else 0, _PART_ROWS):
+            part = slice(start, start + _PART_ROWS)
+            self.read_into(path, _array(rows[part]), others, values[part])
         if order is not None:
             values = values[order]
         dropped = [axis for axis, part in enumerate(key) if isinstance(part, int | np.integer)]
@@ -210,6 +216,10 @@ def _indexes(part: Any, size: int) -> np.ndarray:
     if len(indexes) and not -size <= indexes.min() <= indexes.max() < size:
         raise IndexError(f"An index is out of range for a dimension of {size:,}.")
     return np.where(indexes < 0, indexes + size, indexes)
+
+
+def _array(rows: range | np.ndarray) -> np.ndarray:
+    return np.arange(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
 
 
 def _ascending(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:

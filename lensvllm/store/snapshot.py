@@ -73,9 +73,10 @@ class _WholeStore:
         return _starts(self.requests["prompt_tokens"] + self.requests["output_tokens"])
 
     def table(self, group: str) -> pd.DataFrame:
+        # A Series at once, so that pandas packs one column's texts before the next is read.
         return pd.DataFrame(
             {
-                path.removeprefix(f"{group}/"): self.stored.load(path)
+                path.removeprefix(f"{group}/"): pd.Series(self.stored.load(path))
                 for path, node in self.stored.columns.items()
                 if path.startswith(f"{group}/") and len(node["shape"]) == 1
             }

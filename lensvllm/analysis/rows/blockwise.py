@@ -22,7 +22,8 @@ RowValues = xr.Variable | np.ndarray
 LONGEST_BLOCK = 1 << 13
 LONGEST_PART = 1 << 16
 _WAVE_BYTES = 128 << 20
-_LONGEST_WAVE = 256
+# Until its wave ends, even a small result keeps the allocator from reusing a chunk's memory.
+_WAVE_TASKS_A_THREAD = 16
 # Each thread holds a block, so without a cap memory would grow with the number of cores.
 _MOST_THREADS = 8
 
@@ -49,7 +50,7 @@ def each_block(
         tasks = [dask.delayed(partial(_read_and_work, work, block))() for block in blocks]
         results = list(dask.compute(*tasks, num_workers=threads))
         starts, largest = starts[wave:], max(largest, *map(sizeof, results))
-        wave = max(min(8 * wave, _WAVE_BYTES // largest, _LONGEST_WAVE), 2)
+        wave = max(min(8 * wave, _WAVE_BYTES // largest, _WAVE_TASKS_A_THREAD * threads), 2)
         while results:
             yield results.pop(0)
 
