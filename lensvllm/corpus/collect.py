@@ -10,23 +10,29 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from lensvllm.analysis.rows.labelling import check_new_names, layout_names
 from lensvllm.corpus.prompt_columns import Column
 from lensvllm.corpus.prompts import Corpus, Item
 from lensvllm.disk import Scratch
+from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.feeder import Feeder, same_params
+from lensvllm.engine.client.token_ids import single_token
 from lensvllm.errors import UsageError, warn
 from lensvllm.interventions.plan import Interventions
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.token_texts import LogitTokens
 from lensvllm.plan.tokens import check_tokens
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import record
 from lensvllm.recording.options import CaptureOptions
+from lensvllm.recording.planning import plan_recording
 from lensvllm.recording.trace_sink import TraceSink
 from lensvllm.store.corpus import Collected, begin_collecting
 from lensvllm.store.location import Location, StoreLike
@@ -58,7 +64,7 @@ def collect(
     pool: str | None = None,
     project: Any = None,
     candidates: int = 5,
-    logit_tokens: int | Iterable[int] | None = None,
+    logit_tokens: LogitTokens = None,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
     order: str = "submitted",
@@ -95,6 +101,11 @@ def collect(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )
     check_rows_kept(tokens, generates=params is not None)
+    if corpus.labels:
+        # pool=, project= and modules give a trace names of their own.
+        named = options.with_token_ids(partial(single_token, client))
+        planned = plan_recording(discover(client), named)
+        check_new_names(corpus.labels, "labels={'domain': [...]}", layout_names(planned.layout))
     stored = Collected.read(None if store is None else Location.parse(store), mode)
     settings = {"params": feeder.settings, "labels": sorted(corpus.labels)}
     require_same_settings(stored, settings)
@@ -212,7 +223,7 @@ class _Collection:
         self._skipped.append(item.index)
         self._bar.update()
         if len(self._skipped) <= _REPORTED_AT_ONCE:
-            is_empty = item.prompt in ("", {"prompt_token_ids": []})
+            is_empty = self._feeder.was_empty
             warn(f"Prompt {item.index} is left out: it {self._fault(is_empty)}")
 
     def _queue_waiting(self, before: float) -> None:
@@ -280,7 +291,7 @@ class _Collection:
 
     def _fault(self, is_empty: bool) -> str:
         if is_empty:
-            return "is empty."
+            return "is empty: it has no tokens."
         return (
             f"is too long: this engine takes at most {self._feeder.longest:,} tokens. Build the "
             "LLM with a larger max_model_len and collect again to add it."

@@ -21,11 +21,12 @@ from lensvllm.corpus.formats.tables import table_rows
 from lensvllm.corpus.prompt_columns import Column, PromptColumns, from_sharegpt
 from lensvllm.corpus.prompt_table import PromptTable
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import plain
+from lensvllm.plan.arguments import plain, short
 from lensvllm.plan.prompts import plain_prompt
 from lensvllm.store.corpus import Collected
 from lensvllm.store.labels import Label
 
+_LONGEST_RANGE = 1 << 27
 _START_AGAIN = "Pass the same prompts in the same order, or mode='w' to start again."
 
 
@@ -148,6 +149,8 @@ def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:
                     f"The label {name!r} needs a list with one value a prompt, not a "
                     f"{type(given).__name__}."
                 )
+            if isinstance(given, range) and total is None and given[_LONGEST_RANGE:]:
+                raise UsageError(f"The label {name!r} is {short(given)}. Give one value a prompt.")
             total = len(given) if total is None else total
             if len(given) != total:
                 raise _mismatch(name, len(given), f"{total:,}")

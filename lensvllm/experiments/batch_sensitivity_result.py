@@ -11,6 +11,7 @@ import pandas as pd
 
 from lensvllm.errors import UsageError
 from lensvllm.experiments.compare import Comparison
+from lensvllm.plan.arguments import integer
 from lensvllm.trace import Trace
 from lensvllm.views.captions import quoted
 from lensvllm.views.summaries.comparison import place
@@ -96,8 +97,8 @@ class BatchSensitivity(Summarized):
         if batch_size is None:
             changed = [n for n in sizes if self.comparisons[n].changed_token]
             batch_size = (changed or self._differing_sizes() or sizes[-1:])[0]
-        if batch_size not in sizes:
-            raise UsageError(f"batch_size={batch_size!r} was not run. Choose one of {sizes}.")
+        if (batch_size := integer(batch_size, "batch_size")) not in sizes:
+            raise UsageError(f"batch_size={batch_size} was not run. Choose one of {sizes}.")
         return self.comparisons[batch_size].plot(theme=theme)
 
     def _summarize(self) -> Summary:

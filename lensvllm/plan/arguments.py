@@ -279,7 +279,7 @@ def valid_path(value: Any, argument: str) -> str:
     if not isinstance(text, str):
         raise WrongTypeError(f"{argument} must be a path, not {short(value)}.")
     if not 0 < len(text) <= _LONGEST_PATH or "\0" in text:
-        raise UsageError(f"{argument}={short(text)} is not a path.")
+        raise UsageError(f"{argument}={short(text)} is not a path. Give a file's or folder's name.")
     try:
         os.fsencode(text)
     except UnicodeEncodeError:

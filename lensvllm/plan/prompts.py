@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from lensvllm.errors import WrongTypeError
+from lensvllm.plan.arguments import require_valid_texts, short
 
 _FORMS = "a text, a list of token ids, a list of chat messages, or a dict with one of those"
 
@@ -25,6 +25,7 @@ def plain_prompt(prompt: Any, name: str) -> Any:
         prompt = next((prompt[key] for key in keys if key in prompt), prompt)
     if hasattr(prompt, "tolist"):
         prompt = prompt.tolist()
+    require_valid_texts(prompt, name)
     if isinstance(prompt, str):
         return str(prompt)
     if isinstance(prompt, list | tuple):
@@ -33,6 +34,6 @@ def plain_prompt(prompt: Any, name: str) -> Any:
         if all(isinstance(message, Mapping) and "role" in message for message in prompt):
             return [dict(message) for message in prompt]
     raise WrongTypeError(
-        f"{name} is {reprlib.repr(given)}. A prompt is {_FORMS} as its only entry, under "
+        f"{name} is {short(given)}. A prompt is {_FORMS} as its only entry, under "
         "'prompt', 'prompt_token_ids' or 'messages'."
     )

@@ -15,8 +15,9 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise
 from lensvllm.engine.client.stage_plans import stage_plans
 from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.monkeypatch import patch
 from lensvllm.engine.protocol import EditRun
-from lensvllm.errors import LensError, warn
+from lensvllm.errors import LensError, UsageError, warn
 from lensvllm.interventions.classes import Intervention
 from lensvllm.interventions.plan import InterventionPlan
 from lensvllm.plan.recording import Recording
@@ -33,6 +34,15 @@ class Sink:
 
     recording: Recording | None = None
     """What the workers must spool for it."""
+    is_open = False
+
+    def __getstate__(self) -> object:
+        if self.is_open:
+            raise UsageError(
+                "A result cannot be pickled or copied inside its block, where it still follows "
+                "the engine. Do that after the block."
+            )
+        return vars(self)
 
     def worker_options(self) -> dict[str, Any]:
         return {}
@@ -99,6 +109,7 @@ class Block:
             with deferred_interrupt():
                 self.workers = BlockHandle(self.client, self.mark, plans, changes, files, **options)
                 for sink in self._sinks:
+                    patch(files, sink, "is_open", True)
                     sink.open(self, files)
                 self._abort = self.client.follow(self, changes)
             self._changes, self._files = changes.pop_all(), files.pop_all()

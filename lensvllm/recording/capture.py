@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.request_ledger import ORDERS, Ledger, Revise
+from lensvllm.engine.client.token_ids import single_token
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
-from lensvllm.plan.arguments import choice
+from lensvllm.plan.arguments import choice, flag
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.token_texts import LogitTokens
 from lensvllm.recording.block import Block
 from lensvllm.recording.hook_results_sink import HookResultsSink
 from lensvllm.recording.options import CaptureOptions
@@ -38,7 +41,7 @@ def capture(
     pool: str | None = None,
     project: Any = None,
     candidates: int = 5,
-    logit_tokens: int | Iterable[int] | None = None,
+    logit_tokens: LogitTokens = None,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
     order: str = "submitted",
@@ -67,7 +70,7 @@ def capture(
         project: Directions: one, a matrix or a dict of them. Only each row's length along them is
             stored, as ``<site>_projection``.
         candidates: How many of the likeliest tokens ``"lens"`` and ``"logprobs"`` keep.
-        logit_tokens: Token ids whose ``logits`` are stored for every row.
+        logit_tokens: Tokens, by id or text, whose ``logits`` are stored for every row.
         order: Requests are numbered and stored as they were ``"submitted"``, or as they
             ``"finished"``. ``prompt_index`` gives the order submitted either way.
 
@@ -102,7 +105,8 @@ def record(
     One that ``resumes`` runs again the requests that a stopped run lacks, so it keeps their places.
     """
     ledger = Ledger(choice(order, "order", ORDERS), keeps_places=resumes)
-    given = as_list(interventions)
+    given, progress = as_list(interventions), flag(progress, "progress")
+    options = options.with_token_ids(partial(single_token, client))
     check_mode(mode)
     location = None if store is None else Location.parse(store)
     facts = discover(client)

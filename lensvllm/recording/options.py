@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.plan.arguments import is_integer, is_several, items, plain, short, valid_text
+from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import Layers, lasting_layers
 from lensvllm.plan.sites import resolve_sites
+from lensvllm.plan.token_texts import LogitTokens, TokenId, logit_token_ids, named_tokens
 from lensvllm.plan.tokens import check_tokens
 
 CANDIDATES = 5
-
-LogitTokens = int | str | Iterable[int | str] | None
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,9 @@ class CaptureOptions:
         for name in ("layers", "moe_layers"):
             object.__setattr__(self, name, lasting_layers(getattr(self, name), name))
         if self.logit_tokens is not None:
-            object.__setattr__(self, "logit_tokens", _tokens(self.logit_tokens))
+            object.__setattr__(self, "logit_tokens", named_tokens(self.logit_tokens))
+            if not self.logit_tokens:
+                raise UsageError("logit_tokens is empty. Name at least one, or leave it out.")
         check_tokens(self.tokens)
         if self.pool is not None and (not isinstance(self.pool, str) or self.pool != "mean"):
             raise UsageError(
@@ -44,20 +45,8 @@ class CaptureOptions:
                 "tokens='last' or tokens='last_prompt'."
             )
 
-    def with_token_ids(self, token_id: Callable[[str, str], int]) -> CaptureOptions:
-        """With ids for the texts among ``logit_tokens``. ``token_id`` takes text and argument."""
+    def with_token_ids(self, token_id: TokenId) -> CaptureOptions:
+        """With an id for each text among ``logit_tokens``."""
         if self.logit_tokens is None:
             return self
-        name, tokens = "Each text in logit_tokens", _tokens(self.logit_tokens)
-        ids = [token_id(token, name) if isinstance(token, str) else token for token in tokens]
-        return replace(self, logit_tokens=ids)
-
-
-def _tokens(given: Any) -> list[int | str]:
-    wanted = "a token's id or text, or a list of them"
-    tokens = items(given, "logit_tokens", wanted) if is_several(given) else [given]
-    if set(map(type, tokens)) == {int}:
-        return tokens
-    if not tokens or not all(is_integer(t) or isinstance(t, str) for t in map(plain, tokens)):
-        raise WrongTypeError(f"logit_tokens={short(given)} must be {wanted}.")
-    return [t if is_integer(t) else valid_text(t, "logit_tokens") for t in map(plain, tokens)]
+        return replace(self, logit_tokens=logit_token_ids(self.logit_tokens, token_id))

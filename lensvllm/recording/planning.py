@@ -125,7 +125,7 @@ def _with_tokens(facts: ModelFacts, layout: Layout, options: CaptureOptions) -> 
     if "logit_token" not in dims:
         return layout
     if options.logit_tokens is None:
-        raise UsageError("Logits are recorded for named tokens. Give their ids as logit_tokens=.")
+        raise UsageError("Logits are recorded for named tokens. Name them with logit_tokens=.")
     owner = f"the token ids of {facts.model} are"
     asked = integers(options.logit_tokens, "logit_tokens")
     ids = numbers_below(asked, facts.vocabulary_size, "logit_tokens", owner)
@@ -167,7 +167,7 @@ def _projected(recording: Recording, project: Any) -> Recording:
             "project= needs activation sites of one shape, and sites has "
             f"{', '.join(site.name for site in sites) or 'none'}. Capture each shape on its own."
         )
-    layers, vector_dims = [n or 0 for n in layout.layers_of(sites[0])], sites[0].vector_dims
+    layers, vector_dims = layout.layers_of(sites[0]), sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
     names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
     projections = {site.name: site.projected() for site in sites}

@@ -14,8 +14,9 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.plan.arguments import flag
 from lensvllm.plan.recording import FINAL, Recording
-from lensvllm.plan.vectors import as_array
+from lensvllm.plan.vectors import as_array, shape_of
 from lensvllm.recording.planning import check_candidates
 
 MOST_RESULTS = 1 << 20
@@ -45,16 +46,14 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 5, norm: bool = True) -
     if problem := facts.problem("next_logprob"):
         raise UnsupportedError(f"unembed() cannot read vectors with {facts.model}: {problem}.")
     count = check_candidates(facts, candidates)
-    # Before a lazy array is loaded, and again for a list, which has no shape.
-    _require_few(getattr(vectors, "shape", ()), count)
-    values = as_array(vectors, "vectors")
-    _require_few(values.shape, count)
-    if values.shape[-1:] != (facts.hidden,) or not values.size:
+    _require_few(shape := shape_of(vectors, "vectors"), count)
+    if shape[-1:] != (facts.hidden,) or 0 in shape:
         raise UsageError(
-            f"vectors has shape {values.shape}, and the stream of {facts.model} is {facts.hidden} "
+            f"vectors has shape {shape}, and the stream of {facts.model} is {facts.hidden} "
             f"wide. Give (..., {facts.hidden})."
         )
-    found = read_out(client, facts, values, np.array(-1), count, norm=bool(norm))
+    values = as_array(vectors, "vectors")
+    found = read_out(client, facts, values, np.array(-1), count, norm=flag(norm, "norm"))
     if np.isnan(found["entropy"]).any():
         raise UsageError(
             f"vectors holds values as large as {np.abs(values).max():.3g}, which overflow in "

@@ -8,10 +8,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
+from lensvllm.engine.client.vocabulary import read_vocabulary
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.arguments import choice, flag, valid_path, valid_text
+from lensvllm.plan.token_texts import TokenId, token_with_text
+from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.units import format_bytes
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -87,6 +91,17 @@ def load_tokenizer(checkpoint: str | os.PathLike[str]) -> Any:
         return None
     # For some families, Transformers makes an empty tokenizer where it finds none.
     return tokenizer if tokenizer.vocab_size > 16 else None
+
+
+def checkpoint_token_id(checkpoint: str | os.PathLike[str]) -> TokenId:
+    """Finds tokens by their text. The tokenizer is loaded for the first one."""
+
+    @cache
+    def loaded() -> tuple[Any, Vocabulary]:
+        tokenizer = load_tokenizer(checkpoint) if checkpoint else None
+        return tokenizer, read_vocabulary(tokenizer, 0)
+
+    return lambda text, argument: token_with_text(*loaded(), text, argument)
 
 
 def _require_memory(name: str, needed: int) -> None:

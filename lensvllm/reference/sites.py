@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
-from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.plan.arguments import flag, integer, numbers_below, short, valid_text
 from lensvllm.plan.prompt_arguments import chat_options, one_prompt
 from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, site_names, with_logit_sites
+from lensvllm.plan.token_texts import LogitTokens, logit_token_ids
 from lensvllm.reference.hooks import decoder_layers, once, unsupported, watch
-from lensvllm.reference.loading import load_tokenizer
+from lensvllm.reference.loading import checkpoint_token_id, load_tokenizer
 from lensvllm.reference.predictions import Predictions
 from lensvllm.reference.routing import Routers
 from lensvllm.reference.sublayer_sites import InnerSites
+from lensvllm.units import format_bytes
 
 
 def reference_sites(
@@ -27,7 +29,7 @@ def reference_sites(
     sites: str | Iterable[str] = (),
     routing: bool = True,
     candidates: int = 5,
-    logit_tokens: int | Iterable[int] | None = None,
+    logit_tokens: LogitTokens = None,
 ) -> dict[str, np.ndarray]:
     """Run one sequence through a model from `load_model`, and return its sites.
 
@@ -54,6 +56,7 @@ def reference_sites(
             f"model must be a Transformers model, as load_model gives, not {short(model)}."
         )
     ids, layers = _checked_ids(model, token_ids), decoder_layers(model)
+    _require_room(model, len(ids))
     asked = _asked(sites, logit_tokens)
     predictions = _predictions(model, asked, candidates, logit_tokens)
     routing = flag(routing, "routing") or not {*ROUTER, "shared_expert_out"}.isdisjoint(asked)
@@ -86,6 +89,21 @@ def reference_sites(
     return found | predictions.sites(logits, layers[-1], found["resid_post"], ids)
 
 
+def _require_room(model: Any, length: int) -> None:
+    """Eager attention holds a score and a weight for each head and pair of tokens."""
+    import psutil
+
+    config = model.config.get_text_config()
+    if model.device.type != "cpu" or config._attn_implementation != "eager":
+        return
+    needed = 2 * getattr(config, "num_attention_heads", 0) * length**2 * model.dtype.itemsize
+    if needed > (available := psutil.virtual_memory().available):
+        raise UnsupportedError(
+            f"Attention over {length:,} tokens takes {format_bytes(needed)} of memory in "
+            f"Transformers, and {format_bytes(available)} is free. Give a shorter sequence."
+        )
+
+
 def _asked(sites: str | Iterable[str], logit_tokens: Any) -> list[str]:
     asked = resolve_sites(names) if (names := site_names(sites)) else ()
     return with_logit_sites(asked, logit_tokens)
@@ -95,8 +113,10 @@ def _predictions(model: Any, asked: Sequence[str], candidates: Any, tokens: Any)
     size = model.get_input_embeddings().num_embeddings
     count = integer(candidates, "candidates", 1, size)
     if tokens is None and not {"logits", "lens_logits"}.isdisjoint(asked):
-        raise UsageError("Logits are given for named tokens. Give their ids as logit_tokens=.")
-    ids = numbers_below(() if tokens is None else tokens, size, "logit_tokens", "the model has")
+        raise UsageError("Logits are given for named tokens. Name them with logit_tokens=.")
+    token_id = checkpoint_token_id(model.name_or_path)
+    named = [] if tokens is None else logit_token_ids(tokens, token_id)
+    ids = numbers_below(named, size, "logit_tokens", "the model has")
     wanted = [site for site in asked if site in READ_OUT]
     return Predictions(model, wanted, count, list(dict.fromkeys(ids)))
 

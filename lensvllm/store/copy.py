@@ -16,12 +16,14 @@ from lensvllm.store.location import Location
 from lensvllm.store.replacing import clear
 from lensvllm.store.saved import SavedWriter, selected_saved
 from lensvllm.store.snapshot import Snapshot
+from lensvllm.store.write_access import check_mode
 from lensvllm.store.writer import Writer
 
 _COLUMN_STEP = 1 << 17
 
 
 def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: bool) -> None:
+    check_mode(mode)
     if mode == "a":
         raise UsageError("save() cannot append. Use mode='w-' for a new store or 'w' to replace.")
     for source in snapshot.stored.locations:

@@ -26,6 +26,7 @@ from lensvllm.errors import (
     UsageError,
     WrongTypeError,
 )
+from lensvllm.plan.arguments import valid_path
 from lensvllm.store.shards import BadFileError
 
 StoreLike = str | os.PathLike[str]
@@ -62,9 +63,7 @@ class Location:
                 f"A store is a path or an fsspec URL such as 'run.zarr', "
                 f"not a {type(store).__name__}."
             )
-        text = os.fspath(store)
-        if not text or "\0" in text:
-            raise UsageError(f"{text!r} is not a path. Give one such as 'run.zarr'.")
+        text = valid_path(store, "store")
         try:
             fs, path = fsspec.core.url_to_fs(text) if "://" in text else (LocalFileSystem(), text)
         except (ImportError, ValueError) as error:

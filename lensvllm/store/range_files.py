@@ -15,6 +15,7 @@ from lensvllm.errors import (
     StoreNotFoundError,
     UsageError,
 )
+from lensvllm.plan.arguments import short
 from lensvllm.store.array_writer import write_fixed
 from lensvllm.store.location import KEY, Location
 from lensvllm.store.manifest import Manifest
@@ -33,7 +34,9 @@ _LITTER = {KEY, ".DS_Store", ".ipynb_checkpoints"}
 def write_ranges(table: RangeTable, target: Location, mode: str) -> None:
     """Old ranges go only once the new ones are whole."""
     if not isinstance(mode, str) or mode not in ("w-", "w"):
-        raise UsageError(f"mode={mode!r} is not known. Use 'w-' for a new store or 'w' to replace.")
+        raise UsageError(
+            f"mode={short(mode)} is not known. Use 'w-' for a new store or 'w' to replace."
+        )
     _is_taken(target, mode)
     with write_errors(target), writer_lock(target):
         # Another writer may have come and gone since the first look.

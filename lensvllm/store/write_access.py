@@ -16,6 +16,7 @@ from lensvllm.errors import (
     StorePermissionError,
     UsageError,
 )
+from lensvllm.plan.arguments import short
 from lensvllm.store.location import KEY, PARTIAL, Location
 from lensvllm.store.manifest import CREATING, WAITING, Manifest
 from lensvllm.store.schema import ROOT_NAMES
@@ -29,7 +30,7 @@ _MARKS = {CREATING, CREATING + PARTIAL}
 def check_mode(mode: object) -> None:
     if not isinstance(mode, str) or mode not in MODES:
         raise UsageError(
-            f"mode={mode!r} is not known. Use 'w-' for a new store, 'a' to append to a trace, "
+            f"mode={short(mode)} is not known. Use 'w-' for a new store, 'a' to append to a trace, "
             "or 'w' to replace one."
         )
 

@@ -14,10 +14,12 @@ from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.analysis.rows.per_row import layer_dims, per_row
-from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.errors import UsageError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
+from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
+from lensvllm.plan.vectors import as_array, shape_of
 from lensvllm.store.snapshot import Snapshot
 
 
@@ -43,7 +45,7 @@ def vectors(
     if layer is None:
         return rows
     if (dim := kind.layer_dim) is None:
-        raise UsageError(f"{site} has no layers. Leave out layer={layer!r}.")
+        raise UsageError(f"{site} has no layers. Leave out layer={short(layer)}.")
     layer = arguments.plain(layer)
     layers = arguments.layer_numbers(snapshot, dim, layer)
     return rows.sel({dim: layers[0] if arguments.is_integer(layer) else layers})
@@ -166,18 +168,13 @@ def _unit_direction(direction: Any, rows: xr.DataArray, dim: str | None) -> np.n
                 f"The direction must have a {rows.dims[-1]!r} dimension and layers "
                 f"{rows[dim].values}. Give layer=, or pick one layer's direction with .sel()."
             ) from None
-    if hasattr(direction, "detach"):
-        direction = direction.detach().cpu().double()
-    try:
-        values = np.asarray(direction).astype(np.float64)
-    except (TypeError, ValueError):
-        raise WrongTypeError("The direction must be an array of numbers.") from None
-    if values.shape not in (rows.shape[-1:], rows.shape[1:]):
+    if (shape := shape_of(direction, "direction")) not in (rows.shape[-1:], rows.shape[1:]):
         shapes = dict.fromkeys(map(str, (rows.shape[-1:], rows.shape[1:])))
         raise UsageError(
-            f"The direction has shape {values.shape}, and {rows.name} needs {' or '.join(shapes)}: "
+            f"The direction has shape {shape}, and {rows.name} needs {' or '.join(shapes)}: "
             "one vector, or one for each layer."
         )
+    values = as_array(direction, "direction", np.float64, finite=False)
     lengths = vector_lengths(values)[..., None]
     if not (np.isfinite(lengths) & (lengths > 0)).all():
         raise UsageError("The direction is zero, or holds NaN or infinity. Give one with a length.")

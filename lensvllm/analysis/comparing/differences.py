@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +14,10 @@ from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import recorded_layers
 from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import GROUPS
+from lensvllm.plan.sites import GROUPS, SITES, site_names
+from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 from lensvllm.store.schema import rows_within
 from lensvllm.store.snapshot import Snapshot
 
@@ -162,14 +164,15 @@ def _by_size(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _chosen(asked: Any, both: list[str], holdings: str) -> list[str]:
-    names = [asked] if isinstance(asked, str) or not isinstance(asked, Iterable) else list(asked)
+    names = site_names(asked)
     if not names or not all(isinstance(name, str) for name in names):
-        raise WrongTypeError(f"sites={asked!r} must be a site's name or a list of names.")
+        raise WrongTypeError(f"sites={short(asked)} must be a site's name or a list of names.")
     for name in names:
         if set(GROUPS.get(name, (name,))).isdisjoint(both):
+            advice = transformer_lens_advice(name) * (name not in SITES) or did_you_mean(name, both)
             raise UsageError(
-                f"sites names {name!r}, which these traces do not share: {holdings}."
-                f"{did_you_mean(name, both)} Choose from {', '.join(both)}."
+                f"sites names {short(name)}, which these traces do not share: {holdings}."
+                f"{advice} Choose from {', '.join(both)}."
             )
     return [site for site in both if any(site in GROUPS.get(name, (name,)) for name in names)]
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import pandas as pd
 
 from lensvllm.analysis.arguments import is_integer, plain
 from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.plan.arguments import MOST_ITEMS, is_several, items, short
 from lensvllm.plan.tokens import candidate_positions
 from lensvllm.store.snapshot import Snapshot
 
@@ -132,17 +133,18 @@ def _same_numbers(a: Snapshot, b: Snapshot) -> list[tuple[int, int]]:
 
 def _given_pairs(a: Snapshot, b: Snapshot, pairs: Any) -> list[tuple[int, int]]:
     form = "Give (request of a, request of b) for each, as in pairs=[(0, 0), (0, 1)]."
-    if isinstance(pairs, str) or not isinstance(pairs, Iterable):
-        raise WrongTypeError(f"pairs={reprlib.repr(pairs)} is not a list. {form}")
+    pairs = list(pairs.items()) if isinstance(pairs, Mapping) else pairs
+    most = max(MOST_ITEMS, len(a.requests) + len(b.requests))
     numbers = []
-    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
-        both = [plain(number) for number in pair] if isinstance(pair, Iterable) else []
+    for pair in items(pairs, "pairs", "a list of pairs, as in [(0, 0), (0, 1)]", most=most):
+        is_ordered = is_several(pair) and not isinstance(pair, Set)
+        both = [plain(number) for number in islice(pair, 3)] if is_ordered else []
         if len(both) != 2 or not all(map(is_integer, both)):
-            raise WrongTypeError(f"pairs holds {reprlib.repr(pair)}, which is no pair. {form}")
+            raise WrongTypeError(f"pairs holds {short(pair)}, which is no pair. {form}")
         for name, snapshot, number in zip("ab", (a, b), both, strict=True):
             if number not in snapshot.requests.index:
                 raise UsageError(
-                    f"pairs names request {number} of trace {name}, which has "
+                    f"pairs names request {short(number)} of trace {name}, which has "
                     f"{_listed(snapshot)}. {form}"
                 )
         numbers.append((both[0], both[1]))

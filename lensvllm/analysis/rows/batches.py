@@ -21,6 +21,7 @@ from lensvllm.analysis.arguments import (
     require,
 )
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import format_layers
 from lensvllm.store.snapshot import Snapshot
 
@@ -124,7 +125,9 @@ def _layer_key(snapshot: Snapshot, site: str, layer: Any) -> tuple[Any, ...]:
     """How the stored array is indexed along its layers."""
     if (dim := snapshot.layout.site(site).layer_dim) is None:
         if layer is not None:
-            raise UsageError(f"layer={layer!r} is given, but {site} has no layers. Leave it out.")
+            raise UsageError(
+                f"layer={short(layer)} is given, but {site} has no layers. Leave it out."
+            )
         return ()
     recorded, whole = recorded_layers(snapshot, dim), snapshot.stored.manifest.layout
     stored = whole.layers if dim == "layer" else whole.moe_layers

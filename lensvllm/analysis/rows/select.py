@@ -160,7 +160,7 @@ def _requests_from_the_end(condition: Any, held: np.ndarray) -> Any:
     if isinstance(condition, slice):
         span = integer_slice(condition, "request")
         return slice(number(span.start), number(span.stop), span.step)
-    return [number(asked) for asked in integers(condition, "request")]
+    return [number(asked) for asked in integers(condition, "request", most=most_for(condition))]
 
 
 def _positions_from_the_end(snapshot: Snapshot, condition: Any, column: CodedValues) -> np.ndarray:
@@ -169,7 +169,7 @@ def _positions_from_the_end(snapshot: Snapshot, condition: Any, column: CodedVal
     lengths, positions = lengths[lengths > 0], column.values[column.codes].astype(np.int64)
     ends = np.repeat(positions[lengths.cumsum() - 1] + 1, lengths)
     if not isinstance(condition, slice):
-        asked = integers(condition, "position")
+        asked = integers(condition, "position", most=most_for(condition))
         return pd.Index(positions).isin(asked) | pd.Index(positions - ends).isin(asked)
     span = integer_slice(condition, "position")
     if span.step is not None and span.step < 1:

@@ -9,8 +9,9 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import require
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
-from lensvllm.plan.arguments import integers, numbers_below, short, valid_text
+from lensvllm.plan.arguments import integers, numbers_below, plain, short, valid_text
 from lensvllm.plan.prompt_arguments import Purpose, chat_options, one_prompt
+from lensvllm.plan.token_texts import token_with_text
 
 _TEXTS = {"text", "refusal", "thinking"}
 """The keys under which a part of a message holds text."""
@@ -23,7 +24,7 @@ def prompt_ids(client: Client, prompt: Any, argument: str, purpose: Purpose) -> 
     """
     prompt = one_prompt(prompt, argument)
     if isinstance(prompt, str):
-        ids = _encode(client, prompt, argument, special=True) if prompt else []
+        ids = _encode(client, prompt, argument) if prompt else []
     elif isinstance(prompt, Mapping):
         ids = _ids(client, prompt["prompt_token_ids"], argument, "a list of token ids")
     else:
@@ -42,21 +43,11 @@ def prompt_ids(client: Client, prompt: Any, argument: str, purpose: Purpose) -> 
 def single_token(client: Client, token: Any, argument: str) -> int:
     """The id of the token with exactly this text, or the given id; checked."""
     vocabulary = engine_vocabulary(client.engine)
-    if not isinstance(token, str):
-        ids = _ids(client, token, argument, "a token's text or id")
-        if len(ids) == 1:
-            return ids[0]
-    else:
-        ids = _encode(client, token, argument, special=False)
-        # Encoding alone would not do: SentencePiece puts a space of its own before a text.
-        pieces, wanted = vocabulary.pieces(range(len(vocabulary))), token.encode()
-        if token and (same := [i for i, piece in enumerate(pieces) if piece == wanted]):
-            return next((i for i in ids if i in same), same[-1])
-    raise UsageError(
-        f"{argument} must be one token, and {client.model} reads {short(token)} as "
-        f"{vocabulary.texts(ids)!r:.200}. A word usually needs its leading space. Choose another, "
-        "or give the first token in which the answers differ, and end the prompts just before it."
-    )
+    if isinstance(token := plain(token), str):
+        return token_with_text(client.engine.tokenizer, vocabulary, token, argument)
+    if len(ids := _ids(client, token, argument, "a token's text or id")) != 1:
+        raise UsageError(f"{argument} must be one token, not {short(ids)}. Give one id or text.")
+    return ids[0]
 
 
 def _ids(client: Client, given: Any, argument: str, wanted: str) -> list[int]:
@@ -68,10 +59,10 @@ def _ids(client: Client, given: Any, argument: str, wanted: str) -> list[int]:
     return numbers_below(ids, size, argument, f"the token ids of {client.model} are")
 
 
-def _encode(client: Client, text: str, argument: str, special: bool) -> list[int]:
+def _encode(client: Client, text: str, argument: str) -> list[int]:
     if (tokenizer := client.engine.tokenizer) is None:
         raise UsageError(f"{argument} is text, and this LLM has no tokenizer. Give token ids.")
-    return list(tokenizer.encode(valid_text(text, argument), add_special_tokens=special))
+    return list(tokenizer.encode(valid_text(text, argument), add_special_tokens=True))
 
 
 def _render(client: Client, chat: list[Any], argument: str, purpose: Purpose) -> list[int]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.token_ids import single_token
 from lensvllm.errors import StoreExistsError, UsageError, WrongTypeError
 from lensvllm.experiments.compare import snapshot_of
 from lensvllm.experiments.replay.on_transformers import TransformersBackend
@@ -13,9 +16,11 @@ from lensvllm.experiments.replay.on_vllm import Backend, VllmBackend
 from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.experiments.replay.storing import store_replay
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
-from lensvllm.plan.arguments import integers
+from lensvllm.plan.arguments import flag
 from lensvllm.plan.layers import Layers
+from lensvllm.plan.token_texts import LogitTokens, TokenId
 from lensvllm.recording.options import CaptureOptions
+from lensvllm.reference.loading import checkpoint_token_id
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.write_access import check_mode, existing_trace
 from lensvllm.trace import Trace
@@ -33,7 +38,7 @@ def replay(
     mode: str = "w-",
     progress: bool = True,
     candidates: int | None = None,
-    logit_tokens: int | Iterable[int] | None = None,
+    logit_tokens: LogitTokens = None,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
 ) -> Trace:
@@ -57,14 +62,12 @@ def replay(
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     snapshot = snapshot_of(trace, "replay(model, trace)")
-    backend_type = _backend_type(model)
+    backend_type, progress = _backend_type(model), flag(progress, "progress")
     if candidates is None:
         candidates = snapshot.layout.widths.get("candidate", CaptureOptions.candidates)
-    if logit_tokens is not None:
-        logit_tokens = integers(logit_tokens, "logit_tokens")
     asked = CaptureOptions(
         sites, layers, moe_layers, candidates=candidates, logit_tokens=logit_tokens
-    )
+    ).with_token_ids(_token_id(model))
     plan = ReplayPlan(snapshot, asked, tokens)
     check_mode(mode)
     if mode == "a":
@@ -81,6 +84,12 @@ def replay(
     backend: Backend = backend_type(model, plan)
     plan.warn_of_changes()
     return Trace(store_replay(plan, backend, target, mode, progress))
+
+
+def _token_id(model: Any) -> TokenId:
+    if hasattr(model, "llm_engine"):
+        return partial(single_token, Client(model))
+    return checkpoint_token_id(getattr(model, "name_or_path", model))
 
 
 def _backend_type(model: Any) -> Any:

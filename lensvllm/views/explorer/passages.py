@@ -11,6 +11,7 @@ import numpy as np
 
 from lensvllm.analysis.rows.coding import factorize_rows
 from lensvllm.errors import UsageError, did_you_mean
+from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.markup import value_word
 
@@ -75,13 +76,14 @@ class Passages:
         for name, value in filters.items():
             if name not in self.fields:
                 raise UsageError(
-                    f"The explorer cannot filter by {name!r}.{did_you_mean(name, self.fields)} It "
-                    f"offers {', '.join(self.fields) or 'no filter'} here: those with 2 to "
+                    f"The explorer cannot filter by {short(name)}."
+                    f"{did_you_mean(name, self.fields)} It offers "
+                    f"{', '.join(self.fields) or 'no filter'} here: those with 2 to "
                     f"{MOST_VALUES} values. For others use trace.select(...).explore()."
                 )
             if not np.isscalar(value) or value not in self.fields[name].values:
                 raise UsageError(
-                    f"{name}={value!r} is not one of {self.fields[name].values}. "
+                    f"{name}={short(value)} is not one of {self.fields[name].values}. "
                     "For several values use trace.select(...).explore()."
                 )
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from lensvllm.analysis.arguments import number_among, require_tokens, row_at, whole_number
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_rows, require_site
 from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample
@@ -45,7 +46,7 @@ class State:
         name = next(iter(self.colorings)) if focus.view is None else focus.view
         if not isinstance(name, str) or name not in self.colorings:
             raise UsageError(
-                f"view={name!r} is not one of this trace's: {', '.join(self.colorings)}."
+                f"view={short(name)} is not one of this trace's: {', '.join(self.colorings)}."
             )
         if "layer" in changes and "view" not in changes:
             name = self._view_with(focus.layer, name)
@@ -66,7 +67,7 @@ class State:
             )
         if not isinstance(focus.filters, Mapping):
             raise WrongTypeError(
-                f"filters={focus.filters!r} must be a dict, as {{'domain': 'code'}}."
+                f"filters={short(focus.filters)} must be a dict, as {{'domain': 'code'}}."
             )
         self.passages.check_filters(focus.filters)
         token = focus.token
@@ -206,9 +207,9 @@ class State:
         for name in changes.keys() - set(known):
             hint = did_you_mean(name, known)
             if name in self.passages.fields:
-                hint = f" Did you mean filters={{{name!r}: {changes[name]!r}}}?"
+                hint = f" Did you mean filters={{{short(name)}: {short(changes[name])}}}?"
             raise UsageError(
-                f"The explorer has no option {name!r}.{hint} It takes {', '.join(known)}."
+                f"The explorer has no option {short(name)}.{hint} It takes {', '.join(known)}."
             )
         return changes
 
@@ -228,7 +229,7 @@ class State:
     def _by(self, by: Any) -> str:
         if not isinstance(by, str) or by not in self.comparable:
             raise UsageError(
-                f"by={by!r} must be a label with 2 to {MOST_COMPARED} values, in a trace with "
+                f"by={short(by)} must be a label with 2 to {MOST_COMPARED} values, in a trace with "
                 f"routing. This trace has {', '.join(self.comparable) or 'none'}."
             )
         return by
@@ -237,8 +238,10 @@ class State:
         return number_among("request", request, self.passages.requests.tolist())
 
     def _token(self, token: Any) -> tuple[int, int]:
-        if not isinstance(token, Sequence) or len(token) != 2:
-            raise WrongTypeError(f"token={token!r} must be a request and a position, as in (0, 5).")
+        if not isinstance(token, list | tuple) or len(token) != 2:
+            raise WrongTypeError(
+                f"token={short(token)} must be a request and a position, as in (0, 5)."
+            )
         request = self._request(token[0])
         held = self.passages.positions[self.snapshot.row_span(request)].tolist()
         return request, number_among("position", token[1], held, f"request {request}")

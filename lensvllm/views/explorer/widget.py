@@ -15,6 +15,8 @@ import traitlets
 
 from lensvllm.analysis.accessor import Accessor
 from lensvllm.errors import LensError, UsageError, did_you_mean
+from lensvllm.plan.arguments import is_several, items, short
+from lensvllm.plan.sites import MOST_NAMES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_site
 from lensvllm.views.explorer import page
@@ -116,7 +118,8 @@ def explore(
 ) -> Explorer:
     """See ``Trace.explore``."""
     asked: list[Any] = [] if panels is None else [panels]
-    asked = list(panels) if isinstance(panels, list | tuple) else asked
+    if is_several(panels):
+        asked = items(panels, "panels", "a panel's name or a list of them", most=MOST_NAMES)
     for name in asked:
         if not isinstance(name, str) or name not in PANELS:
             raise UsageError(_no_such_panel(name))
@@ -132,7 +135,7 @@ def explore(
 
 def _no_such_panel(name: object) -> str:
     hint = did_you_mean(name, PANELS)
-    return f"There is no panel {name!r}.{hint} The panels are {', '.join(PANELS)}."
+    return f"There is no panel {short(name)}.{hint} The panels are {', '.join(PANELS)}."
 
 
 def _panel(name: str) -> Callable[..., Explorer]:

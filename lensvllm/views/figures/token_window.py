@@ -11,6 +11,7 @@ import plotly.graph_objects as go
 from lensvllm.analysis import arguments
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import count, for_plotly, token_name
@@ -54,8 +55,8 @@ class TokenWindow:
             places = arguments.places_in(held, positions, request)
         if len(places) > most:
             raise UsageError(
-                f"positions={positions!r} keeps {len(places):,} tokens, and this figure shows 1 to "
-                f"{most:,}. Request {request} has positions {held[0]} to {held[-1]}."
+                f"positions={short(positions)} keeps {len(places):,} tokens, and this figure shows "
+                f"1 to {most:,}. Request {request} has positions {held[0]} to {held[-1]}."
             )
         texts = display_texts(snapshot.vocabulary, snapshot.token_ids(request), repeat=True)
         amount = count(len(held), "token")

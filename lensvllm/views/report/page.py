@@ -20,6 +20,7 @@ from lensvllm.analysis.activations import attention, logit_lens
 from lensvllm.analysis.arguments import is_activation
 from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import LensWarning, StorePermissionError, UsageError, WrongTypeError
+from lensvllm.plan.arguments import short, valid_path
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_rows
 from lensvllm.views.captions import model_name, row_noun
@@ -214,12 +215,12 @@ def _encoded(values: np.ndarray, dtype: str) -> str:
 
 def _target(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise WrongTypeError(f"path={path!r} must be a file's path, such as 'run.html'.")
-    target = Path(path).expanduser()
+        raise WrongTypeError(f"path={short(path)} must be a file's path, such as 'run.html'.")
+    target = Path(valid_path(path, "path")).expanduser()
     if "://" in str(path) or target.suffix.lower() not in (".html", ".htm") or target.is_dir():
         raise UsageError(
-            f"Cannot write a report to {str(path)!r}: it must be a local file whose name ends in "
-            ".html, such as 'run.html'."
+            f"Cannot write a report to {short(str(path))}: it must be a local file whose name "
+            "ends in .html, such as 'run.html'."
         )
     return target
 

@@ -143,7 +143,7 @@ def test_pool_refuses_a_result_past_its_limit(uniform, monkeypatch):
         (lambda t: t.activations.pca(0, 17), "16 at most"),
         (lambda t: t.activations.project(np.ones(5)), r"needs \(16,\) or \(3, 16\)"),
         (lambda t: t.activations.project(np.zeros(16)), "is zero"),
-        (lambda t: t.activations.project("up"), "array of numbers"),
+        (lambda t: t.activations.project("up"), "must be numbers"),
         (lambda t: t.pool(how="max"), "'mean' or 'last'"),
         (lambda t: t.pool("expert_ids"), "takes no mean of expert_ids"),
     ],

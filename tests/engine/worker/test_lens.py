@@ -162,7 +162,7 @@ def test_bad_arguments_are_refused_and_the_engine_lives(llm):
         ({"sites": "logprobs", "candidates": 513}, "from 1 to 512"),
         ({"sites": "lens", "candidates": 2.5}, "must be an integer"),
         ({"candidates": 3}, "Add 'lens' or 'logprobs'"),
-        ({"sites": "logits"}, "Give their ids as logit_tokens="),
+        ({"sites": "logits"}, "Name them with logit_tokens="),
         ({"logit_tokens": " Paris"}, "must be an integer"),
         ({"logit_tokens": [3, 512]}, "names 512"),
         ({"logit_tokens": -1}, "names -1"),

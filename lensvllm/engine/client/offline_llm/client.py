@@ -22,6 +22,7 @@ from lensvllm.engine.monkeypatch import SUPPORTED, require
 from lensvllm.engine.plugin import call
 from lensvllm.engine.rpc import METHOD, EngineLostError, lost_engine, worker_error
 from lensvllm.errors import EngineError, UsageError, WrongTypeError, warn
+from lensvllm.plan.arguments import short
 
 _reachable: WeakSet[Any] = WeakSet()
 _busy: WeakSet[Any] = WeakSet()
@@ -235,7 +236,7 @@ def _as_named(model: str) -> str:
 def _require_llm(llm: Any) -> None:
     kinds = {(kind.__module__.split(".")[0], kind.__name__) for kind in type(llm).__mro__}
     if ("vllm", "LLM") not in kinds:
-        given = repr(llm) if isinstance(llm, str) else f"a {type(llm).__name__}"
+        given = short(llm) if isinstance(llm, str) else f"a {type(llm).__name__}"
         raise WrongTypeError(
             f"lensvllm needs a vllm.LLM, and got {given}. Build one with vllm.LLM(model). The "
             "async engine (AsyncLLM), servers and their clients are not supported."

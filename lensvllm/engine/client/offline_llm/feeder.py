@@ -38,6 +38,8 @@ class Feeder:
         self.samples: int = self._params.n
         self.longest: int = client.config.model_config.max_model_len - 1
         """The most tokens that a prompt may have."""
+        self.was_empty = False
+        """Whether the last prompt that did not fit had no tokens. A tokenizer may drop spaces."""
         self._window = _BATCHES_AHEAD * client.config.scheduler_config.max_num_seqs
 
     @property
@@ -64,7 +66,8 @@ class Feeder:
         except LensError:
             raise
         except Exception as error:
-            if _DOES_NOT_FIT.search(str(error)):
+            if said := _DOES_NOT_FIT.search(str(error)):
+                self.was_empty = said[0].endswith("empty")
                 return False
             raise UsageError(
                 f"vLLM refuses prompt {index} ({type(error).__name__}: {error}). Mend it or the "

@@ -18,6 +18,7 @@ from lensvllm.engine.monkeypatch import wrap
 from lensvllm.engine.protocol import mark_request
 from lensvllm.engine.rpc import lost_engine
 from lensvllm.errors import UnsupportedError, UsageError
+from lensvllm.plan.arguments import require_valid_texts
 from lensvllm.store.request import Request
 
 Key = tuple[str, int]
@@ -49,6 +50,9 @@ class LedgerAdapter:
         wrap(undo, engine, "step", self._step)
         wrap(undo, engine.output_processor, "add_request", self._note_request)
         wrap(undo, engine.output_processor, "abort_requests", self._note_abort)
+        for render in ("_preprocess_cmpl_one", "_preprocess_chat_one"):
+            if hasattr(llm, render):
+                wrap(undo, llm, render, _render_valid_text)
         if hasattr(llm, "beam_search"):
             wrap(undo, llm, "beam_search", _refuse_beam_search)
 
@@ -98,6 +102,8 @@ class LedgerAdapter:
             lora=request.lora_request.lora_name if request.lora_request else "",
             settings=request_settings(params) | ({"n": parent.n} if parent else {}),
         )
+        require_valid_texts(noted.prompt, "A prompt")
+        require_valid_texts(noted.lora, "A LoRA adapter's name")
         runs = self._block.admit(noted)
         if sample == 0:
             self._chat = self._roles.take(request.prompt_token_ids)
@@ -147,6 +153,12 @@ def abort_requests(engine: Any, only: Container[Any] | None = None) -> None:
         table = getattr(engine.output_processor, name, ())
         if ids := [i for i in table if only is None or i in only]:
             engine.abort_request(ids, internal=True)
+
+
+def _render_valid_text(original: Any, prompt: Any, *args: Any, **kwargs: Any) -> Any:
+    """A tokenizer answers a lone surrogate with a ``TypeError`` about something else."""
+    require_valid_texts(prompt, "A prompt")
+    return original(prompt, *args, **kwargs)
 
 
 def _refuse_beam_search(original: Any, *args: Any, **kwargs: Any) -> None:

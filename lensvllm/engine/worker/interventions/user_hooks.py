@@ -14,7 +14,8 @@ from lensvllm.engine.protocol import Edit, pack
 from lensvllm.engine.worker.block import WorkerBlock
 from lensvllm.engine.worker.interventions.target_rows import TargetRows
 from lensvllm.engine.worker.site_access import Ranks
-from lensvllm.errors import HookError, UnsupportedError, UsageError
+from lensvllm.errors import HookError, UnsupportedError, UsageError, WrongTypeError
+from lensvllm.plan.arguments import items, short, valid_text
 
 MOST_SAVED_BYTES = 1 << 30
 
@@ -35,14 +36,24 @@ class Rows:
     def save(self, **results: Any) -> None:
         """Keep results with one entry for each row, by name."""
         for name, result in results.items():
-            tensor = torch.as_tensor(result).detach().cpu()
+            tensor = _as_tensor(result, valid_text(name, "A result's name"), len(self.position))
             if tensor.shape[:1] != self.position.shape:
-                raise ValueError(
+                raise UsageError(
                     f"save({name}=...) got shape {tuple(tensor.shape)}. It needs one entry for "
                     f"each of the {len(self.position)} rows, along its first dimension."
                 )
             is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
             self._saved[name] = (tensor.float() if is_narrow else tensor).numpy().copy()
+
+
+def _as_tensor(result: Any, name: str, rows: int) -> torch.Tensor:
+    asked, wanted = f"save({name}=...)", f"numbers, with one entry for each of the {rows} rows"
+    if not isinstance(result, torch.Tensor | np.ndarray):
+        result = items(result, asked, wanted, most=rows, ordered=True)
+    try:
+        return torch.as_tensor(result).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise WrongTypeError(f"{asked} must be {wanted}, not {short(result)}.") from error
 
 
 def takes_code() -> bool:
