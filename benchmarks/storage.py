@@ -2,8 +2,8 @@
 
     python -m benchmarks.storage [--gigabytes 1] [--pairs 5] [--folder out]
 
-Raw speed is that of the same float32 bytes in plain 32 MiB files. Writing includes the time to flush
-them, as a commit does. "On disk" reads after the files were dropped from the page cache.
+Raw speed is that of the same float32 bytes in plain 32 MiB files. Writing includes the time to
+flush them, as a commit does. "On disk" reads after the files were dropped from the page cache.
 """
 
 from __future__ import annotations

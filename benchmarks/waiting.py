@@ -62,9 +62,8 @@ def main() -> None:
                 host.run(run, short, order) for order in ("finished", "submitted", "finished")
             )
             ratio = 2 * ours["seconds"] / (before["seconds"] + after["seconds"])
-            print(
-                f"| {short:,} | {ours['rows'] / 1e6:,.0f} | {ours['spool'] / 1e6:,.0f} | {ratio:.2f} |"
-            )
+            rows, spool = ours["rows"] / 1e6, ours["spool"] / 1e6
+            print(f"| {short:,} | {rows:,.0f} | {spool:,.0f} | {ratio:.2f} |")
 
 
 if __name__ == "__main__":
