@@ -159,7 +159,7 @@ def test_the_column_and_the_encoding_can_be_named(tmp_path):
         ("p.jsonl", '{"instruction": "a", "input": ""}', "--column instruction,input"),
         ("p.jsonl", '{"conversations": [{"from": "elf", "value": ""}]}', "line 1: .*from 'elf'"),
         ("p.jsonl", '{"conversations": [{"from": "gpt"}]}', "line 1: .*no text under 'value'"),
-        ("p.jsonl.gz", gzip.compress(b'"a"\n' * 100)[:-10], "Cannot read .* cut short"),
+        ("p.jsonl.gz", gzip.compress(b'"a"\n' * 100, mtime=0)[:-10], "Cannot read .* cut short"),
         ("p.jsonl.gz", '"a"', "Cannot read .* not what its ending says"),
         ("p.parquet", "prompt\na", "Cannot read .* as Parquet"),
         ("p.parquet.gz", "", "is not a .txt"),
