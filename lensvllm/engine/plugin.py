@@ -26,8 +26,13 @@ def register() -> None:
 
 def call(owner: Any, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
+        from msgspec import msgpack
+
         from lensvllm.engine.worker.rpc_handlers import perform
 
-        return {"value": perform(owner, operation, arguments)}
+        value = perform(owner, operation, arguments)
+        # A reply that vLLM cannot encode ends its output thread, and the client waits for ever.
+        msgpack.encode(value)
+        return {"value": value}
     except Exception as error:
         return as_value(error)

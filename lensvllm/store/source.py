@@ -16,7 +16,7 @@ from lensvllm.store.labels import (
     label_length,
     read_label,
 )
-from lensvllm.store.location import Location
+from lensvllm.store.location import KEY, Location
 from lensvllm.store.manifest import Manifest
 from lensvllm.store.request_writer import settle
 from lensvllm.store.snapshot import Snapshot
@@ -50,13 +50,14 @@ class Source:
             if isinstance(seen, WaitingArrays):
                 seen = _settled(seen)
             with write_errors(location), writer_lock(location):
+                claimed = location.claimed(KEY, location.read(KEY))
                 # Others may have appended or labelled since; their work must not be undone.
                 latest = Manifest.read(location)
                 if latest.trace_id != seen.manifest.trace_id:
                     raise DamagedStoreError(
                         f"The trace at {location} was replaced. Call open_trace() again."
                     )
-                commit_labels(location, latest, apply_edits(StoredArrays(location, latest), edits))
+                commit_labels(claimed, latest, apply_edits(StoredArrays(location, latest), edits))
         except StorePermissionError as error:
             raise StorePermissionError(
                 f"Labels are kept in the store, and {location} is read-only. "

@@ -433,6 +433,7 @@ def _by_layer(inner, **reads):
 
 _POSITIONS = several(1, 0).reading(dict={1: [1], 0: [1]})
 _RECORDING = {
+    "order": one("finished"),
     "pool": one("mean"),
     "project": DIRECTIONS,
     "logit_tokens": Built(

@@ -194,7 +194,8 @@ def test_spaces_that_the_tokenizer_drops_are_an_empty_prompt(llm, engine, monkey
 
     assert collect(llm, ["   "], None).requests.prompt.tolist() == ["   "]
     stripping = AutoTokenizer.from_pretrained(engine.path)
-    stripping.max_chars_per_token = llm.renderer.tokenizer.max_chars_per_token
+    for name in ("max_chars_per_token", "max_token_id"):
+        setattr(stripping, name, getattr(llm.renderer.tokenizer, name))
     stripping.backend_tokenizer.normalizer = normalizers.Strip()
     monkeypatch.setattr(llm.renderer, "tokenizer", stripping)
     with pytest.warns(LensWarning) as caught:

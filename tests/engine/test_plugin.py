@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -32,6 +33,15 @@ def test_a_plugin_that_was_left_out_is_named_with_its_fix(llm, tmp_path):
         pytest.fail("the block was entered")
     assert list(tmp_path.iterdir()) == []
     assert len(generate(llm)) == 3
+
+
+def test_a_reply_that_vllm_could_not_send_becomes_an_error(monkeypatch):
+    class Revision(str):
+        pass
+
+    monkeypatch.setattr("lensvllm.__version__", Revision("main"))
+    reply = plugin.call(types.SimpleNamespace(), "version", {})
+    assert (reply["kind"], "Revision" in reply["error"]) == ("TypeError", True)
 
 
 @pytest.mark.engine(MIXTRAL)

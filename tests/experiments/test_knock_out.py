@@ -236,7 +236,7 @@ def test_the_table_summary_and_figure_follow_a_case_worked_by_hand():
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_the_notebook_runs(llm, tmp_path):
-    found = run_notebook_on("06_knock_out.ipynb", llm, tmp_path, CONTROLS=1)
+    found = run_notebook_on("06_knock_out.ipynb", llm, tmp_path, CONTROLS=1, SINK_LAYER=3)
     assert found["result"].table.shape == (9, 7)
     assert not found["result"].dataset.in_trace.any()
     saved = (ROOT / "notebooks" / "06_knock_out.ipynb").read_text()

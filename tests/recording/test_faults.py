@@ -78,8 +78,8 @@ def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, mo
 
     store, stored = WriterThread._store_request, []
 
-    def store_under_interrupts(thread, *args):
-        store(thread, *args)
+    def store_under_interrupts(thread, *args, **kwargs):
+        store(thread, *args, **kwargs)
         stored.append(1)
         if len(stored) == 1:
             while "step" in vars(llm.llm_engine):

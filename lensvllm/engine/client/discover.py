@@ -21,7 +21,7 @@ _TOKENS = 23
 
 def discover(client: Client) -> ModelFacts:
     client.require_plugin()
-    workers = client.ask("findings", is_awake=not client.engine.is_sleeping())
+    workers = client.ask("findings", is_awake=not client.is_sleeping())
     if None in workers:
         with client.exclusive(), deferred_interrupt():
             _run_request(client)
@@ -31,7 +31,7 @@ def discover(client: Client) -> ModelFacts:
             f"Worker {workers.index(None)} never ran the request by which lensvllm learns the "
             "model. Run lensvllm doctor, and check that llm.generate() works."
         )
-    client.note_checkpoint(*workers[0]["checkpoint"])
+    client.note_checkpoint(workers[0]["checkpoint"])
     return ModelFacts(client.model, workers, client.config, client.ask)
 
 

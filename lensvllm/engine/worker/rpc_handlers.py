@@ -104,7 +104,6 @@ def _findings(state: _State, is_awake: bool) -> dict[str, Any] | None:
         return None
     if is_awake and _weights_changed(state):
         return None
-    config = worker.vllm_config.model_config
     device = str(worker.model_runner.device)
     return model.findings() | {
         "rank": worker.rank,
@@ -115,7 +114,7 @@ def _findings(state: _State, is_awake: bool) -> dict[str, Any] | None:
         "device": device,
         "hardware": hardware_name(device),
         "weights": state.weights,
-        "checkpoint": [config.model, config.revision],
+        "checkpoint": worker.vllm_config.model_config.model,
     }
 
 

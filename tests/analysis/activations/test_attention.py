@@ -113,7 +113,7 @@ def test_too_large_a_pattern_is_refused_and_a_part_of_it_is_not(trace, monkeypat
     ("call", "message"),
     [
         (lambda t: t.attention(2, 7), "has requests 0, 1"),
-        (lambda t: t.attention("0", 7), "whole number"),
+        (lambda t: t.attention("0", 7), "must be an integer"),
         (lambda t: t.attention(1, 4), "has layers 3, 7"),
         (lambda t: t.attention(1, 7, head=4), "0 to 3"),
         (lambda t: t.attention(1, 7, positions="3"), "must be a slice"),

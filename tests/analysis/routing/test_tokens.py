@@ -79,7 +79,7 @@ def test_a_dead_expert_has_empty_tables(small):
         (lambda e: e.top_tokens(0, 1, of="nxt"), "Did you mean 'next'"),
         (lambda e: e.vocabulary_specialization(min_count=10**6), "Lower min_count"),
         (lambda e: e.vocabulary_specialization(token_ids=[97, 5]), r"names \[5\]"),
-        (lambda e: e.vocabulary_specialization(token_ids=["a"]), "list of token ids"),
+        (lambda e: e.vocabulary_specialization(token_ids=["a"]), "list of integers"),
     ],
 )
 def test_bad_arguments_say_what_is_true(uniform, call, message):

@@ -128,6 +128,8 @@ def test_what_cannot_be_computed_again_is_refused_with_its_reason(llm, monkeypat
 
     layer = routed_experts(llm)[2]
     describe(llm)
+    # These stand-ins cannot run, so the model must not be examined again for them.
+    monkeypatch.setattr("lensvllm.engine.worker.rpc_handlers._weights_changed", lambda state: False)
     for owner, name, value, reason in [
         (layer._parameters, "w2_weight", layer.w2_weight.to(torch.int8), "quantized"),
         (layer, "swiglu_limit", 7.0, "clamped silu"),

@@ -163,7 +163,7 @@ def test_bad_arguments_are_refused_and_the_engine_lives(llm):
         ({"sites": "lens", "candidates": 2.5}, "must be an integer"),
         ({"candidates": 3}, "Add 'lens' or 'logprobs'"),
         ({"sites": "logits"}, "Name them with logit_tokens="),
-        ({"logit_tokens": " Paris"}, "must be an integer"),
+        ({"logit_tokens": " Paris, France"}, "must be one token"),
         ({"logit_tokens": [3, 512]}, "names 512"),
         ({"logit_tokens": -1}, "names -1"),
         ({"logit_tokens": []}, "is empty"),

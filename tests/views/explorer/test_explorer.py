@@ -212,7 +212,7 @@ def test_awkward_text_reads_as_written(awkward):
     [
         ({"layer": 3}, "layers 2, 5, 11"),
         ({"expert": 4}, "experts 0 to 3"),
-        ({"expert": 1.5}, "whole number"),
+        ({"expert": 1.5}, "must be an integer"),
         ({"request": 9}, "requests 0, 1"),
         ({"token": (1, 4)}, "request 1 has positions 0 to 3"),
         ({"token": 3}, "a request and a position"),

@@ -228,7 +228,7 @@ def test_infinite_and_missing_activations_leave_the_rest_visible(tmp_path):
         (lambda plot: plot.expert_utilization("domain", difference=("code", "x")), "code, prose"),
         (lambda plot: plot.load(theme="blue"), "'light' or 'dark'"),
         (lambda plot: plot.coactivation(3), "layers 2, 5, 11"),
-        (lambda plot: plot.coactivation("5"), "whole number"),
+        (lambda plot: plot.coactivation("5"), "must be an integer"),
         (lambda plot: plot.routing_map(7), "requests 0, 1"),
         (lambda plot: plot.routing_map(positions="3"), "must be a slice"),
         (lambda plot: plot.routing_map(positions=slice(20, 30)), "positions 0 to 7"),

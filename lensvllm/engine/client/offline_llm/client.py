@@ -54,14 +54,18 @@ class Client:
         owner = self.config.model_config.hf_text_config if owner is None else owner
         return getattr(owner, "bos_token_id", None)
 
-    def note_checkpoint(self, model: str, revision: str | None) -> None:
+    def note_checkpoint(self, model: str) -> None:
         """Take the workers' word. After ``reload_weights``, this process has the old name."""
         if _as_named(model) != self.model:
-            self.model, self.revision = _as_named(model), revision
+            self.model, self.revision = _as_named(model), None
+
+    def is_sleeping(self) -> bool:
+        with _engine_errors(), _unless_it_dies(self.engine.engine_core):
+            return bool(self.engine.is_sleeping())
 
     def weights_changed(self) -> bool:
         """Since the model was discovered."""
-        return not self.engine.is_sleeping() and any(self.ask("weights_changed"))
+        return not self.is_sleeping() and any(self.ask("weights_changed"))
 
     def require_plugin(self) -> None:
         if self.engine in _reachable:
@@ -105,7 +109,7 @@ class Client:
                 "more. Finish them with llm.wait_for_completion(), then capture."
             )
         self.require_plugin()
-        if self.engine.is_sleeping():
+        if self.is_sleeping():
             raise UsageError("The LLM is asleep. Call llm.wake_up() first.")
         # A second interrupt can cut a block's end short, and leave it in the workers.
         for mark in list(_marks.get(self.engine, ())):
