@@ -26,6 +26,7 @@ from lensvllm.store.shards import Grid
 
 _BLOCK_BYTES = 32 << 20
 _LONGEST_BLOCK = 1 << 15
+_TABLE_PART = 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,14 +74,19 @@ class _WholeStore:
         return _starts(self.requests["prompt_tokens"] + self.requests["output_tokens"])
 
     def table(self, group: str) -> pd.DataFrame:
-        # A Series at once, so that pandas packs one column's texts before the next is read.
         return pd.DataFrame(
             {
-                path.removeprefix(f"{group}/"): pd.Series(self.stored.load(path))
+                path.removeprefix(f"{group}/"): self._column(path, node["shape"][0])
                 for path, node in self.stored.columns.items()
                 if path.startswith(f"{group}/") and len(node["shape"]) == 1
             }
         )
+
+    def _column(self, path: str, length: int) -> pd.Series:
+        """In parts, since texts take several times their size until pandas has packed them."""
+        starts = range(0, max(length, 1), _TABLE_PART)
+        parts = (self.stored.read(path, (slice(n, n + _TABLE_PART),)) for n in starts)
+        return pd.concat(map(pd.Series, parts), ignore_index=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ import xarray as xr
 
 from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import recorded_layers
+from lensvllm.analysis.comparing.matching import Matching
 from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.arguments import short
@@ -73,19 +74,18 @@ def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
 
 
 def error_runs(
-    shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]
+    shared: SharedSites, site: str, matching: Matching, rows: range | np.ndarray
 ) -> Iterator[tuple[int, np.ndarray]]:
     """``site_errors`` for a few megabytes at a time, each with its start among ``rows``."""
     step = rows_within(_RUN_CELLS, max(len(shared.layers(site)), 4))
-    for start in range(0, len(rows[0]), step):
-        part = slice(start, start + step)
-        yield start, _run_errors(shared, site, (rows[0][part], rows[1][part]))
+    for start in range(0, len(rows), step):
+        yield start, _run_errors(shared, site, matching.places(rows[start : start + step]))
 
 
-def site_errors(shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-    """(row, layer): the error of these rows. A site without layers has one column."""
-    errors = np.empty((len(rows[0]), len(shared.layers(site))), np.float32)
-    for start, run in error_runs(shared, site, rows):
+def site_errors(shared: SharedSites, site: str, matching: Matching, rows: range) -> np.ndarray:
+    """(row, layer): the error of these compared rows. A site without layers has one column."""
+    errors = np.empty((len(rows), len(shared.layers(site))), np.float32)
+    for start, run in error_runs(shared, site, matching, rows):
         errors[start : start + len(run)] = run
     return errors
 

@@ -105,8 +105,8 @@ class Divergence:
     def _measure(self, site: str, keep: bool) -> None:
         """The one pass over a site from which the summary and the table of pairs come."""
         places = np.array([n for n, (_, own) in enumerate(self._places) if own == site])
-        kept = []
-        for start, errors in error_runs(self.shared, site, self.matching.rows):
+        kept, every_row = [], range(self.matching.size)
+        for start, errors in error_runs(self.shared, site, self.matching, every_row):
             pair = self.matching.pair_of(np.arange(start, start + len(errors)))
             self._first.add(start, errors, pair, places)
             if site == self.main_site:
@@ -149,15 +149,16 @@ class Divergence:
         """(row, layer): the errors of some compared rows."""
         if site in self._held:
             return self._held[site][rows]
-        return site_errors(self.shared, site, self.matching.places(rows))
+        return site_errors(self.shared, site, self.matching, range(self.matching.size)[rows])
 
     def coordinate(self, name: str, rows: Any) -> np.ndarray:
         """A coordinate of ``errors`` at some compared rows."""
         if name in self._held:
             return self._held[name][rows]
+        own, other = self.matching.places(rows)
         if name == "request_b":
-            return self.b.rows.variables["request"][self.matching.rows[1][rows]].values
-        return self.a.rows.variables[name][self.matching.rows[0][rows]].values
+            return self.b.rows.variables["request"][other].values
+        return self.a.rows.variables[name][own].values
 
     @cached_property
     def differing(self) -> np.ndarray:
@@ -251,7 +252,7 @@ class Divergence:
         if "expert_ids" in self._held:
             yield rows, self._held["expert_ids"][rows]
             return
-        for start, errors in error_runs(self.shared, "expert_ids", self.matching.places(rows)):
+        for start, errors in error_runs(self.shared, "expert_ids", self.matching, rows):
             yield rows[start:], errors
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from itertools import islice
@@ -24,8 +25,9 @@ class Matching:
     other tokens, with those as ``token_id`` and ``token_id_b``; -1 if there is none."""
     bounds: np.ndarray
     """The compared rows of line ``i`` are those from ``bounds[i]`` to ``bounds[i + 1]``."""
-    rows: tuple[np.ndarray, np.ndarray]
-    """For each compared row, its place along ``token`` in either trace."""
+    runs: np.ndarray
+    """(3, run), for runs of rows that follow each other in both traces: the first compared row,
+    and its place along ``token`` in either trace."""
 
     @property
     def size(self) -> int:
@@ -41,7 +43,12 @@ class Matching:
 
     def places(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         """Where some compared rows lie in either trace."""
-        return self.rows[0][rows], self.rows[1][rows]
+        rows = range(self.size)[rows] if isinstance(rows, slice) else rows
+        if isinstance(rows, range):
+            rows = np.arange(rows.start, rows.stop, rows.step)
+        rows = np.asarray(rows, np.int64)
+        first, own, other = self.runs[:, self.runs[0].searchsorted(rows, "right") - 1]
+        return own + (rows - first), other + (rows - first)
 
 
 def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
@@ -50,9 +57,7 @@ def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
     numbers = _same_numbers(a, b) if pairs is None else _given_pairs(a, b, pairs)
     positions = [one.rows["position"].to_numpy() for one in (a, b)]
     lines, bounds = np.empty((len(numbers), 5), np.int64), np.zeros(len(numbers) + 1, np.int64)
-    room = int(a.requests["rows"].loc[[own for own, _ in numbers]].sum())
-    rows = np.empty((2, room), np.int32 if max(map(len, positions)) < 2**31 else np.int64)
-    used = set()
+    runs, used = array("q"), set()
     for line, (own, other) in enumerate(numbers):
         ids, ids_b = a.token_ids(own), b.token_ids(other)
         agreed = shared_start(ids, ids_b)
@@ -64,9 +69,10 @@ def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
         held = positions[0][span], positions[1][span_b]
         common, at, at_b = np.intersect1d(*held, assume_unique=True, return_indices=True)
         kept = (common < agreed) & (_pooled_from(a, own) == _pooled_from(b, other))
-        start = bounds[line]
-        stop = bounds[line + 1] = start + np.count_nonzero(kept)
-        rows[:, start:stop] = span.start + at[kept], span_b.start + at_b[kept]
+        at, at_b = span.start + at[kept], span_b.start + at_b[kept]
+        bounds[line + 1] = bounds[line] + len(at)
+        for row in _run_starts(at, at_b):
+            runs.extend((bounds[line] + row, at[row], at_b[row]))
     ids_in_use = sorted(used)
     if problem := tokenizer_mismatch(a.vocabulary, b.vocabulary, ids_in_use):
         raise UsageError(
@@ -77,7 +83,18 @@ def match_rows(a: Snapshot, b: Snapshot, pairs: Any) -> Matching:
     table = pd.DataFrame(lines, columns=columns)
     if not bounds[-1]:
         raise _no_common_row(a, b, table)
-    return Matching(table, bounds, (rows[0, : bounds[-1]], rows[1, : bounds[-1]]))
+    return Matching(table, bounds, np.reshape(runs, (-1, 3)).T.copy())
+
+
+def _run_starts(at: np.ndarray, at_b: np.ndarray) -> np.ndarray:
+    """Where either sequence of places does not go on by one.
+
+    >>> _run_starts(np.array([0, 1, 2, 4, 5]), np.array([3, 5, 6, 7, 8])).tolist()
+    [0, 1, 3]
+    """
+    starts = np.ones(len(at), bool)
+    starts[1:] = (at[1:] != at[:-1] + 1) | (at_b[1:] != at_b[:-1] + 1)
+    return np.flatnonzero(starts)
 
 
 def shared_start(ids: Any, ids_b: Any) -> int:
