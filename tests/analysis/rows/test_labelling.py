@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from lensvllm import open_trace
-from lensvllm.errors import UsageError
+from lensvllm.errors import LensWarning, UsageError
 from tests.support.traces import random_sites, request, write_trace
 
 
@@ -86,3 +86,22 @@ def test_a_bad_label_says_what_to_do_and_stores_nothing(trace, call, message):
     with pytest.raises(UsageError, match=message):
         call(trace)
     assert "kind" not in open_trace(trace.path).dataset.coords
+
+
+def test_a_shuffled_series_warns_of_both_readings_and_either_can_be_chosen(trace, recwarn):
+    shuffled = pd.Series(list("wxyz"), [2, 0, 3, 1])
+    trace.label(by_order=shuffled.tolist(), by_index=shuffled.rename_axis("request"))
+    trace.label(in_order=shuffled.sort_index())
+    assert not [one for one in recwarn if one.category is LensWarning]
+    with pytest.warns(LensWarning, match=r"matched by that index.*tolist\(\).*rename_axis"):
+        trace.label(unnamed=shuffled)
+    assert trace.requests.by_order.tolist() == list("wxyz")
+    for name in ("by_index", "in_order", "unnamed"):
+        assert trace.requests[name].tolist() == list("xzwy")
+
+
+def test_a_shuffled_mask_warns_and_is_read_in_order(trace):
+    mask = pd.Series([True] + [False] * 7, range(7, -1, -1))
+    with pytest.warns(LensWarning, match=r"out of order.*to_numpy\(\).*sort_index\(\)"):
+        part = trace.select(where=mask)
+    assert (*part.dataset.request.values, *part.dataset.position.values) == (0, 0)
