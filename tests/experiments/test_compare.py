@@ -330,3 +330,12 @@ def test_comparing_imports_neither_torch_nor_vllm(write):
     done = subprocess.run([sys.executable, "-c", code, *paths], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "Experts flipped" in done.stdout
+
+
+def test_selections_with_other_gaps_are_matched_row_by_row(write):
+    a, b = values(), values()
+    b["resid_post"] *= 1 + np.arange(STARTS[-1], dtype=np.float32)[:, None, None]
+    kept = np.random.default_rng(0).random((2, STARTS[-1])) < 0.7
+    found = compare(write(a).select(where=kept[0]), write(b).select(where=kept[1]))
+    # A row's error is its number in the whole trace.
+    np.testing.assert_allclose(found.error[:, 0], np.flatnonzero(kept.all(0)), rtol=1e-5)

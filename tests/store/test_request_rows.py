@@ -109,3 +109,10 @@ def test_selections_share_the_tables_of_their_store(trace, monkeypatch):
     chosen = trace.select(request=[3, 4]).select(layer=5)
     assert chosen.requests["size"].tolist() == [3, 4]
     assert chosen.vocabulary is trace.vocabulary
+
+
+def test_a_table_that_is_read_in_parts_is_the_same(tmp_path, monkeypatch):
+    whole = write_trace(tmp_path / "t", REQUESTS, SITES, rule=RULE).requests
+    monkeypatch.setattr("lensvllm.store.snapshot._TABLE_PART", 5)
+    assert len(whole) == len(REQUESTS)
+    assert open_trace(tmp_path / "t").requests.equals(whole)
