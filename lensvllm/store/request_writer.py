@@ -202,8 +202,7 @@ class _Reader:
         self._dim = source.document(path)["dimension_names"][0]
         self._next = source.main.document(path)["shape"][0]
         self._ahead = source.read(path, (slice(0),))
-        grid = Grid.of(source.document(path))
-        row_bytes = grid.dtype.itemsize * int(np.prod(grid.row_shape))
+        row_bytes = Grid.of(source.document(path)).row_bytes
         self._step = schema.rows_within(_READ_BYTES, max(row_bytes, 256))
 
     def pieces(self, place: np.void) -> Iterator[np.ndarray]:
