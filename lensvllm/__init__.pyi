@@ -1,6 +1,8 @@
 # The public names. Type checkers read this file, and so does lazy_loader.
 from . import errors as errors
 from . import reference as reference
+from .compiled_taps.compile_taps import CompiledTaps as CompiledTaps
+from .compiled_taps.compile_taps import compile_taps as compile_taps
 from .corpus.collect import collect as collect
 from .engine.worker.interventions.user_hooks import Rows as Rows
 from .errors import LensError as LensError

@@ -23,8 +23,8 @@ class RouterTap:
     runner: Any
     """One of vLLM's fused MoE layers."""
     see_logits: Callable[[Any], None] | None
-    see_choice: Callable[[Any, Any, Any], None]
-    """Sees the weights, the logical ids and the experts' input."""
+    see_choice: Callable[..., None]
+    """Sees the weights, the logical ids and, except in compiled code, the experts' input."""
 
 
 Tap = ModuleTap | RouterTap

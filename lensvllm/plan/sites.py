@@ -86,6 +86,11 @@ class Site:
     def is_read_out(self) -> bool:
         return self.origin in (Origin.PREDICTION, Origin.LENS)
 
+    @property
+    def can_be_compiled(self) -> bool:
+        """Whether ``compile_taps`` takes it."""
+        return self.origin in (Origin.EMBEDDING, Origin.STREAM, Origin.ADDITION, Origin.ROUTER)
+
     def projected(self) -> Site:
         meaning = f"{self.meaning}; along each unit direction"
         dims = (*filter(None, [self.layer_dim]), "direction")

@@ -21,6 +21,7 @@ from lensvllm.errors import LensError, UsageError, warn
 from lensvllm.interventions.classes import Intervention
 from lensvllm.interventions.plan import InterventionPlan
 from lensvllm.plan.recording import Recording
+from lensvllm.recording.coverage import is_covered
 from lensvllm.store.request import Request
 
 SYNC_SECONDS = 1.0
@@ -94,20 +95,24 @@ class Block:
         self.failure: LensError | None = None
         self.reported: LensError | None = None
         """The failure as the user was told of it."""
-        self._sinks, self._revise = sinks, revise
+        self._given, self._sinks, self._revise = interventions, sinks, revise
         self._recording = next((sink.recording for sink in sinks if sink.recording), None)
         self._saw_doubled_bos = False
 
     def __enter__(self) -> Self:
         plans = stage_plans(self.facts, self._recording, self.interventions.edits)
-        options = {"tokens": None, "hooks": self.interventions.hooks}
+        options: dict[str, Any] = {"tokens": None, "hooks": self.interventions.hooks}
         for sink in self._sinks:
             options |= sink.worker_options()
+        is_compiled = is_covered(self.facts, plans, self._given, "ranges" in options)
+        options["compiled"] = is_compiled
         with ExitStack() as files, ExitStack() as changes:
             files.enter_context(self.client.exclusive())
             # An interrupt that was held back must still find the two stacks able to unwind.
             with deferred_interrupt():
                 self.workers = BlockHandle(self.client, self.mark, plans, changes, files, **options)
+                if not is_compiled:
+                    self.client.limit_steps(self.mark)
                 for sink in self._sinks:
                     patch(files, sink, "is_open", True)
                     sink.open(self, files)

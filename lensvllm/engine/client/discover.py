@@ -8,6 +8,7 @@ from typing import Any
 
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.offline_llm.generation import quiet_params
 from lensvllm.engine.client.offline_llm.ledger_adapter import abort_requests
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.monkeypatch import wrap
@@ -35,13 +36,16 @@ def discover(client: Client) -> ModelFacts:
     return ModelFacts(client.model, workers, client.config, client.ask)
 
 
+def ordinary_tokens(client: Client, count: int) -> list[int]:
+    vocabulary = client.config.model_config.get_vocab_size()
+    # Special and placeholder tokens crowd the two ends of a vocabulary.
+    return [vocabulary // 8 + 37 * i % max(vocabulary // 4, 1) for i in range(count)]
+
+
 def _run_request(client: Client) -> None:
     engine, model, mark = client.engine, client.config.model_config, secrets.token_hex(8)
     scheduler = client.config.scheduler_config
     count = min(_TOKENS, model.max_model_len - 1, scheduler.max_num_batched_tokens)
-    vocabulary = model.get_vocab_size()
-    # Special and placeholder tokens crowd the two ends of a vocabulary.
-    ids = [vocabulary // 8 + 37 * i % max(vocabulary // 4, 1) for i in range(count)]
 
     def add(original: Any, request: Any, *args: Any, **kwargs: Any) -> None:
         mark_request(request, mark)
@@ -51,20 +55,10 @@ def _run_request(client: Client) -> None:
         client.start(undo, undo, "start_discovery", mark)
         undo.callback(abort_requests, engine)
         wrap(undo, engine.output_processor, "add_request", add)
-        prompt = {"type": "token", "prompt_token_ids": ids}
-        engine.add_request(f"lensvllm-{mark}", prompt, _params(client))
+        prompt = {"type": "token", "prompt_token_ids": ordinary_tokens(client, count)}
+        engine.add_request(f"lensvllm-{mark}", prompt, quiet_params(client))
         while engine.has_unfinished_requests():
             engine.step()
         for rank, status in enumerate(client.ask("sync", mark=mark, release=[])):
             if status["fault"]:
                 raise worker_error(status["fault"], f"Examining the model in worker {rank}")
-
-
-def _params(client: Client) -> Any:
-    from vllm import PoolingParams, SamplingParams
-
-    tasks = client.engine.get_supported_tasks()
-    if "generate" in tasks:
-        # Greedy and seeded, so that it draws nothing from the engine's random numbers.
-        return SamplingParams(max_tokens=1, temperature=0, seed=0, detokenize=False)
-    return PoolingParams(task=next((t for t in ("embed", "classify") if t in tasks), tasks[0]))

@@ -13,7 +13,7 @@ from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import Edit, StagePlan, TappedSite
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.recording import FINAL, Recording
-from lensvllm.plan.sites import ROUTER, SITES, Origin, Place, Site
+from lensvllm.plan.sites import ROUTER, SITES, Origin, Place, Site, site_named
 from lensvllm.spool.fields import INDEX, SPAN, Field
 
 
@@ -28,6 +28,30 @@ def stage_plans(
             "logprobs in SamplingParams."
         )
     return [_plan(facts, stage, recording, edits) for stage in range(len(facts.stages))]
+
+
+def tap_plans(facts: ModelFacts, recording: Recording) -> list[StagePlan]:
+    """The taps to compile, so that blocks can record these sites and change them."""
+    plans = []
+    for plan in stage_plans(facts, recording):
+        places: dict[Place, None] = {}
+        for tap in plan.taps:
+            if not site_named(tap.site).can_be_compiled:
+                possible = ", ".join(name for name, site in SITES.items() if site.can_be_compiled)
+                raise UnsupportedError(
+                    f"{tap.site} cannot have a compiled tap. Choose from {possible}. A block that "
+                    "needs other sites runs eagerly."
+                )
+            places |= dict.fromkeys(_needed_to_change(facts, tap.site, tap.layer))
+        taps = [TappedSite(*place, facts.point(*place)) for place in places]
+        plans.append(StagePlan(plan.ranks, taps))
+    return plans
+
+
+def _needed_to_change(facts: ModelFacts, site: str, layer: int | None) -> list[Place]:
+    # Forced experts are weighed by their logits, and a changed choice is made at the ids' tap.
+    names = ROUTER if site in ROUTER else (site,)
+    return [(n, layer) for n in names if n != "router_logits" or not facts.problem(n, (layer,))]
 
 
 def _plan(
@@ -51,10 +75,8 @@ def _plan(
             directions[site.name] = np.broadcast_to(recording.directions, shape)[held]
     own_edits = [edit for edit in edits if facts.stage_of(edit.site, edit.layer) == stage]
     for edit in own_edits:
-        # Forced experts are weighed by their logits, and a changed choice is made at the ids' tap.
-        for name in ROUTER if edit.site in ROUTER else (edit.site,):
-            if name != "router_logits" or not facts.problem(name, (edit.layer,)):
-                slots[name, edit.layer] += []
+        for needed in _needed_to_change(facts, edit.site, edit.layer):
+            slots[needed] += []
     taps = [TappedSite(*place, facts.point(*place), filled) for place, filled in slots.items()]
     pooled = bool(recording and recording.layout.pooled)
     # The first stage always records, for it alone is sure to know the token ids.

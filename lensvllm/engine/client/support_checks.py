@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from lensvllm.engine.worker.model_runners import has_graphs
 from lensvllm.errors import UnsupportedError
 
 
@@ -84,6 +85,25 @@ def check_settings(config: Any) -> None:
     for applies, what, fix in _REFUSED:
         if applies(config):
             raise UnsupportedError(f"lensvllm cannot record {what}. Build the LLM with {fix}.")
+
+
+def check_compilable(config: Any) -> None:
+    compilation = config.compilation_config
+    if not compilation.mode and not has_graphs(config):
+        raise UnsupportedError(
+            "This LLM has no compiled code or CUDA graphs to put taps in, so capture costs it "
+            "little as it is. For the speed of both, build it without enforce_eager."
+        )
+    if compilation.mode.name == "STOCK_TORCH_COMPILE":
+        raise UnsupportedError(
+            "Taps cannot be compiled in under stock torch.compile, which traces again as shapes "
+            "change. Build the LLM with vLLM's default compilation mode."
+        )
+    if not isinstance(config.additional_config, dict):
+        raise UnsupportedError(
+            "Compiled taps need a key of their own in vLLM's compile cache. Build the LLM with a "
+            "dict as additional_config."
+        )
 
 
 def is_tested_version(version: str) -> bool:

@@ -15,7 +15,7 @@ from lensvllm.engine.discovery.sites_across_ranks import Found, StageLocator
 from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
 from lensvllm.plan.routing import RoutingRule
-from lensvllm.plan.sites import ROUTER, SITES, Origin, site_named
+from lensvllm.plan.sites import ROUTER, SITES, Origin, Place, site_named
 
 Findings = dict[str, Any]
 
@@ -75,6 +75,12 @@ class ModelFacts:
     def final_norm(self) -> str | None:
         """The name of that module."""
         return self.stages[-1][0]["final_norm"]  # type: ignore[no-any-return]
+
+    @cached_property
+    def compiled_places(self) -> set[Place] | None:
+        """Where the model has compiled taps, if it has any."""
+        taps = self.workers[0]["compiled_taps"]
+        return taps and {(site, layer) for site, layer in taps["places"]}
 
     @cached_property
     def modules(self) -> dict[str, int]:

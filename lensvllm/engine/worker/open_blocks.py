@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from lensvllm.engine.monkeypatch import wrap
+from lensvllm.engine.rpc import as_value
 from lensvllm.engine.worker.block import WorkerBlock
+from lensvllm.engine.worker.compiled_taps.block import CompiledBlock
 from lensvllm.engine.worker.model_runners import Batch, adapt
+from lensvllm.engine.worker.tap_backends.compiled import CompiledBackend
 from lensvllm.engine.worker.tap_backends.eager_hooks import EagerHooks
 from lensvllm.engine.worker.tap_backends.interface import TapBackend
 from lensvllm.errors import UsageError
@@ -32,6 +35,9 @@ class OpenBlocks:
             raise UsageError("No open block has this mark. Enter a new block.")
         return self._blocks[mark]
 
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
     def start(self, block: WorkerBlock) -> None:
         if block.mark in self._blocks:
             raise UsageError("An open block has this mark already. Choose another.")
@@ -46,7 +52,7 @@ class OpenBlocks:
     def stop(self, mark: str) -> None:
         if (block := self._blocks.get(mark)) in self._running:
             self._running.remove(block)
-            self._backend.release()
+            self._eager.release()
             if not self._running:
                 self._changes.close()
 
@@ -59,7 +65,9 @@ class OpenBlocks:
         from vllm.distributed import get_pp_group
 
         self._runner = adapt(runner := self._worker.model_runner)
-        self._backend: TapBackend = EagerHooks(self._worker, self._runner)
+        self._eager = EagerHooks(self._worker, self._runner)
+        self._compiled: TapBackend = CompiledBackend(self._runner)
+        self._backend: TapBackend = self._eager
         wrap(undo, runner, "execute_model", self._execute)
         wrap(undo, runner, self._runner.prepare, self._prepare)
         # In an earlier stage this only waits for the last stage's tokens.
@@ -76,17 +84,26 @@ class OpenBlocks:
         with ExitStack() as step:
             step.callback(self._disengage)
             self._engaged = [b for b in self._running if b.schedule.wanted or b.schedule.edited]
-            for block in self._engaged:
-                block.attempt(self._backend.engage, block, step)
-            if not self._engaged:
-                # Compiled code must not meet our hooks: it might be traced again with them.
-                self._backend.release()
+            self._engage(scheduled, step)
             for block in self._running:
                 if block.meter:
                     block.attempt(block.meter.begin, scheduled, (*args, *kwargs.values()))
             output = self._timed(original, scheduled, *args, **kwargs)
             self._end_step()
             return output
+
+    def _engage(self, scheduled: Any, step: ExitStack) -> None:
+        self._backend = self._eager
+        if all(isinstance(block, CompiledBlock) for block in self._engaged):
+            # Compiled code must not meet our hooks: it might be traced again with them.
+            self._eager.release()
+            self._backend = self._compiled
+        try:
+            if self._engaged:
+                self._backend.engage(self._engaged, scheduled, step)
+        except Exception as error:
+            for block in self._engaged:
+                block.fault = block.fault or as_value(error)
 
     def _prepare(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(*args, **kwargs)
@@ -102,24 +119,24 @@ class OpenBlocks:
         return output
 
     def _end_step(self) -> None:
-        is_eager = self._backend.is_eager(bool(self._engaged))
+        is_eager = self._backend is self._eager or self._eager.is_always_eager
         with torch.inference_mode():
             for block in self._running:
                 if block in self._engaged:
-                    block.attempt(self._end, block, is_eager)
+                    block.attempt(self._end, block)
                 else:
                     block.unless_failed(block.skip, is_eager)
 
     def _begin(self, block: WorkerBlock, prepared: Any) -> None:
         self._batch = self._runner.batch(prepared)
         block.padded_rows = self._batch.padded_rows
-        block.begin(self._batch)
+        self._backend.begin(block, self._batch)
 
-    def _end(self, block: WorkerBlock, is_eager: bool) -> None:
+    def _end(self, block: WorkerBlock) -> None:
         if self._batch is None:
             raise RuntimeError(f"the runner ran a step without calling {self._runner.prepare}")
         block.padded_rows = 0
-        block.end(self._batch, is_eager)
+        self._backend.end(block, self._batch)
 
     def _disengage(self) -> None:
         for block in self._engaged:

@@ -44,7 +44,7 @@ class Recorder:
             # A run's sum is staged as its last row.
             staged = (np.arange(batch.rows) if keep is None else keep)[lengths.cumsum() - 1]
         self._buffer.begin(batch.rows, staged)
-        self._buffer.put(INDEX.name, 0, batch.index())
+        self._index = batch.index()
         if self._reduced:
             self._reduction.begin(keep, lengths)
         if self._pooled:
@@ -60,10 +60,18 @@ class Recorder:
         else:
             self._buffer.put(name, slot, value, addend)
 
+    def disown_rows(self, is_unsound: torch.Tensor) -> None:
+        """If so, the step's rows belong to no request, as padding does."""
+        self._index[:, 0].masked_fill_(is_unsound, -1)
+
     def end(self, request_ids: list[str], eager: bool) -> None:
-        self._buffer.end({"step": self._step, "eager": eager, "request_ids": request_ids})
-        self._step += 1
+        self._buffer.put(INDEX.name, 0, self._index)
+        self._log(request_ids, eager)
 
     def skip(self, eager: bool) -> None:
         self._buffer.begin(0)
-        self.end([], eager)
+        self._log([], eager)
+
+    def _log(self, request_ids: list[str], eager: bool) -> None:
+        self._buffer.end({"step": self._step, "eager": eager, "request_ids": request_ids})
+        self._step += 1

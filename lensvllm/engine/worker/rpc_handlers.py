@@ -12,6 +12,7 @@ import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import lensvllm
@@ -20,6 +21,8 @@ from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.discovery.weights import weight_digests
 from lensvllm.engine.protocol import pack, unpack
 from lensvllm.engine.rpc import METHOD
+from lensvllm.engine.worker.compiled_taps.block import CompiledBlock
+from lensvllm.engine.worker.compiled_taps.installation import Installation
 from lensvllm.engine.worker.discovery_block import DiscoveryBlock
 from lensvllm.engine.worker.expert_math import ExpertMath
 from lensvllm.engine.worker.interventions.user_hooks import takes_code
@@ -27,11 +30,30 @@ from lensvllm.engine.worker.model_runners import adapt
 from lensvllm.engine.worker.open_blocks import OpenBlocks
 from lensvllm.engine.worker.ranges.observer import RangeObserver
 from lensvllm.engine.worker.site_block import SiteBlock
+from lensvllm.engine.worker.step_budget import halve_steps
 from lensvllm.engine.worker.unembed import read_out
 from lensvllm.errors import UnsupportedError, UsageError
 
 PIECE_BYTES = 16 << 20
 _STATE = "_lensvllm_state"
+
+
+class _SharedChange:
+    """Made for the first block that needs it, and undone when the last of them is discarded."""
+
+    def __init__(self) -> None:
+        self._marks: set[str] = set()
+        self._undo = ExitStack()
+
+    def make(self, mark: str, change: Callable[[ExitStack], None]) -> None:
+        if not self._marks:
+            change(self._undo)
+        self._marks.add(mark)
+
+    def release(self, mark: str) -> None:
+        self._marks.discard(mark)
+        if not self._marks:
+            self._undo.close()
 
 
 class _State:
@@ -41,9 +63,10 @@ class _State:
         self.model: DiscoveredModel | None = None
         self.weights: dict[str, Any] = {}
         """The digests of the weights that ``model`` was discovered with."""
-        self.shielded: set[str] = set()
-        """The marks of the blocks for which this process ignores interrupts."""
-        self.unshield = ExitStack()
+        self.compiled: Installation | None = None
+        self.shield = _SharedChange()
+        """This process ignores interrupts."""
+        self.small_steps = _SharedChange()
 
     def observer(self, mark: str) -> RangeObserver:
         block = self.blocks[mark]
@@ -80,10 +103,16 @@ def _roll_call(state: _State) -> list[str | None]:
 def _shield(state: _State, mark: str, client: int) -> None:
     """Jupyter and terminals interrupt the whole process group, and vLLM would shut down."""
     if os.getpid() != client and threading.current_thread() is threading.main_thread():
-        if not state.shielded:
-            previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-            state.unshield.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
-        state.shielded.add(mark)
+        state.shield.make(mark, _ignore_interrupts)
+
+
+def _ignore_interrupts(undo: ExitStack) -> None:
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    undo.callback(signal.signal, signal.SIGINT, previous or signal.SIG_DFL)
+
+
+def _limit_steps(state: _State, mark: str) -> None:
+    state.small_steps.make(mark, partial(halve_steps, state.owner))
 
 
 def _start_discovery(state: _State, mark: str) -> None:
@@ -114,6 +143,7 @@ def _findings(state: _State, is_awake: bool) -> dict[str, Any] | None:
         "device": device,
         "hardware": hardware_name(device),
         "weights": state.weights,
+        "compiled_taps": _compiled_taps(state),
         "checkpoint": worker.vllm_config.model_config.model,
     }
 
@@ -143,10 +173,46 @@ def _unembed(state: _State, vectors: Any, targets: Any, **options: Any) -> Any:
     return {name: pack(values) for name, values in found.items()}
 
 
-def _start(state: _State, **plan: Any) -> dict[str, str] | None:
+def _taps_memory(state: _State, **plan: Any) -> dict[str, int]:
+    assert state.model is not None
+    return Installation(state.owner, state.model, "", **plan).memory()
+
+
+def _compile_taps(state: _State, mark: str, **plan: Any) -> None:
+    assert state.model is not None
+    if state.blocks or state.compiled:
+        raise UsageError("Leave every block, and remove the compiled taps, before compiling taps.")
+    state.compiled = Installation(state.owner, state.model, mark, **plan)
+    state.compiled.compile()
+
+
+def _capture_graphs(state: _State) -> None:
+    assert state.compiled is not None
+    state.compiled.capture_graphs()
+
+
+def _compiled_taps(state: _State) -> dict[str, Any] | None:
+    return state.compiled.account() if state.compiled else None
+
+
+def _remove_taps(state: _State) -> None:
+    if state.blocks:
+        raise UsageError("Leave every block before removing the compiled taps.")
+    compiled, state.compiled = state.compiled, None
+    if compiled:
+        compiled.remove()
+
+
+def _start(state: _State, compiled: bool = False, **plan: Any) -> dict[str, str] | None:
     """Returns where the block's spool lies, if this worker has one."""
     assert state.model is not None
-    state.blocks.start(block := SiteBlock(state.owner, state.model, **plan))
+    if not compiled:
+        block = SiteBlock(state.owner, state.model, **plan)
+    elif state.compiled and state.compiled.taps:
+        block = CompiledBlock(state.compiled.taps, state.owner, state.model, **plan)
+    else:
+        raise UsageError("The compiled taps have been removed. Enter the block again.")
+    state.blocks.start(block)
     return block.recorder.address() if block.recorder else None
 
 
@@ -185,9 +251,8 @@ def _discard(state: _State, mark: str) -> None:
     try:
         state.blocks.discard(mark)
     finally:
-        state.shielded.discard(mark)
-        if not state.shielded:
-            state.unshield.close()
+        state.shield.release(mark)
+        state.small_steps.release(mark)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -202,6 +267,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _details,
         _expert_problems,
         _unembed,
+        _taps_memory,
+        _compile_taps,
+        _capture_graphs,
+        _compiled_taps,
+        _remove_taps,
+        _limit_steps,
         _start,
         _sync,
         _read,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -39,6 +40,9 @@ class Schedule:
         self._mark, self._tokens = mark, tokens
         speculation = config.speculative_config
         self._speculates = speculation is not None
+        # The scheduler counts as accepted the drafts of every step that is still in flight.
+        in_flight = config.parallel_config.pipeline_parallel_size + 1
+        self._most_rejected = speculation.num_speculative_tokens * in_flight if speculation else 0
         self.host_knows_rows = not getattr(speculation, "enable_adaptive_verification", False)
 
     def read(self, scheduled: Any) -> None:
@@ -64,6 +68,26 @@ class Schedule:
                 least = min(start, request.prompt_length) if self._speculates else start
                 if any(run[1] < start + count and run[2] > least for run in request.runs):
                     self.edited.append(request_id)
+
+    def window(self, request_id: str, count: int) -> range:
+        """The positions that a request's rows in the coming step can have."""
+        start = self.starts[request_id]
+        return range(max(start - self._most_rejected, 0), start + count)
+
+    def rows_of(self, request_ids: Container[str], batch: Batch) -> list[tuple[int, str, int]]:
+        """Each row of these requests: its place in the batch, its request and its position."""
+        ids = batch.request_ids
+        if self._speculates:
+            # Only the device knows the positions after a draft, so this one copy waits for it.
+            index = enumerate(batch.index().tolist())
+            rows = ((row, ids[own], at) for row, (own, at, _) in index if own < len(ids))
+            return [row for row in rows if row[1] in request_ids]
+        return [
+            (row, name, self.starts[name] + row - start)
+            for name, (start, end) in zip(ids, pairwise(batch.host_bounds.tolist()), strict=True)
+            if name in request_ids
+            for row in range(start, end)
+        ]
 
     def spans(self, batch: Batch) -> dict[str, range]:
         """Where in the batch each request's wanted rows lie. Needs ``host_knows_rows``."""

@@ -107,10 +107,7 @@ class SiteBlock(WorkerBlock):
         self.editor.end()
         if self.observer:
             self.unless_failed(self.observer.end)
-        if self.recorder:
-            # The spool names no request of another block.
-            own = [i if i in self.schedule.requests else "" for i in batch.request_ids]
-            self.unless_failed(self.recorder.end, own, is_eager)
+        self._log_step(batch, is_eager)
 
     def skip(self, is_eager: bool) -> None:
         if self.recorder:
@@ -126,6 +123,12 @@ class SiteBlock(WorkerBlock):
             "extent": extent,
             "saved": self.editor.hooks.take_saved(),
         }
+
+    def _log_step(self, batch: Batch, is_eager: bool) -> None:
+        if self.recorder:
+            # The spool names no request of another block.
+            own = [i if i in self.schedule.requests else "" for i in batch.request_ids]
+            self.unless_failed(self.recorder.end, own, is_eager)
 
     def _callbacks(self, points: dict[int, Point]) -> list[Any]:
         """What sees the taps of one module's input or output."""
@@ -186,22 +189,22 @@ class SiteBlock(WorkerBlock):
         reroute = self.editor.router(layer, rule, scale, sees_logits=source is None)
         observer = self.observer if self.observer and layer in self.observer.moe_layers else None
 
-        def see_choice(weights: torch.Tensor, ids: torch.Tensor, hidden: torch.Tensor) -> None:
+        def see_choice(weights: torch.Tensor, ids: torch.Tensor, hidden: Any = None) -> None:
             # Some kernels ask for unsigned ids, for which torch has few operations.
             ids = ids.view(torch.int32) if ids.dtype is torch.uint32 else ids
             if reroute:
                 self.attempt(reroute, weights, ids)
             if len(ids) != self._rows:
-                weights, ids, hidden = (rows[: self._rows] for rows in (weights, ids, hidden))
+                weights, ids = weights[: self._rows], ids[: self._rows]
             if math and self.schedule.wanted:
-                outputs = self._ranks.add_up(math.outputs(hidden, ids))
+                outputs = self._ranks.add_up(math.outputs(hidden[: self._rows], ids))
                 self._record(taps["expert_output_norm"], outputs.float().norm(dim=-1))
             if "expert_ids" in taps:
                 scaled = weights if scale == 1 else weights.float() * scale
                 self._record(taps["expert_ids"], ids)
                 self._record(taps["expert_weights"], scaled)
             if observer:
-                self.unless_failed(observer.routed, layer, hidden, ids)
+                self.unless_failed(observer.routed, layer, hidden[: self._rows], ids)
             for number in numbers.values():
                 self._fired[number] += 1
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -149,6 +150,22 @@ class Client:
         replies = self.ask(operation, mark=mark, **arguments)
         self.ask("shield", mark=mark, client=os.getpid())
         return replies
+
+    def limit_steps(self, mark: str) -> None:
+        """Leave a started block's eager steps the memory that they need."""
+        if self.config.compilation_config.mode:
+            self.ask_core("limit_steps", mark=mark)
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Have the engine's processes ignore interrupts, as they do during a block."""
+        _marks.setdefault(self.engine, set()).add(mark := secrets.token_hex(8))
+        try:
+            self.ask_core("shield", mark=mark, client=os.getpid())
+            self.ask("shield", mark=mark, client=os.getpid())
+            yield
+        finally:
+            self._discard(mark)
 
     def follow(self, block: LedgerOwner, undo: ExitStack) -> Callable[[], None]:
         """Feed the block's ledger until ``undo`` closes. Returns what aborts its requests."""

@@ -40,6 +40,30 @@ def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]
     return list(client.llm.generate(prompts, params, use_tqdm=False))
 
 
+def quiet_params(client: Client, **sampling: Any) -> Any:
+    """For lensvllm's own requests, to any model. A pooling one ignores ``sampling``."""
+    from vllm import PoolingParams, SamplingParams
+
+    tasks = client.engine.get_supported_tasks()
+    if "generate" in tasks:
+        # Greedy and seeded, so that it draws nothing from the engine's random numbers.
+        sampling = {"max_tokens": 1, "temperature": 0, "seed": 0, "detokenize": False} | sampling
+        return SamplingParams(**sampling)
+    return PoolingParams(task=next((t for t in ("embed", "classify") if t in tasks), tasks[0]))
+
+
+def run_forced(client: Client, prompts: list[list[int]], max_tokens: int) -> None:
+    """Go on with the same tokens whatever the model computes. A pooling model only reads."""
+    params = quiet_params(
+        client, max_tokens=max_tokens, ignore_eos=True, allowed_token_ids=prompts[0][:1]
+    )
+    given = [{"prompt_token_ids": ids} for ids in prompts]
+    if task := getattr(params, "task", None):
+        client.llm.encode(given, params, pooling_task=task, use_tqdm=False)
+    else:
+        client.llm.generate(given, params, use_tqdm=False)
+
+
 def next_token_logprobs(output: Any) -> np.ndarray:
     """For each row of a request, the log-probability that vLLM gave the following token."""
     sample = output.outputs[0]

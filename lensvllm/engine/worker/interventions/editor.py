@@ -12,7 +12,7 @@ import torch
 
 from lensvllm.engine.protocol import Edit, TappedSite
 from lensvllm.engine.worker.block import WorkerBlock
-from lensvllm.engine.worker.interventions.routing_rule import TorchRule
+from lensvllm.engine.worker.interventions.routing_rule import TorchRule, needs_help
 from lensvllm.engine.worker.interventions.target_rows import TargetRows, find_target_rows
 from lensvllm.engine.worker.interventions.user_hooks import HookRunner
 from lensvllm.engine.worker.model_runners import Batch
@@ -25,11 +25,11 @@ View = tuple[TappedSite, SiteAccess, list[torch.Tensor]]
 """A site, and its tensors in this step."""
 
 _AFTER_THE_CHOICE = ("force", "scale")
-_NOT_FINITE = (
-    "Intervention {edit.intervention} gave NaN, an infinity or more than the model's dtype holds "
+NOT_FINITE = (
+    "Intervention {number} gave NaN, an infinity or more than the model's dtype holds "
     "at {edit.place}. Use a smaller scale, or mend the hook."
 )
-_UNMASKED = (
+UNMASKED = (
     "Layer {edit.layer} used an expert that MaskExperts forbids. Leave it out of ForceRouting and "
     "of later changes to the logits, or mask fewer experts."
 )
@@ -77,7 +77,7 @@ class Editor:
                 new = new.clamp(min=MASKED)
             # NaN must not reach the KV cache: a block's next user would multiply it by 0.
             spoils = access.holds(tensors, old) & ~access.holds(tensors, new)
-            self._checks.append((spoils.any(), _NOT_FINITE, edit))
+            self._checks.append((spoils.any(), NOT_FINITE, edit))
             access.write(tensors, targets.rows, old, torch.where(spoils, old, new))
         if tap.site == "router_logits":
             changed = None if before is None else (first != before).any(-1, keepdim=True)
@@ -90,14 +90,12 @@ class Editor:
         if not any((site, layer) in self._edits for site in ("router_logits", "expert_ids")):
             return None
         own = None if rule.scoring == UNKNOWN else TorchRule(rule, self._block.device)
-        # A correction bias can lift a masked expert, and some routers never see the logits.
-        lifts = rule.bias is not None and own is not None and not rule.recomputed
-        return partial(self._reroute, layer, own, scale, sees_logits, lifts)
+        return partial(self._reroute, layer, own, scale, sees_logits, needs_help(rule, sees_logits))
 
     def end(self) -> None:
         if self._checks and (failed := torch.stack([c[0] for c in self._checks]).cpu()).any():
             _, message, edit = self._checks[int(failed.int().argmax())]
-            raise UsageError(message.format(edit=edit))
+            raise UsageError(message.format(edit=edit, number=edit.intervention))
 
     def _due(self, site: str, layer: int | None) -> list[tuple[Edit, TargetRows]]:
         edits, targets = self._edits.get((site, layer), ()), self._targets
@@ -121,18 +119,14 @@ class Editor:
         rule: Any,
         scale: float,
         sees_logits: bool,
-        lifts: bool,
+        chooses_again: bool,
         weights: torch.Tensor,
         ids: torch.Tensor,
     ) -> None:
         logits: Any
         logits, changed = self._logits.get(layer, (None, None))
-        if changed is not None and (lifts or not sees_logits):
-            if sees_logits:
-                changed = changed & RoutingRule.is_masked(logits).any(-1, keepdim=True)
-            chosen = rule.choose(logits)
-            ids.copy_(torch.where(changed, chosen, ids))
-            weights.copy_(torch.where(changed, rule.weights(logits, chosen) / scale, weights))
+        if changed is not None and chooses_again:
+            rule.choose_again(logits, changed, weights, ids, scale, sees_logits)
         due = self._due("expert_ids", layer)
         for edit, targets in sorted(due, key=lambda one: _AFTER_THE_CHOICE.index(one[0].kind)):
             rows, count = targets.rows, ids.shape[1]
@@ -146,7 +140,7 @@ class Editor:
         for edit, targets in self._due("router_logits", layer):
             if edit.kind == "mask":
                 used = torch.isin(ids[targets.rows].long(), self._constant(edit, "columns"))
-                self._checks.append((used.any(), _UNMASKED, edit))
+                self._checks.append((used.any(), UNMASKED, edit))
 
     def _values(self, edit: Edit, targets: TargetRows) -> torch.Tensor:
         """A patch may be far larger than a step, so only the step's rows go to the device."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lensvllm.plan.routing import MASKED, RoutingRule
+from lensvllm.plan.routing import MASKED, UNKNOWN, RoutingRule
 
 _SCORES = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -13,12 +13,38 @@ _SCORES = {
 }
 
 
+def needs_help(rule: RoutingRule, sees_logits: bool) -> bool:
+    """A correction bias can lift a masked expert, and some routers never see the logits."""
+    lifts = rule.bias is not None and not rule.recomputed
+    return rule.scoring != UNKNOWN and (lifts or not sees_logits)
+
+
 class TorchRule:
     """The same arithmetic as ``RoutingRule``."""
 
     def __init__(self, rule: RoutingRule, device: torch.device) -> None:
         self._rule, self._scores = rule, _SCORES[rule.scoring]
         self._bias = torch.tensor(rule.bias or 0.0, device=device)
+
+    def set_bias(self, bias: tuple[float, ...] | None) -> None:
+        """In place, since a CUDA graph may read it."""
+        self._bias.copy_(torch.tensor(bias or 0.0))
+
+    def choose_again(
+        self,
+        logits: torch.Tensor,
+        changed: torch.Tensor,
+        weights: torch.Tensor,
+        ids: torch.Tensor,
+        scale: float,
+        sees_logits: bool,
+    ) -> None:
+        """Put right the choice of ``changed`` rows, for a router that ``needs_help``."""
+        if sees_logits:
+            changed = changed & RoutingRule.is_masked(logits).any(-1, keepdim=True)
+        chosen = self.choose(logits)
+        ids.copy_(torch.where(changed, chosen, ids))
+        weights.copy_(torch.where(changed, self.weights(logits, chosen) / scale, weights))
 
     def choose(self, logits: torch.Tensor) -> torch.Tensor:
         rule = self._rule

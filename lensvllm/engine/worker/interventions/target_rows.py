@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lensvllm.engine.protocol import EditRun
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.scheduled_rows import Schedule
 from lensvllm.spool.transfer import to_device
@@ -45,8 +46,8 @@ def find_target_rows(
         request, least = schedule.requests[request_id], int(index[first, 1])
         numbers[place] = request.number
         for intervention, start, stop, step, value_row, value_step in request.runs:
-            passed = len(range(start, min(stop, least), step))
-            if positions := range(start, min(stop, least + count), step)[passed:]:
+            passed, positions = _within(range(start, stop, step), range(least, least + count))
+            if positions:
                 rows, value_rows = found[intervention]
                 rows += (first + position - least for position in positions)
                 value_rows += (value_row + (passed + i) * value_step for i in range(len(positions)))
@@ -62,3 +63,18 @@ def find_target_rows(
             numbers[index[once, 0]],
         )
     return targets
+
+
+def interventions_by_position(runs: list[EditRun], window: range) -> dict[int, tuple[int, ...]]:
+    """For each position in the window that a request's runs name, their interventions in order."""
+    found = defaultdict(set)
+    for intervention, start, stop, step, _, _ in runs:
+        for position in _within(range(start, stop, step), window)[1]:
+            found[position].add(intervention)
+    return {position: tuple(sorted(interventions)) for position, interventions in found.items()}
+
+
+def _within(run: range, window: range) -> tuple[int, range]:
+    """How many of the run's positions come before the window, and those that lie in it."""
+    passed = len(range(run.start, min(run.stop, window.start), run.step))
+    return passed, range(run.start, min(run.stop, window.stop), run.step)[passed:]

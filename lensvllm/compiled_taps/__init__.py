@@ -1,0 +1,1 @@
+"""``compile_taps``: recording and steering at the speed of the compiled engine."""

@@ -1,0 +1,40 @@
+"""Whether a block can stay in compiled code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.protocol import StagePlan
+from lensvllm.errors import warn
+from lensvllm.interventions.classes import Ablate, BiasRouter, Intervention, MaskExperts, Steer
+from lensvllm.plan.layers import format_layers
+from lensvllm.plan.sites import site_named
+
+_COMPILED = (Steer, Ablate, MaskExperts, BiasRouter)
+
+
+def is_covered(
+    facts: ModelFacts, plans: list[StagePlan], interventions: Sequence[Intervention], ranges: bool
+) -> bool:
+    """Where there are compiled taps that do not cover the block, this warns of the reason."""
+    if facts.compiled_places is None:
+        return False
+    taps = [tap for plan in plans for tap in plan.taps]
+    missing = [tap for tap in taps if (tap.site, tap.layer) not in facts.compiled_places]
+    if ranges:
+        reason = "compiled taps do not see the inputs of linear layers."
+    elif others := [one for one in interventions if not isinstance(one, _COMPILED)]:
+        names = ", ".join(kind.__name__ for kind in _COMPILED)
+        reason = f"compiled taps cannot apply a {type(others[0]).__name__}, only {names}."
+    elif never := [tap.site for tap in missing if not site_named(tap.site).can_be_compiled]:
+        reason = f"{never[0]} cannot have a compiled tap."
+    elif missing:
+        site = missing[0].site
+        layers = [tap.layer for tap in missing if tap.site == site and tap.layer is not None]
+        where = f" in layers {format_layers(sorted(layers))}" if layers else ""
+        reason = f"the compiled taps lack {site}{where}. Call compile_taps again with it."
+    else:
+        return True
+    warn(f"This block runs eagerly, because {reason}")
+    return False
