@@ -6,20 +6,21 @@ and the request's final token ids decide which positions exist.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from lensvllm.errors import EngineError
+from lensvllm.plan.half_floats import widened
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import heaviest_first
 from lensvllm.plan.sites import CHOSEN_EXPERTS, SITES
 from lensvllm.plan.tokens import candidate_positions, kept_positions
 from lensvllm.spool.fields import SPAN
 from lensvllm.spool.files import StepLog
-from lensvllm.spool.index import SpoolIndex
+from lensvllm.spool.index import SpoolIndex, joined
 from lensvllm.store.request import Request
 
 _PIECE_BYTES = 8 << 20
@@ -38,9 +39,14 @@ class Located:
     positions: range
     stages: list[np.ndarray]
     """For each pipeline stage, where its part of each row lies."""
-    next_ids: np.ndarray
+    token_ids: np.ndarray
+    """The request's whole prompt and output."""
     pooled_rows: int = 0
     """If the spooled rows are sums that make one mean: of how many rows."""
+
+    @property
+    def next_ids(self) -> np.ndarray:
+        return np.append(self.token_ids, -1)[self.positions.start + 1 : self.positions.stop + 1]
 
     @property
     def steps(self) -> np.ndarray:
@@ -57,7 +63,13 @@ class Assembler:
         self._indexes = indexes
         self._read_out = read_out
         spooled = sum(4 * f.slots * f.width for index in indexes for f in index.fields)
-        self._row_bytes = max(layout.bytes_per_token, spooled)
+        self._piece_rows = max(_PIECE_BYTES // max(layout.bytes_per_token, spooled), 1)
+        self._shapes = {site: layout.shape(site) for site in layout.sites}
+        self.batch_rows = 0 if read_out else self._piece_rows
+        """How many rows are worth taking from several requests at once.
+
+        None are read out together, so that their rounding does not depend on their neighbours.
+        """
 
     def update(self, live: Container[str]) -> list[StepLog]:
         """Take in new steps, and return the first stage's account of them."""
@@ -90,7 +102,7 @@ class Assembler:
                 raise fail(f"{missing} of its rows were never recorded, from position {first}")
         token_ids = request.token_ids
         expected = token_ids[stages[0]["position"]]
-        if len(wrong := np.flatnonzero(stages[0]["token_id"] != expected)):
+        if len(wrong := (stages[0]["token_id"] != expected).nonzero()[0]):
             row = stages[0][wrong[0]]
             raise fail(
                 f"position {row['position']} was computed for token {row['token_id']}, "
@@ -102,35 +114,45 @@ class Assembler:
             if (np.diff(steps) < 0).any() or (steps != steps[0]).any():
                 raise fail("its last steps were never recorded")
         stored = self._layout.positions(*lengths)
-        next_ids = np.append(token_ids, -1)[stored.start + 1 : stored.stop + 1]
-        stages = [rows[rows["position"] >= kept.start] for rows in stages]
-        return Located(stored, stages, next_ids, len(kept) if self._layout.pooled else 0)
+        if kept.start > checked.start:
+            stages = [rows[rows["position"] >= kept.start] for rows in stages]
+        return Located(stored, stages, token_ids, len(kept) if self._layout.pooled else 0)
 
-    def values(self, located: Located) -> Iterator[Values]:
-        """The sites' values in the store's conventions, a bounded piece at a time."""
-        if not located.pooled_rows:
-            yield from self._pieces(located)
-            return
+    def values(self, requests: Sequence[Located]) -> Iterator[Values]:
+        """Their sites' values in the store's conventions, a bounded piece at a time.
+
+        16-bit floats are not widened yet. A piece may be a view of the spool.
+        """
+        if self._layout.pooled:
+            if means := [self._mean(located) for located in requests if located.pooled_rows]:
+                yield {site: np.concatenate([one[site] for one in means]) for site in self._shapes}
+        elif self._read_out:
+            for located in requests:
+                yield from self._pieces(located.stages, located.next_ids)
+        else:
+            by_stage = zip(*(located.stages for located in requests), strict=True)
+            yield from self._pieces(list(map(joined, by_stage)))
+
+    def _mean(self, located: Located) -> Values:
         sums: dict[str, Any] = dict.fromkeys(self._layout.sites, 0)
-        for piece in self._pieces(located):
-            sums = {site: sums[site] + piece[site].sum(0, np.float64) for site in sums}
-        yield {site: total[None] / located.pooled_rows for site, total in sums.items()}
+        for piece in self._pieces(located.stages, located.next_ids):
+            sums = {site: sums[site] + widened(piece[site]).sum(0, np.float64) for site in sums}
+        return {site: total[None] / located.pooled_rows for site, total in sums.items()}
 
-    def _pieces(self, located: Located) -> Iterator[Values]:
-        piece = max(_PIECE_BYTES // self._row_bytes, 1)
-        for start in range(0, len(located.stages[0]), piece):
+    def _pieces(self, stages: list[np.ndarray], next_ids: Any = None) -> Iterator[Values]:
+        """``next_ids`` are needed to read rows out."""
+        piece = self._piece_rows
+        for start in range(0, len(stages[0]), piece):
             parts: dict[str, list[np.ndarray]] = {}
-            for index, rows in zip(self._indexes, located.stages, strict=True):
+            for index, rows in zip(self._indexes, stages, strict=True):
                 for name, part in index.gather(rows[start : start + piece]).items():
                     parts.setdefault(name, []).append(part)
-            values = {n: p[0] if len(p) == 1 else np.concatenate(p, 1) for n, p in parts.items()}
+            values = {name: _all_layers(some) for name, some in parts.items()}
             self._normalize(values)
             if self._read_out:
-                values |= self._read_out(values, located.next_ids[start : start + piece])
-            yield {
-                site: values[site].reshape(-1, *self._layout.shape(site))
-                for site in self._layout.sites
-            }
+                values = {name: widened(one) for name, one in values.items()}
+                values |= self._read_out(values, next_ids[start : start + piece])
+            yield {site: values[site].reshape(-1, *shape) for site, shape in self._shapes.items()}
 
     def _normalize(self, values: dict[str, np.ndarray]) -> None:
         if (ids := values.get("expert_ids")) is not None:
@@ -142,7 +164,15 @@ class Assembler:
             by_slot = [
                 n for n, site in SITES.items() if site.top_k == CHOSEN_EXPERTS and n in values
             ]
-            values.update(zip(by_slot, heaviest_first(*(values[n] for n in by_slot)), strict=True))
+            ordered = heaviest_first(*(widened(values[name]) for name in by_slot))
+            values.update(zip(by_slot, ordered, strict=True))
+
+
+def _all_layers(stages: list[np.ndarray]) -> np.ndarray:
+    """Stages may have spooled a site in different types."""
+    if len({values.dtype for values in stages}) > 1:
+        stages = list(map(widened, stages))
+    return stages[0] if len(stages) == 1 else np.concatenate(stages, 1)
 
 
 def _last_pass(index: SpoolIndex, rows: np.ndarray, wanted: range) -> tuple[np.ndarray, np.ndarray]:

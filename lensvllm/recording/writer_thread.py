@@ -5,10 +5,11 @@ from __future__ import annotations
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 from lensvllm.engine.client.request_ledger import Entry
@@ -22,6 +23,10 @@ from lensvllm.store.writer import Writer
 
 COMMIT_SECONDS = 5.0
 _TRIM_SECONDS = 0.5
+_BATCH_REQUESTS = 256
+"""Short requests are stored together, since an append costs more than their rows do."""
+
+Batch = list[tuple[Entry, Located]]
 
 
 class WriterThread:
@@ -38,6 +43,7 @@ class WriterThread:
         """Set to drop the requests that are still waiting."""
         self.requests = RequestWriter(writer, header)
         self._writer, self._layout, self._assembler, self._live = writer, header.layout, rows, live
+        self._row_bytes = header.layout.bytes_per_token
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._commit_due: float | None = None
@@ -112,8 +118,8 @@ class WriterThread:
         if columns := self._steps.add(logged, measures, first_step, not is_whole):
             self._writer.append(columns)
             self._writer.seal()
-        for entry in self._each_stored(finished, waiting, is_whole):
-            self._live.discard(entry.id)
+        for entries in self._each_stored(finished, waiting, is_whole):
+            self._live.difference_update([entry.id for entry in entries])
             now = time.monotonic()
             self._commit_due = self._commit_due or now + COMMIT_SECONDS
             if now - self._trimmed > _TRIM_SECONDS:
@@ -135,43 +141,78 @@ class WriterThread:
 
     def _each_stored(
         self, finished: list[Entry], waiting: list[Entry], is_whole: bool
-    ) -> Iterator[Entry]:
+    ) -> Iterator[list[Entry]]:
+        """Store them in order, and give those that each step of the iterator is done with."""
         if self.hurry:
             return
         moves = self.requests.move(
             [e.request for e in finished if self.requests.is_waiting(e.request)]
         )
-        for entry in finished:
-            if self.requests.is_waiting(entry.request):
+        for has_waited, run in groupby(finished, lambda e: self.requests.is_waiting(e.request)):
+            if not has_waited:
+                yield from self._each_batch(list(run), is_whole, is_their_turn=True)
+                continue
+            for entry in run:
                 next(moves)
                 self.written_bytes += self._size(entry.request)
-            else:
-                self._store_request(entry, is_whole, is_its_turn=True)
-            yield entry
-        for entry in waiting:
-            self._store_request(entry, is_whole, is_its_turn=False)
-            yield entry
+                yield [entry]
+        yield from self._each_batch(waiting, is_whole, is_their_turn=False)
 
-    def _store_request(self, entry: Entry, spool_is_whole: bool, is_its_turn: bool) -> None:
-        try:
-            located = self._assembler.locate(entry.id, entry.request, spool_is_whole)
-        except BadRowsError:
-            if spool_is_whole:
+    def _each_batch(
+        self, entries: list[Entry], spool_is_whole: bool, is_their_turn: bool
+    ) -> Iterator[list[Entry]]:
+        for batch in self._batches(entries, spool_is_whole):
+            self._store_batch(batch, is_their_turn)
+            yield [entry for entry, _ in batch]
+
+    def _batches(self, entries: list[Entry], spool_is_whole: bool) -> Iterator[Batch]:
+        """Each is one request, or several whose rows make one piece."""
+        batch: Batch = []
+        rows = 0
+        for entry in entries:
+            try:
+                located = self._assembler.locate(entry.id, entry.request, spool_is_whole)
+            except BadRowsError:
+                if not spool_is_whole:
+                    self._live.discard(entry.id)
+                    continue
+                if batch:
+                    yield batch
                 raise
-            return
-        pieces, steps = self._counted(located), located.steps + self._writer.next_step
-        whole = Finished(entry.request, pieces, located.positions, steps, entry.saved)
-        self.requests.append(whole, is_its_turn)
-        # The ledger holds a waiting request until its turn.
-        entry.saved = {}
-        self.stored_requests += 1
-        self.dropped_requests -= 1
-        self.stored_rows += len(located.positions)
+            rows += len(located.positions)
+            if batch and (rows > self._assembler.batch_rows or len(batch) == _BATCH_REQUESTS):
+                yield batch
+                batch, rows = [], len(located.positions)
+            batch.append((entry, located))
+        if batch:
+            yield batch
 
-    def _counted(self, located: Located) -> Iterator[Values]:
-        for values in self._assembler.values(located):
+    def _store_batch(self, batch: Batch, is_their_turn: bool) -> None:
+        pieces: Iterable[Values] = self._assembler.values([located for _, located in batch])
+        if len(batch) > 1:
+            try:
+                pieces = list(pieces)
+            except EngineError:
+                # The requests before the one at fault are kept.
+                for one in batch:
+                    self._store_batch([one], is_their_turn)
+                return
+        first_step = self._writer.next_step
+        whole = [
+            Finished(e.request, at.positions, at.steps + first_step, e.saved) for e, at in batch
+        ]
+        self.requests.append(whole, self._counted(pieces), is_their_turn)
+        for entry, located in batch:
+            # The ledger holds a waiting request until its turn.
+            entry.saved = {}
+            self.stored_rows += len(located.positions)
+        self.stored_requests += len(batch)
+        self.dropped_requests -= len(batch)
+
+    def _counted(self, pieces: Iterable[Values]) -> Iterator[Values]:
+        for values in pieces:
             yield values
-            self.written_bytes += len(next(iter(values.values()))) * self._layout.bytes_per_token
+            self.written_bytes += len(next(iter(values.values()))) * self._row_bytes
 
     def _commit(self, complete: bool = False) -> None:
         self._commit_due = None
@@ -185,7 +226,7 @@ class WriterThread:
 
     def _size(self, request: Request) -> int:
         layout, lengths = self._layout, (len(request.prompt_ids), len(request.output_ids))
-        return len(layout.positions(*lengths)) * layout.bytes_per_token
+        return len(layout.positions(*lengths)) * self._row_bytes
 
 
 class EngineCalls:

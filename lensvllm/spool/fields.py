@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lensvllm.plan.half_floats import BFLOAT16
+
 _ALIGNMENT = 16
-# numpy has no bfloat16, so its bits travel as integers.
-_CARRIERS = {"bfloat16": "uint16"}
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,12 @@ class Field:
 
     @property
     def carrier(self) -> np.dtype:
-        return np.dtype(_CARRIERS.get(self.dtype, self.dtype))
+        return BFLOAT16 if self.dtype == "bfloat16" else np.dtype(self.dtype)
 
     @property
     def row_bytes(self) -> int:
         """The size of one row of one slot."""
         return self.width * self.carrier.itemsize
-
-    def decode(self, carried: np.ndarray) -> np.ndarray:
-        """The exact values, in a type that numpy can compute with."""
-        if self.dtype == "bfloat16":
-            return np.left_shift(carried, 16, dtype=np.uint32).view(np.float32)
-        return carried.astype(np.float32) if self.dtype == "float16" else carried
 
 
 INDEX = Field("index", 1, 3, "int32")

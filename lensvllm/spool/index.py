@@ -6,6 +6,7 @@ import itertools
 import mmap
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -33,6 +34,11 @@ _FEWEST_SEGMENTS = 2
 _PIECE_BYTES = 8 << 20
 
 
+def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Arrays of ``ROW``, end to end. ``np.concatenate`` is slow to compare their types."""
+    return parts[0] if len(parts) == 1 else np.frombuffer(bytearray().join(parts), ROW)  # type: ignore[arg-type]
+
+
 class SpoolIndex:
     def __init__(self, reader: SpoolReader, fields: tuple[Field, ...]) -> None:
         self.fields = fields
@@ -58,8 +64,8 @@ class SpoolIndex:
         if parts:
             owner = np.concatenate(owners)
             order = np.argsort(owner, kind="stable")
-            rows = np.concatenate(parts)[order]
-            bounds = np.searchsorted(owner[order], np.arange(len(numbers) + 1))
+            rows = joined(parts)[order]
+            bounds = np.searchsorted(owner[order], np.arange(len(numbers) + 1)).tolist()
             for request_id, (start, end) in zip(numbers, pairwise(bounds), strict=True):
                 if request_id in live and start < end:
                     self._rows[request_id].append(rows[start:end].copy())
@@ -67,16 +73,21 @@ class SpoolIndex:
 
     def latest(self, request_id: str, positions: range) -> np.ndarray:
         """The last computation of each of the positions that has one, by position."""
-        parts = (*self._copied.get(request_id, ()), *self._rows.get(request_id, ()))
-        rows = np.concatenate([np.empty(0, ROW), *parts])[::-1]
-        rows = rows[(rows["position"] >= positions.start) & (rows["position"] < positions.stop)]
+        rows = joined([*self._copied.get(request_id, ()), *self._rows.get(request_id, ())])
+        found, first = rows["position"], int(rows["position"][0]) if len(rows) else 0
+        if found.tobytes() == np.arange(first, first + len(rows), dtype=found.dtype).tobytes():
+            # The usual case: each was computed once, in order.
+            return rows[max(positions.start - first, 0) : max(positions.stop - first, 0)]
+        rows = rows[(found >= positions.start) & (found < positions.stop)][::-1]
         return rows[np.unique(rows["position"], return_index=True)[1]]
 
     def gather(self, rows: np.ndarray, only: Field | None = None) -> dict[str, np.ndarray]:
-        """Each field's values for the given rows, as (row, slot, width)."""
+        """Each field's values for the given rows, as (row, slot, width), in its ``carrier``.
+
+        They may be views of the spool, so let go of them before ``trim``.
+        """
         fields = [only] if only else [field for field in self.fields if field not in (INDEX, SPAN)]
-        values = self._carried(rows, fields)
-        return {field.name: field.decode(values[field.name]) for field in fields}
+        return self._carried(rows, fields)
 
     def trim(self, live: Container[str], compact: bool = False) -> None:
         """Forget all other requests, and remove the segments that only they needed.
@@ -115,7 +126,7 @@ class SpoolIndex:
         """Move a request's rows from the segments below ``before`` to the end of its own file."""
         if self._rows[request_id][0]["segment"][0] >= before:
             return
-        rows = np.concatenate(self._rows.pop(request_id))
+        rows = joined(self._rows.pop(request_id))
         old, rest = np.split(rows, [rows["segment"].searchsorted(before)])
         copied, most = self._copied.get(request_id), max(_PIECE_BYTES // self._row_bytes, 1)
         segment = int(copied[0]["segment"][0]) if copied else next(self._files)
@@ -137,24 +148,35 @@ class SpoolIndex:
 
     def _carried(self, rows: np.ndarray, fields: Sequence[Field]) -> dict[str, np.ndarray]:
         values = {f.name: np.empty((len(rows), f.slots, f.width), f.carrier) for f in fields}
+        if not fields or not len(rows):
+            return values
         is_apart = (np.diff(rows["segment"]) != 0) | (np.diff(rows["offset"]) != 0)
-        breaks = np.flatnonzero(is_apart | (np.diff(rows["row"]) != 1)) + 1
-        # Mapped pages count as memory, so segments stay mapped only for this call.
-        segments: dict[int, mmap.mmap] = {}
-        for start, end in pairwise(
-            [0, *breaks.tolist(), len(rows)] if fields and len(rows) else []
-        ):
-            _, _, _, segment, offset, step_rows, row = rows[start].item()
-            if segment not in segments:
-                with part_path(self._reader.folder, segment, "rows").open("rb") as file:
-                    segments[segment] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            offsets, _ = step_layout(self.fields, step_rows)
-            for field in fields:
-                shape = field.slots, step_rows, field.width
-                place = offset + offsets[field.name]
-                step = np.ndarray(shape, field.carrier, segments[segment], place)
-                values[field.name][start:end] = step[:, row : row + end - start].swapaxes(0, 1)
+        starts = np.append(0, np.flatnonzero(is_apart | (np.diff(rows["row"]) != 1)) + 1)
+        runs = zip(pairwise([*starts.tolist(), len(rows)]), rows[starts].tolist(), strict=True)
+        # Mapped pages count as memory, so segments stay mapped only for this call and its result.
+        map_segment, map_step = cache(self._map_segment), cache(self._map_step)
+        for (start, end), (_, _, _, segment, offset, step_rows, row) in runs:
+            step = map_step(map_segment(segment), offset, step_rows)
+            for name, target in values.items():
+                if len(starts) == 1:
+                    values[name] = step[name][row : row + end]
+                else:
+                    target[start:end] = step[name][row : row + end - start]
         return values
+
+    def _map_segment(self, segment: int) -> mmap.mmap:
+        with part_path(self._reader.folder, segment, "rows").open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+    def _map_step(self, segment: mmap.mmap, offset: int, rows: int) -> dict[str, np.ndarray]:
+        """Each field as (row, slot, width)."""
+        offsets, _ = step_layout(self.fields, rows)
+        return {
+            f.name: np.ndarray(
+                (f.slots, rows, f.width), f.carrier, segment, offset + offsets[f.name]
+            ).swapaxes(0, 1)
+            for f in self.fields
+        }
 
     def _read_index(self, entry: StepLog) -> tuple[np.ndarray, np.ndarray]:
         count = entry["rows"]

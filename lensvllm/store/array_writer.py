@@ -1,4 +1,4 @@
-"""Writing one array: whole, or by appending, which holds one band of rows in memory."""
+"""Writing one array: whole, or by appending, which holds two bands of rows in memory."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from lensvllm.plan.half_floats import BFLOAT16, HALF_FLOATS, widened
 from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.bfloat16_chunks import FEWEST_VALUES, bfloat16_chunk
 from lensvllm.store.growing_chunks import growing_chunk
 from lensvllm.store.location import Location
+from lensvllm.store.ordered_writes import OrderedWrites
 from lensvllm.store.schema import Document, fixed_array, with_rows
 from lensvllm.store.shard_files import Chunk, Footer, LocalShard, Room, WholeShard
 from lensvllm.store.shards import Grid, present
@@ -17,6 +20,10 @@ from lensvllm.store.threads import in_threads
 
 _WORTH_COMPRESSING = 0.85
 _THREADED_BYTES = 4 << 20
+_BACKGROUND_BYTES = 512 << 10
+"""A full band of this size is encoded and written by other threads, while the next one fills."""
+_WRITE_BYTES = 4 << 20
+"""So much of a band is written at a time, while it is still in the processor's cache."""
 _SMALL_FILE = 16 << 10
 
 
@@ -46,6 +53,10 @@ class ArrayWriter:
         self.rows = self._written - self._written % grid.band_rows
         # One chunk after another, so that appending is the only copy before compression.
         self._band = np.empty((grid.band_chunks, *grid.chunk), grid.dtype)
+        """Keeps 16-bit floats as they come, unless it is flushed or gets others before it fills."""
+        self._leaving = self._band[:0]
+        """The band before, which ``_writes`` may still be reading."""
+        self._writes = OrderedWrites()
         self._bands_encoded = 0
         self._compress = True
         self._has_flushed = self._has_room = False
@@ -70,7 +81,8 @@ class ArrayWriter:
 
     @property
     def buffered_bytes(self) -> int:
-        return min(self.rows - self._written, self._filled) * self._grid.row_bytes
+        filled = min(self.rows - self._written, self._filled) * self._grid.row_bytes
+        return filled + (self._leaving.nbytes if self._writes.is_busy else 0)
 
     @property
     def _filled(self) -> int:
@@ -95,16 +107,17 @@ class ArrayWriter:
         while values.shape[1]:
             start = self._filled
             count = min(values.shape[1], grid.band_rows - start)
-            self._band[:, start : start + count] = values[:, :count]
+            self._hold(values[:, :count])
             values = values[:, count:]
             if start + count == grid.band_rows:
-                self._shard.add(location, self._encode_full_band())
+                self._store_band(location)
             self.rows += count
             if self.rows == self._file_start + grid.file_rows:
                 self._finish_file(location)
 
     def flush(self, location: Location, rows: int, last: bool = False) -> None:
         """See that the first ``rows`` rows are in the store. ``last``: no more are expected."""
+        self._writes.wait()
         self._settle(location)
         grid, shard, held = self._grid, self._shard, self.rows - self._file_start
         # A file without room is copied by the next writer, which is cheap if it is small or if
@@ -115,7 +128,9 @@ class ArrayWriter:
         if rows <= self._written and not (self._has_room and is_dense):
             return
         rows = max(rows, self._written)
-        self._band[:, self._filled :] = grid.fill
+        if self._filled:
+            self._retype_band(grid.dtype)
+            self._band[:, self._filled :] = grid.fill
         footer = self._footer(rows)
         grows = not is_dense and 2 * (self.rows - self._written) < self._filled
         if not (grows and shard.grow(location, self._band, footer)):
@@ -128,6 +143,7 @@ class ArrayWriter:
 
     def close(self, location: Location) -> None:
         """Remove the drafts of files that no commit will name."""
+        self._writes.close()
         for shard in (self._finished, self._shard):
             if isinstance(shard, LocalShard):
                 shard.discard(location)
@@ -140,6 +156,7 @@ class ArrayWriter:
         self._shard: LocalShard | WholeShard = kind(grid, self._key)
 
     def _finish_file(self, location: Location) -> None:
+        self._writes.wait()
         self._shard.publish(location, [], self._footer(self.rows))
         self._settle(location)
         if isinstance(self._shard, LocalShard):
@@ -156,17 +173,52 @@ class ArrayWriter:
     def _footer(self, rows: int) -> Footer:
         return partial(self._grid.footer, self._trace_id, self._key, rows - self._file_start)
 
-    def _encode_full_band(self) -> list[Chunk]:
-        grid = self._grid
+    def _hold(self, values: np.ndarray) -> None:
+        """Copy rows to the band."""
+        start, dtype = self._filled, self._grid.dtype
+        stays_half = values.dtype in HALF_FLOATS and dtype == np.float32
+        if stays_half and (not start or values.dtype == self._band.dtype):
+            dtype = values.dtype
+        else:
+            values = widened(values)
+        self._retype_band(dtype)
+        self._band[:, start : start + values.shape[1]] = values
+
+    def _retype_band(self, dtype: np.dtype) -> None:
+        if self._band.dtype != dtype:
+            band = np.empty(self._band.shape, dtype)
+            for new, old in zip(band, self._band, strict=True) if self._filled else ():
+                new[: self._filled] = widened(old[: self._filled])
+            self._band = band
+
+    def _store_band(self, location: Location) -> None:
+        band, add = self._band, partial(self._shard.add, location)
+        encode = self._encode if self._is_worth_compressing() else self._grid.frame
+        if band.size * self._grid.dtype.itemsize < _BACKGROUND_BYTES:
+            add(list(map(encode, band)))
+            return
+        step = max(_WRITE_BYTES // band[0].nbytes, 1)
+        parts = np.split(band, range(step, len(band), step))
+        self._writes.start(parts, lambda part: list(map(encode, part)), add)
+        self._band, self._leaving = self._leaving, band
+        if not len(self._band):
+            self._band = np.empty_like(band)
+
+    def _is_worth_compressing(self) -> bool:
+        if self._band.dtype != np.float32:
+            return True
         # True float32 shrinks by 7%, for half of the writer's time; 16-bit values shrink by half.
         # One chunk in 16 or so is tried, to tell which these are.
-        if grid.dtype == np.float32 and self._bands_encoded % max(16 // len(self._band), 1) == 0:
+        if self._bands_encoded % max(16 // len(self._band), 1) == 0:
             sample = self._band[len(self._band) // 2]
-            self._compress = len(grid.encode(sample)[0]) < _WORTH_COMPRESSING * sample.nbytes
+            self._compress = len(self._grid.encode(sample)[0]) < _WORTH_COMPRESSING * sample.nbytes
         self._bands_encoded += 1
-        if self._compress:
-            return self._each_chunk(grid.encode)
-        return [grid.frame(chunk) for chunk in self._band]
+        return self._compress
+
+    def _encode(self, chunk: np.ndarray) -> Chunk:
+        if chunk.dtype == BFLOAT16 and chunk.size >= FEWEST_VALUES:
+            return bfloat16_chunk(chunk)
+        return self._grid.encode(widened(chunk) if self._grid.dtype == np.float32 else chunk)
 
     def _each_chunk(self, encode: Callable[[np.ndarray], Chunk]) -> list[Chunk]:
         return in_threads(encode, list(self._band), self._band.nbytes >= _THREADED_BYTES)

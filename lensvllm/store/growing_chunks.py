@@ -8,18 +8,15 @@ behind, and the table points into the old frame for every block that has not cha
 from __future__ import annotations
 
 import math
-import struct
 
 import google_crc32c
 import numpy as np
-from numcodecs import lz4
 
-from lensvllm.store.shards import BLOSC_HEADER, BadFileError, Bytes, Grid, blosc_header
+from lensvllm.store import blosc_frames as frames
+from lensvllm.store.shards import BadFileError, Bytes, Grid
 
-_SHUFFLED, _UNSPLIT, _LZ4 = 0x01, 0x10, 0x20
-_FLAGS = _SHUFFLED | _UNSPLIT | _LZ4
+_FLAGS = frames.SHUFFLED | frames.UNSPLIT | frames.LZ4
 _SMALLEST_BLOCK = 2048
-_LZ4_HEADER = 4
 
 
 def growing_chunk(grid: Grid, values: np.ndarray) -> list[Bytes]:
@@ -35,7 +32,7 @@ def enclose(grid: Grid, values: np.ndarray, old: bytes) -> list[Bytes] | None:
     """
     data = _bytes_of(grid, values)
     block = _block_bytes(grid, data)
-    expected = blosc_header(_FLAGS, _itemsize(grid), len(data), block, 0)
+    expected = frames.header(_FLAGS, _itemsize(grid), len(data), block, 0)
     if old[:4] != expected[:4] or old[8:12] != expected[8:12]:
         return None
     try:
@@ -44,7 +41,7 @@ def enclose(grid: Grid, values: np.ndarray, old: bytes) -> list[Bytes] | None:
         return None
     count = min(len(before), len(data)) // block
     same = (_blocks(before, block)[:count] == _blocks(data, block)[:count]).all(1)
-    starts = np.frombuffer(old, "<i4", count, BLOSC_HEADER).astype(np.int64)
+    starts = np.frombuffer(old, "<i4", count, frames.HEADER).astype(np.int64)
     return _around(old, np.where(same, starts, -1), data, grid)
 
 
@@ -58,20 +55,17 @@ def _around(old: bytes, kept: np.ndarray, data: np.ndarray, grid: Grid) -> list[
     repeats[1 : len(whole)] = (whole[1:] == whole[:-1]).all(1)
     new = np.flatnonzero((kept < 0) & ~repeats)
     blocks = [_compressed(data[n * block : (n + 1) * block], itemsize) for n in new.tolist()]
-    ends = np.cumsum([BLOSC_HEADER + 4 * count, *map(len, blocks)])
+    ends = np.cumsum([frames.HEADER + 4 * count, *map(len, blocks)])
     starts = kept + ends[-1]
     starts[new] = ends[:-1]
     starts = starts[np.maximum.accumulate(np.where(repeats, 0, np.arange(count)))]
-    header = blosc_header(_FLAGS, itemsize, len(data), block, int(ends[-1]) + len(old))
+    header = frames.header(_FLAGS, itemsize, len(data), block, int(ends[-1]) + len(old))
     front = b"".join([header, starts.astype("<i4").tobytes(), *blocks])
     return [front, google_crc32c.extend(google_crc32c.value(front), old).to_bytes(4, "little")]
 
 
 def _compressed(block: np.ndarray, itemsize: int) -> bytes:
-    """Blosc takes a block that is as long as its values to be stored without compression."""
-    shuffled = block.reshape(-1, itemsize).T.tobytes()
-    packed = min(shuffled, lz4.compress(shuffled)[_LZ4_HEADER:], key=len)
-    return struct.pack("<i", len(packed)) + packed
+    return frames.stream(block.reshape(-1, itemsize).T.tobytes())
 
 
 def _bytes_of(grid: Grid, values: np.ndarray) -> np.ndarray:

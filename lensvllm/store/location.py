@@ -7,6 +7,7 @@ import os
 import posixpath
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -45,6 +46,8 @@ class Claim:
     place: Location
     key: str
     content: bytes | None
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Held while the writer itself changes the file, since its other threads check it."""
 
 
 @dataclass(frozen=True)
@@ -119,8 +122,9 @@ class Location:
         if (claim := self.claim) is None:
             return
         claim.place.require_claim()
-        if claim.place.read(claim.key) != claim.content:
-            raise claim.place.taken_error()
+        with claim.lock:
+            if claim.place.read(claim.key) != claim.content:
+                raise claim.place.taken_error()
 
     def for_batch(self) -> Location:
         """For files that go out together. Behind fsspec a check is a request, so they share one."""
@@ -189,6 +193,14 @@ class Location:
 
         Its content is flushed. Its name is not, until ``sync_folder``.
         """
+        if key == KEY and (claim := self.claim) and claim.place == self:
+            with claim.lock:
+                self._write(key, pieces)
+                claim.key, claim.content = key, b"".join(pieces)
+        else:
+            self._write(key, pieces)
+
+    def _write(self, key: str, pieces: tuple[bytes | memoryview, ...]) -> None:
         if self.folder:
             try:
                 with self.edit(key + PARTIAL, new=True) as file:
@@ -203,8 +215,6 @@ class Location:
             self.require_claim()
             with self._reaching():
                 self.fs.pipe_file(f"{self.path}/{key}", b"".join(pieces))
-        if key == KEY and self.claim and self.claim.place == self:
-            self.claim.key, self.claim.content = key, b"".join(pieces)
 
     def edit(self, key: str, new: bool = False) -> BinaryIO:
         """Open a local file to change it in place. A ``new`` one starts empty."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,20 @@ from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.schema import REQUEST_COLUMNS, fill_value
 
 _SETTINGS = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
-_INT64 = np.iinfo(np.int64)
+_FIELDS = ("prompt_index", "sample", "finish_reason", "lora")
+_JSON = json.JSONEncoder(default=repr, skipkeys=True)
+_INT64 = range(-(2**63), 2**63)
 
 
 def require_storable(settings: Mapping[str, Any], sample: int = 0) -> None:
     """Raise if a column of ``requests`` would hold another number than the one given."""
     for name in _SETTINGS:
         value: Any = settings.get(name)
-        if not is_integer(value) or REQUEST_COLUMNS[name] != "int64":
+        if value is None or REQUEST_COLUMNS[name] != "int64" or not is_integer(value):
             continue
         # vLLM gives each further sample of a prompt the next seed.
         last = int(value) + (settings.get("n", 1) - 1 - sample) * (name == "seed")
-        if value < _INT64.min or last > _INT64.max:
+        if value < _INT64.start or last >= _INT64.stop:
             raise UsageError(
                 f"{name}={short(value)} cannot be stored: a trace holds signed 64-bit integers. "
                 f"Use a smaller one{', such as seed % 2**62' * (name == 'seed')}."
@@ -62,45 +65,77 @@ class Request:
 
     @property
     def token_ids(self) -> np.ndarray:
-        return np.concatenate([self.prompt_ids, self.output_ids]).astype(np.int32)
+        return np.concatenate([self.prompt_ids, self.output_ids]).astype(np.int32, copy=False)
 
     def columns(
         self, number: int, positions: range | np.ndarray, steps: np.ndarray, vocabulary: Vocabulary
     ) -> dict[str, np.ndarray]:
         """Everything that is stored of the request besides its sites, by path."""
-        all_ids, kept = self.token_ids, np.array(positions, np.int32)
-        ids, count = all_ids[kept], len(kept)
-        line = {
-            "request": number,
-            "prompt_index": self.prompt_index,
-            "sample": self.sample,
-            "prompt": vocabulary.decode(self.prompt_ids) if self.prompt is None else self.prompt,
-            "output": vocabulary.decode(self.output_ids) if self.output is None else self.output,
-            "prompt_tokens": len(self.prompt_ids),
-            "output_tokens": len(self.output_ids),
-            "finish_reason": self.finish_reason,
-            "rows": count,
-            "lora": self.lora,
-            "interventions": ",".join(map(str, self.interventions)),
-            "settings": json.dumps(self.settings, default=repr, skipkeys=True),
-        }
-        for name in _SETTINGS:
-            value = self.settings.get(name)
-            line[name] = fill_value(REQUEST_COLUMNS[name]) if value is None else value
-        return {
-            "request": np.full(count, number),
-            "position": kept,
-            "token_id": ids,
-            "next_token_id": np.append(all_ids, -1)[kept + 1],
-            "token_text": np.array(vocabulary.texts(ids.tolist()), object),
-            "generated": kept >= len(self.prompt_ids),
-            "special": vocabulary.is_special(ids),
-            "step": steps,
-            "role": np.full(count, "unknown", object) if self.roles is None else self.roles[kept],
-            "turn": np.full(count, -1) if self.turns is None else self.turns[kept],
-            "requests/token_ids": all_ids,
-            **{
-                f"requests/{name}": np.array([value], object if isinstance(value, str) else None)
-                for name, value in line.items()
-            },
-        }
+        return request_columns([self], number, [positions], steps, vocabulary)
+
+
+def request_columns(
+    requests: Sequence[Request],
+    first_number: int,
+    positions: Sequence[range | np.ndarray],
+    steps: np.ndarray,
+    vocabulary: Vocabulary,
+) -> dict[str, np.ndarray]:
+    """``Request.columns`` of several requests that follow each other."""
+    counts = list(map(len, positions))
+    table = _table(requests, vocabulary) | {"rows": counts}
+    lines = {name: np.array(values, _dtype(name)) for name, values in table.items()}
+    lines["request"] = first_number + np.arange(len(requests))
+    all_ids = np.concatenate([ids for one in requests for ids in (one.prompt_ids, one.output_ids)])
+    all_ids, lengths = all_ids.astype(np.int32), lines["prompt_tokens"] + lines["output_tokens"]
+    kept = np.fromiter(chain.from_iterable(positions), np.int32, sum(counts))
+    if ((kept < 0) | (kept >= np.repeat(lengths, counts))).any():
+        raise IndexError("A row lies outside its request's tokens.")
+    ends = np.repeat(lengths.cumsum(), counts)
+    places = ends - np.repeat(lengths, counts) + kept
+    ids = all_ids[places]
+    roles, turns = np.empty(len(kept), object), np.full(len(kept), -1)
+    roles[:] = "unknown"
+    for one, (start, end) in zip(requests, pairwise(accumulate(counts, initial=0)), strict=True):
+        if one.roles is not None:
+            roles[start:end] = one.roles[kept[start:end]]
+        if one.turns is not None:
+            turns[start:end] = one.turns[kept[start:end]]
+    return {
+        "request": np.repeat(lines["request"], counts),
+        "position": kept,
+        "token_id": ids,
+        "next_token_id": np.where(places + 1 < ends, all_ids.take(places + 1, mode="clip"), -1),
+        "token_text": np.array(vocabulary.texts(ids.tolist()), object),
+        "generated": kept >= np.repeat(lines["prompt_tokens"], counts),
+        "special": vocabulary.is_special(ids),
+        "step": steps,
+        "role": roles,
+        "turn": turns,
+        "requests/token_ids": all_ids,
+        **{f"requests/{name}": values for name, values in lines.items()},
+    }
+
+
+def _table(requests: Sequence[Request], vocabulary: Vocabulary) -> dict[str, list[Any]]:
+    """The columns of ``requests`` that do not depend on the store."""
+
+    def text(given: str | None, ids: np.ndarray) -> str:
+        return vocabulary.decode(ids.tolist()) if given is None else given
+
+    table = {name: [getattr(one, name) for one in requests] for name in _FIELDS}
+    for name in _SETTINGS:
+        fill, given = fill_value(REQUEST_COLUMNS[name]), (r.settings.get(name) for r in requests)
+        table[name] = [fill if value is None else value for value in given]
+    return table | {
+        "prompt": [text(one.prompt, one.prompt_ids) for one in requests],
+        "output": [text(one.output, one.output_ids) for one in requests],
+        "prompt_tokens": [len(one.prompt_ids) for one in requests],
+        "output_tokens": [len(one.output_ids) for one in requests],
+        "interventions": [",".join(map(str, one.interventions)) for one in requests],
+        "settings": [_JSON.encode(one.settings) for one in requests],
+    }
+
+
+def _dtype(column: str) -> Any:
+    return object if REQUEST_COLUMNS[column] == "string" else REQUEST_COLUMNS[column]

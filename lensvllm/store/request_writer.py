@@ -18,7 +18,7 @@ from lensvllm.store import schema
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
 from lensvllm.store.manifest import WAITING
-from lensvllm.store.request import Request
+from lensvllm.store.request import Request, request_columns
 from lensvllm.store.saved import Saved, SavedWriter, by_request, numbered, read_saved
 from lensvllm.store.shards import Grid
 from lensvllm.store.waiting import (
@@ -43,11 +43,9 @@ Values = dict[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Finished:
-    """All that is stored of a request."""
+    """All that is stored of a request, besides its sites."""
 
     request: Request
-    pieces: Iterable[Values]
-    """Its sites, some rows at a time."""
     positions: range
     steps: np.ndarray
     saved: Saved
@@ -60,16 +58,19 @@ class _Target:
         self.writer, self.saved = writer, SavedWriter(writer)
         self.next_number, self.bytes = writer.next_request, 0
 
-    def append(self, pieces: Iterable[Values], columns: Values, saved: Saved) -> None:
+    def append(self, pieces: Iterable[Values], columns: Values, saved: Sequence[Saved]) -> None:
+        """Some whole requests, with what hooks saved of each."""
         for values in pieces:
             size = sum(part.nbytes for part in values.values())
             self.writer.require_space(size)
             self.writer.append(values)
             self.bytes += size
-        self.saved.append(numbered(saved, self.next_number))
+        for number, tables in enumerate(saved, self.next_number):
+            if tables:
+                self.saved.append(numbered(tables, number))
         self.writer.append(columns)
         self.writer.seal()
-        self.next_number += 1
+        self.next_number += len(saved)
 
 
 class RequestWriter:
@@ -90,15 +91,20 @@ class RequestWriter:
     def is_waiting(self, request: Request) -> bool:
         return request_key(request.prompt_index, request.sample) in self._places
 
-    def append(self, finished: Finished, is_its_turn: bool = True) -> None:
-        """A request that is not in its turn counts as waiting from the next commit on."""
-        request = finished.request
-        target = self._main if is_its_turn else self._part(request)
-        rows = finished.positions, finished.steps, self._header.vocabulary
-        columns = request.columns(target.next_number, *rows)
-        if request.fingerprint is not None:
-            columns[FINGERPRINTS] = np.array([request.fingerprint], np.int64)
-        target.append(finished.pieces, columns, finished.saved)
+    def append(
+        self, finished: Sequence[Finished], pieces: Iterable[Values], is_their_turn: bool = True
+    ) -> None:
+        """``pieces`` are the sites of all these requests, some rows at a time.
+
+        Requests that are not in their turn count as waiting from the next commit on.
+        """
+        requests = [one.request for one in finished]
+        target = self._main if is_their_turn else self._part(requests[0])
+        rows = [one.positions for one in finished], np.concatenate([one.steps for one in finished])
+        columns = request_columns(requests, target.next_number, *rows, self._header.vocabulary)
+        if requests[0].fingerprint is not None:
+            columns[FINGERPRINTS] = np.array([one.fingerprint for one in requests], np.int64)
+        target.append(pieces, columns, [one.saved for one in finished])
 
     def move(self, requests: Sequence[Request]) -> Iterator[None]:
         """Append these waiting requests, one for each step of the iterator."""
@@ -189,7 +195,7 @@ class RequestWriter:
                 }
                 for path in ("request", "requests/request"):
                     columns[path] = np.full(len(columns[path]), main.next_number)
-                main.append(pieces, columns, saved.get(number, {}))
+                main.append(pieces, columns, [saved.get(number, {})])
                 del self._places[int(place["key"])]
                 yield
 

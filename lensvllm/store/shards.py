@@ -18,13 +18,12 @@ import numpy as np
 from numcodecs import VLenUTF8, blosc
 
 from lensvllm.errors import StoreError
+from lensvllm.store import blosc_frames as frames
 from lensvllm.store.schema import Document
 
 _MAGIC = b"lensvllm"
 _STAMP = struct.Struct("<8s16sIQ")
 _CHECKSUM = 4
-BLOSC_HEADER, _BLOSC_IS_PLAIN = 16, 0x02
-_BLOSC_VERSION, _CODEC_VERSION = 2, 1
 _ABSENT = 2**64 - 1
 
 Bytes = bytes | memoryview
@@ -95,22 +94,22 @@ class Grid:
         """A whole, contiguous chunk, as pieces to be written in turn."""
         shuffle = blosc.NOSHUFFLE if self.dtype.kind == "O" else blosc.SHUFFLE
         frame = _unthreaded(blosc.compress, self.serialize(values), b"lz4", 5, shuffle, 0)
-        return [frame, _checksum(frame)]
+        return [frame, checksum(frame)]
 
     def frame(self, values: np.ndarray) -> list[Bytes]:
         """Like ``encode``, without compression. One of the pieces is a view of ``values``."""
         # Blosc's own level 0 would not do, since BLOSC_CLEVEL in the environment overrides it.
         size, data = values.nbytes, values.data.cast("B")
-        header = blosc_header(_BLOSC_IS_PLAIN, values.itemsize, size, size, BLOSC_HEADER + size)
-        checksum = google_crc32c.extend(google_crc32c.value(header), np.frombuffer(data, np.uint8))
-        return [header, data, checksum.to_bytes(_CHECKSUM, "little")]
+        header = frames.header(frames.PLAIN, values.itemsize, size, size, frames.HEADER + size)
+        crc = google_crc32c.extend(google_crc32c.value(header), np.frombuffer(data, np.uint8))
+        return [header, data, crc.to_bytes(_CHECKSUM, "little")]
 
     def decode(self, stored: Bytes) -> np.ndarray:
         frame = _checked(stored, "fails its checksum")
-        if len(frame) < BLOSC_HEADER:
+        if len(frame) < frames.HEADER:
             raise BadFileError("is cut short")
-        is_plain = frame[2] & _BLOSC_IS_PLAIN
-        data = frame[BLOSC_HEADER:] if is_plain else _unthreaded(blosc.decompress, frame)
+        is_plain = frame[2] & frames.PLAIN
+        data = frame[frames.HEADER :] if is_plain else _unthreaded(blosc.decompress, frame)
         is_text = self.dtype.kind == "O"
         values = VLenUTF8().decode(data) if is_text else np.frombuffer(data, self.dtype)
         if values.size != math.prod(self.chunk):
@@ -125,7 +124,7 @@ class Grid:
         index = np.full((self.file_chunks, 2), _ABSENT, "<u8")
         index[: len(spans)] = spans
         stamp, table = _STAMP.pack(*_identity(trace_id, key), rows), index.tobytes()
-        return [stamp, _checksum(stamp), table, _checksum(table)]
+        return [stamp, checksum(stamp), table, checksum(table)]
 
     def read_footer(
         self, tail: Bytes, trace_id: str, key: str, rows: int
@@ -155,12 +154,6 @@ def present(index: np.ndarray) -> list[list[int]]:
     return list(index[index[:, 0] != _ABSENT].tolist())
 
 
-def blosc_header(flags: int, itemsize: int, size: int, block: int, stored: int) -> bytes:
-    """For ``size`` bytes of values, cut into blocks, in a frame of ``stored`` bytes."""
-    kind = _BLOSC_VERSION, _CODEC_VERSION, flags, itemsize
-    return struct.pack("<4B3I", *kind, size, block, stored)
-
-
 def _unthreaded(call: Callable[..., bytes], *arguments: Any) -> bytes:
     """Call Blosc without its global lock and threads, which only slow a chunk of 1 MiB down.
 
@@ -180,13 +173,13 @@ def _identity(trace_id: str, key: str) -> tuple[bytes, bytes, int]:
     return _MAGIC, bytes.fromhex(trace_id), google_crc32c.value(key.encode())
 
 
-def _checksum(data: Bytes) -> bytes:
+def checksum(data: Bytes) -> bytes:
     # The library takes bytes and arrays, but not every release takes a memoryview.
     return int(google_crc32c.value(np.frombuffer(data, np.uint8))).to_bytes(_CHECKSUM, "little")
 
 
 def _checked(stored: Bytes, problem: str) -> memoryview:
     view = memoryview(stored)
-    if _checksum(view[:-_CHECKSUM]) != view[-_CHECKSUM:]:
+    if checksum(view[:-_CHECKSUM]) != view[-_CHECKSUM:]:
         raise BadFileError(problem)
     return view[:-_CHECKSUM]

@@ -1,4 +1,4 @@
-"""Spreading compression, or waiting for a disk or a network, over a few short-lived threads."""
+"""Spreading compression, or waiting for a disk or a network, over a few threads."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ _MOST_FOR_WORK = 4
 _FOR_WAITING = 8
 
 
+def threads_for_work() -> int:
+    return min(os.cpu_count() or 1, _MOST_FOR_WORK)
+
+
 def in_threads(
     work: Callable[[T], R], items: Sequence[T], busy: bool = False, waiting: bool = False
 ) -> list[R]:
     """``work`` on each item, in order. No pool is kept, since it would not survive a fork."""
-    count = _FOR_WAITING if waiting else min(os.cpu_count() or 1, _MOST_FOR_WORK) if busy else 1
+    count = _FOR_WAITING if waiting else threads_for_work() if busy else 1
     if min(count, len(items)) <= 1:
         return [work(item) for item in items]
     with ThreadPoolExecutor(count, "lensvllm-store") as pool:

@@ -105,7 +105,9 @@ def test_each_position_gets_its_last_write_whatever_the_schedule(seed, tmp_path,
             located = pipeline.assembler.locate(name, request(*requests[name]))
             positions = expected_positions(tokens, *map(len, requests[name]))
             steps = [last_write[name, position] for position in positions]
-            pieces = [piece["resid_post"].tolist() for piece in pipeline.assembler.values(located)]
+            pieces = [
+                piece["resid_post"].tolist() for piece in pipeline.assembler.values([located])
+            ]
             assert (list(located.positions), located.steps.tolist()) == (positions, steps)
             assert [row for piece in pieces for row in piece] == [
                 [[int(name), position, step * 4 + layer] for layer in range(4)]

@@ -76,7 +76,7 @@ def test_an_interrupt_on_the_way_in_leaves_the_engine_as_it_was(llm, engine, mon
 def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, monkeypatch, presses):
     from lensvllm.recording.writer_thread import WriterThread
 
-    store, stored = WriterThread._store_request, []
+    store, stored = WriterThread._store_batch, []
 
     def store_under_interrupts(thread, *args, **kwargs):
         store(thread, *args, **kwargs)
@@ -92,7 +92,8 @@ def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, mo
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patches:
-        patches.setattr(WriterThread, "_store_request", store_under_interrupts)
+        patches.setattr("lensvllm.recording.writer_thread._BATCH_REQUESTS", 1)
+        patches.setattr(WriterThread, "_store_batch", store_under_interrupts)
         with pytest.raises(KeyboardInterrupt) as interrupt, capture(llm, tmp_path / "run"):
             generate(llm)
     signal.signal(signal.SIGINT, previous)

@@ -132,6 +132,7 @@ def test_a_run_cut_between_waiting_samples_is_resumed_whole(llm, tmp_path, monke
 
     with monkeypatch.context() as patch, after_each_sync(lambda sink: None):
         patch.setattr(writer_thread, "COMMIT_SECONDS", 0)
+        patch.setattr(writer_thread, "_BATCH_REQUESTS", 1)
         patch.setattr(RequestWriter, "commit", commit_and_copy)
         whole = collect(llm, CORPUS[:3], tmp_path / "t", **options)
     # Once as prompt 2 begins to wait, and once as it takes its turn.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from lensvllm.plan.half_floats import widened
 from lensvllm.spool.fields import Field, step_layout
 from lensvllm.spool.files import SpoolReader, SpoolWriter, part_path
 from lensvllm.spool.step_buffer import StepBuffer
@@ -24,7 +25,7 @@ def spooled(folder, entry):
     offsets, _ = step_layout(FIELDS, entry["rows"])
     data = part_path(folder, entry["segment"], "rows").read_bytes()
     return [
-        f.decode(
+        widened(
             np.ndarray(
                 (f.slots, entry["rows"], f.width),
                 f.carrier,

@@ -200,7 +200,7 @@ def test_full_bands_are_written_once_though_commits_fall_between_them(tmp_path, 
     assert 1 < sum(written) / ROWS[128:384].nbytes < 1.1
 
 
-def test_wide_rows_go_128_to_a_file_and_the_writer_holds_one_band(tmp_path, monkeypatch):
+def test_wide_rows_go_128_to_a_file_and_the_writer_holds_two_bands(tmp_path, monkeypatch):
     monkeypatch.undo()
     layout = Layout(("resid_post",), 8192, tuple(range(80)))
     spec, row = schema.growing_arrays(layout)["resid_post"], random_sites(1, 80, 8192)["resid_post"]

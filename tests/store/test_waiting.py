@@ -27,9 +27,11 @@ def finished(number):
     """A hook has saved 100 * number + position, of every second request."""
     at = np.arange(len(text(number)))
     table = {"position": at, "token_id": at, "layer": 0 * at, "values": 100 * number + at}
-    return Finished(
-        item(number), [values(number)], range(len(at)), at, {KIND: table} if number % 2 else {}
-    )
+    return Finished(item(number), range(len(at)), at, {KIND: table} if number % 2 else {})
+
+
+def append(requests, *numbers, is_their_turn=True):
+    requests.append(list(map(finished, numbers)), map(values, numbers), is_their_turn)
 
 
 def assert_all(trace, numbers):
@@ -53,7 +55,7 @@ def requests_of(store, mode="w-"):
 def cut_off(store, placed=(0, 1), waiting=(7, 3, 4), mode="w-"):
     with requests_of(store, mode) as requests:
         for number in (*placed, *waiting):
-            requests.append(finished(number), is_its_turn=number in placed)
+            append(requests, number, is_their_turn=number in placed)
         requests.commit()
     return open_trace(store)
 
@@ -75,11 +77,11 @@ def test_every_commit_opens_with_all_finished_requests_and_stays_readable(
                 stop = next(n for n in range(turn, 19) if not requests.is_waiting(item(n)))
                 list(requests.move([item(n) for n in range(turn, stop)]))
                 if stop in done:
-                    requests.append(finished(stop))
+                    append(requests, stop)
                 turn = stop + (stop in done)
             for number in done[start:]:
                 if number > turn:
-                    requests.append(finished(number), is_its_turn=False)
+                    append(requests, number, is_their_turn=False)
             requests.commit(complete=len(done) == 18)
             seen.append((open_trace(store), sorted(done)))
             assert_all(open_trace(store), sorted(done))
@@ -128,7 +130,7 @@ def test_labelling_gives_waiting_requests_their_places_for_good(tmp_path):
 def test_labels_are_refused_once_the_numbers_have_moved(tmp_path):
     trace = cut_off(tmp_path / "t")
     with requests_of(tmp_path / "t", "a") as requests:
-        requests.append(finished(2))
+        append(requests, 2)
         requests.move_all()
         requests.commit(complete=True)
     with pytest.raises(StoreError, match="other numbers"):
@@ -153,10 +155,10 @@ def test_waiting_requests_replace_an_old_trace_and_are_replaced_themselves(tmp_p
     numbered(tmp_path / "t", [5, 6])
     with requests_of(tmp_path / "t", "w") as requests:
         for number in (1, 2):
-            requests.append(finished(number), is_its_turn=False)
+            append(requests, number, is_their_turn=False)
             requests.commit()
         assert_all(open_trace(tmp_path / "t"), [1, 2])
-        requests.append(finished(0))
+        append(requests, 0)
         list(requests.move([item(1)]))
         requests.commit()
     assert_all(open_trace(tmp_path / "t"), [0, 1, 2])

@@ -141,4 +141,11 @@ EXTRA_RECIPES = {
         "qwen3_moe",
         _QWEN_MOE | {"head_dim": 32, "num_hidden_layers": 14, "mlp_only_layers": [0]},
     ),
+    # Rows as wide as an 8B model's for little compute, to time the way to disk.
+    "wide": (
+        "llama",
+        _DENSE
+        | {"hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 32}
+        | {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32},
+    ),
 }

@@ -184,7 +184,7 @@ def test_half_precision_and_quantized_models_follow_transformers(llm):
 @pytest.mark.engine(MIXTRAL.but(dtype="bfloat16"))
 def test_a_minority_of_garbage_rows_fails_the_check_in_half_precision(llm, monkeypatch):
     def spoil(assembler, values):
-        values["resid_post"][::10] = 0
+        values["resid_post"].view(np.uint16)[::10] = 0
 
     monkeypatch.setattr("lensvllm.recording.assembly.Assembler._normalize", spoil)
     assert not check(llm)
