@@ -84,8 +84,8 @@ class TapProof:
         vector = rng.normal(size=self._facts.hidden)
         steering = [
             Steer(some, vector, scale, site=site, match_norm=True, **_CHANGED)
-            for some, scale in (((layers or [0])[::2], 0.5), (layers[1::2], -0.5))
-            if some
+            for some, scale in ((layers[::2] or None, 0.5), (layers[1::2], -0.5))
+            if some != []
         ]
         # Projections show an error as well as whole rows do, and a large model's stay small.
         project = rng.normal(size=(_DIRECTIONS, self._facts.hidden))
