@@ -1,8 +1,10 @@
 """A worker extension through which tests look into real workers, and break them."""
 
+import hashlib
 import os
 import signal
 import threading
+from pathlib import Path
 
 import torch
 
@@ -58,6 +60,18 @@ def footprint(worker):
         "interrupt": repr(signal.getsignal(signal.SIGINT)),
         "files": len(os.listdir("/proc/self/fd")),
     }
+
+
+def compilations(worker):
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def compile_cache(worker):
+    """A digest of each file in which vLLM has saved this model's compiled code."""
+    from vllm import envs
+
+    files = Path(envs.VLLM_CACHE_ROOT).rglob("model")
+    return {str(f): hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.is_file()}
 
 
 def process_id(worker):
