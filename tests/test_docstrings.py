@@ -7,15 +7,16 @@ import pytest
 import lensvllm
 from tests.support.engines import Unavailable
 from tests.support.examples import DEEP, Docstring, docstrings, run
+from tests.support.fleet import LLAMA
 
 ALL = list(docstrings())
 
 
-def cases(needs_engine):
+def cases(needs_engine, compiles=False):
     return [
         pytest.param(one, id=str(one), marks=[pytest.mark.hub] if one.needs_hub else [])
         for one in ALL
-        if one.needs_engine == needs_engine
+        if one.needs_engine == needs_engine and ("compile_taps(" in one.text) == compiles
     ]
 
 
@@ -30,6 +31,12 @@ def test_example_runs_on_the_sample(docstring, tmp_path):
 @pytest.mark.engine(DEEP)
 @pytest.mark.parametrize("docstring", cases(needs_engine=True))
 def test_example_runs_on_an_engine(llm, docstring, tmp_path):
+    run(docstring, tmp_path, llm)
+
+
+@pytest.mark.engine(LLAMA)
+@pytest.mark.parametrize("docstring", cases(needs_engine=True, compiles=True))
+def test_example_runs_on_a_compiled_engine(llm, docstring, tmp_path):
     run(docstring, tmp_path, llm)
 
 

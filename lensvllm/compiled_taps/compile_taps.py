@@ -30,8 +30,8 @@ _STAGES = 4
 class CompiledTaps(Summarized):
     """What ``compile_taps`` returns. As a context manager, it removes the taps at its end.
 
-    >>> taps = compile_taps(llm, layers=[12])
-    >>> taps.buffer_bytes
+    >>> with compile_taps(llm, layers=[2]) as taps:
+    ...     print(taps)
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class CompiledTaps(Summarized):
     def remove(self) -> None:
         """Give the engine its own compiled code back. Once these taps are gone, this does nothing.
 
-        >>> taps.remove()
+        >>> compile_taps(llm, layers=[2]).remove()
         """
         present = self._client.ask("compiled_taps")[0]
         if present and present["mark"] == self._mark:
@@ -102,9 +102,11 @@ def compile_taps(
         progress: Show a bar.
 
     >>> taps = compile_taps(llm)
-    >>> with capture(llm, layers=[12], interventions=Steer(6, direction)) as trace:
-    ...     llm.generate(prompts)
-    >>> trace.steps.eager.any()
+    >>> with capture(llm, interventions=Ablate(1)) as trace:
+    ...     outputs = llm.generate(prompts, use_tqdm=False)
+    >>> print(trace.steps.eager.any())
+    False
+    >>> taps.remove()
     """
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")

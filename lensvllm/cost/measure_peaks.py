@@ -16,8 +16,10 @@ from lensvllm.cost.hardware import hardware_name
 _SECONDS = 0.4
 _LONGEST_CALL = 0.1
 _SIDES = (512, 1024, 2048, 4096, 8192)
-# 512 MiB of float32, to be far larger than a processor's cache.
-_STREAMED = (1 << 15, 1 << 12)
+_STREAMED_BYTES = 512 << 20
+"""Far more than a processor's cache."""
+_FEWEST_BYTES = 256 << 20
+_WIDTH = 1 << 12
 
 
 def measure(device: str, dtype: str, hardware: str) -> dict[str, Any]:
@@ -39,19 +41,30 @@ def measure(device: str, dtype: str, hardware: str) -> dict[str, Any]:
         # On constant operands a GPU draws less power, and runs faster than on real ones.
         makers.append(lambda side: torch.randn(side, side, **options))
     wait = (lambda: None) if device == "cpu" else torch.cuda.synchronize
+    # An engine may hold nearly all of the GPU.
+    sides, shape = probe_sizes(sys.maxsize if device == "cpu" else torch.cuda.mem_get_info()[0])
     # Without instructions for 16 bits, a CPU's kernels convert to float32, whose peak then holds.
-    flops = max(_product_rate(make, wait) for make in makers)
+    flops = max(_product_rate(make, wait, sides) for make in makers)
     if device == "cpu":
-        matrix, vector = np.ones(_STREAMED, np.float32), np.ones(_STREAMED[1], np.float32)
+        matrix, vector = np.ones(shape, np.float32), np.ones(_WIDTH, np.float32)
     else:
-        matrix, vector = (torch.ones(shape, device=device) for shape in (_STREAMED, _STREAMED[1]))
+        torch.cuda.empty_cache()
+        matrix, vector = torch.ones(shape, device=device), torch.ones(_WIDTH, device=device)
     seconds = min(_quickest(read, wait) for read in (lambda: matrix @ vector, matrix.sum))
     return {"hardware": found, "flops": flops, "bandwidth": matrix.nbytes / seconds}
 
 
-def _product_rate(make: Callable[[int], Any], wait: Callable[[], None]) -> float:
+def probe_sizes(free_bytes: int) -> tuple[list[int], tuple[int, int]]:
+    """The sides of matrices to multiply, and the shape of one to read, in half of that memory."""
+    if (room := free_bytes // 2) < _FEWEST_BYTES:
+        raise MemoryError(f"only {free_bytes >> 20} MiB of the device are free")
+    sides = [side for side in _SIDES if 3 * 4 * side**2 <= room]
+    return sides, (min(_STREAMED_BYTES, room) // (4 * _WIDTH), _WIDTH)
+
+
+def _product_rate(make: Callable[[int], Any], wait: Callable[[], None], sides: list[int]) -> float:
     best = 0.0
-    for side in _SIDES:
+    for side in sides:
         left, right = make(side), make(side)
         seconds = _quickest(lambda: left @ right.T, wait, _SECONDS / 2)  # noqa: B023
         best = max(best, 2 * side**3 / seconds)

@@ -26,6 +26,7 @@ from lensvllm.plan.arguments import integer, integers, is_several, short
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
 from lensvllm.recording.capture import capture
+from lensvllm.recording.coverage import eager_blocks
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
 from lensvllm.trace import Trace
@@ -51,6 +52,7 @@ class _BatchRun:
 
 
 @each_warning_once()
+@eager_blocks()
 def batch_sensitivity(
     llm: Any,
     prompt: Any,

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.compiled_taps.timing import check_compiled_taps
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
+from lensvllm.engine.client.support_checks import check_compilable
+from lensvllm.errors import UnsupportedError
 from lensvllm.experiments.check import PROMPTS, check
 from lensvllm.interventions.classes import Steer
 from lensvllm.recording.capture import capture
@@ -53,6 +56,13 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
     yield verdict(
         bool((cost > 0).all()), f"{len(cost)} steps were timed, at {cost.sum():.3g} s in all."
     )
+
+    try:
+        check_compilable(client.config)
+    except UnsupportedError as error:
+        yield True, f"Not checked: compiled taps. {error}"
+    else:
+        yield verdict(*check_compiled_taps(client))
 
     drift = float(np.abs(logprobs() - before).max())
     yield verdict(

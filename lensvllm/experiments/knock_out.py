@@ -26,6 +26,7 @@ from lensvllm.plan.prompt_arguments import named_prompts
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
+from lensvllm.recording.coverage import eager_blocks
 from lensvllm.trace import Trace
 from lensvllm.views.summaries.render import Summarized, Summary
 
@@ -195,7 +196,9 @@ def knock_out(
     for note in notes:
         warn(note)
 
-    with count_bar("Masking", passes, "pass", progress) as bar:
+    layers = sorted({layer for mask in masks.values() for layer in mask})
+    lacks_taps = {("router_logits", layer) for layer in layers} - (facts.compiled_places or set())
+    with count_bar("Masking", passes, "pass", progress) as bar, eager_blocks(bool(lacks_taps)):
 
         def read(mask: Mask, sites: Iterable[str] = (), **options: Any) -> Trace:
             masking = [MaskExperts(mask, requests=reached, positions=positions)] if mask else []
@@ -205,7 +208,6 @@ def knock_out(
             bar.update()
             return trace
 
-        layers = sorted({layer for mask in masks.values() for layer in mask})
         plain = read({}, ["expert_ids"], moe_layers=layers)
         masked = [_losses(read(mask)) for mask in masks.values()]
         random = {shape: [_losses(read(mask)) for mask in some] for shape, some in drawn.items()}

@@ -31,6 +31,7 @@ from lensvllm.plan.positions import Positions, check_positions, position_runs
 from lensvllm.plan.sites import SITES, Place
 from lensvllm.progress import count_bar
 from lensvllm.recording.capture import capture
+from lensvllm.recording.coverage import eager_blocks
 from lensvllm.views.summaries.render import Summarized, Summary
 
 if TYPE_CHECKING:
@@ -99,6 +100,7 @@ class PatchingResult(Summarized):
 
 
 @each_warning_once()
+@eager_blocks()
 def patching_sweep(
     llm: Any,
     clean: Any,

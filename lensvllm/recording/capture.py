@@ -48,8 +48,8 @@ def capture(
 ) -> Iterator[Trace]:
     """Record every request that ``llm`` runs inside the block, and yield the ``Trace``.
 
-    The engine runs eagerly while it records, so its output can differ from compiled output by
-    rounding. Afterwards it runs as it was built.
+    Unless ``compile_taps`` covers the block, the engine runs eagerly while it records, so its
+    output can differ from compiled output by rounding. Afterwards it runs as it was built.
 
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests.

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import StagePlan
@@ -12,13 +14,24 @@ from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import site_named
 
 _COMPILED = (Steer, Ablate, MaskExperts, BiasRouter)
+_stays_eager = ContextVar("stays_eager", default=False)
+
+
+@contextmanager
+def eager_blocks(when: bool = True) -> Iterator[None]:
+    """For a job that compares its blocks: eager and compiled ones differ by rounding."""
+    token = _stays_eager.set(when)
+    try:
+        yield
+    finally:
+        _stays_eager.reset(token)
 
 
 def is_covered(
     facts: ModelFacts, plans: list[StagePlan], interventions: Sequence[Intervention], ranges: bool
 ) -> bool:
     """Where there are compiled taps that do not cover the block, this warns of the reason."""
-    if facts.compiled_places is None:
+    if facts.compiled_places is None or _stays_eager.get():
         return False
     taps = [tap for plan in plans for tap in plan.taps]
     missing = [tap for tap in taps if (tap.site, tap.layer) not in facts.compiled_places]

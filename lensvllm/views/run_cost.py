@@ -122,7 +122,7 @@ def _eager_note(steps: pd.DataFrame) -> str:
         )
     return (
         f"All times are {meaning}. To time decode as it is served, build the engine without "
-        "enforce_eager and capture with tokens='last_prompt'."
+        "enforce_eager, and call compile_taps or capture with tokens='last_prompt'."
     )
 
 

@@ -9,8 +9,10 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from importlib import import_module
 from operator import attrgetter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -444,6 +446,15 @@ _RECORDING = {
         )
     ),
 }
+
+
+def _planned_taps(**arguments):
+    """Compiling takes seconds, and no argument has a part in it."""
+    skipped = dict.fromkeys(("TapProof", "_step"), mock.DEFAULT)
+    with mock.patch.multiple(import_module("lensvllm.compiled_taps.compile_taps"), **skipped):
+        return lensvllm.compile_taps(**arguments).sites
+
+
 _SMALL = {"sites": "resid_post", "layers": 1, "progress": False}
 _BESIDE = {
     "candidates": {"sites": "logprobs"},
@@ -456,6 +467,13 @@ add(
     _BESIDE,
     True,
     **_RECORDING,
+)
+add(
+    "lensvllm.compile_taps",
+    lambda world: _planned_taps,
+    {"llm": LLM} | _SMALL,
+    _BESIDE,
+    True,
 )
 add_experiment(
     "collect",
@@ -679,6 +697,6 @@ NOT_CALLED = {
     for name in (
         *("BatchSensitivity", "CheckResult", "Comparison", "CostEstimate", "Description"),
         *("Explorer", "Intervened", "Intervention", "KnockOutResult", "PatchingResult"),
-        *("Ranges", "RunCost"),
+        *("CompiledTaps", "Ranges", "RunCost"),
     )
 }

@@ -14,14 +14,19 @@ from lensvllm import (
     LensWarning,
     Steer,
     activation_ranges,
+    batch_sensitivity,
     capture,
     compile_taps,
     intervene,
+    knock_out,
     open_trace,
+    patching_sweep,
 )
 from lensvllm.engine.worker.compiled_taps.buffers import TapBuffers
 from lensvllm.engine.worker.compiled_taps.operator import taps_calling
 from lensvllm.engine.worker.tap_backends import compiled
+from lensvllm.recording import block
+from lensvllm.recording.coverage import is_covered
 from tests.compiled_taps.cases import (
     ONE,
     STREAM,
@@ -178,6 +183,26 @@ def test_a_block_that_is_not_covered_says_why_once_and_is_right(llm, engine):
         newer = compile_taps(llm, "resid_post", layers=0, progress=False)
     with newer:
         assert_recorded(llm, engine, sites="resid_post", layers=[0])
+
+
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_an_experiment_never_compares_compiled_steps_with_eager_ones(llm, monkeypatch):
+    def is_compiled(experiment, *arguments, **options):
+        found = set()
+        with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            patch.setattr(block, "is_covered", lambda *a: (c := is_covered(*a), found.add(c))[0])
+            experiment(llm, *arguments, **options)
+        assert not [one for one in caught if "runs eagerly" in str(one.message)]
+        return found
+
+    masking = {"held_out": {"a": PROMPTS}, "controls": 1, "progress": False}
+    with compile_taps(llm, moe_layers=[1, 2], progress=False):
+        pair = [40, 41, 42], [40, 50, 42]
+        assert is_compiled(patching_sweep, *pair, (60, 61), progress=False) == {False}
+        assert is_compiled(batch_sensitivity, "Hi", (1, 2), sites="resid_post") == {False}
+        assert is_compiled(knock_out, {"a": {1: [0]}, "b": {2: [1]}}, **masking) == {True}
+        assert is_compiled(knock_out, {"a": {1: [0]}, "b": {3: [1]}}, **masking) == {False}
 
 
 @pytest.mark.engine(MIXTRAL_HERE)

@@ -19,6 +19,7 @@ def run_command(llm, monkeypatch):
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_the_command_fails_only_the_part_that_is_broken(llm, monkeypatch):
-    assert run_command(llm, monkeypatch) == (0, ["Passed"] * 4)
+    assert run_command(llm, monkeypatch) == (0, ["Passed"] * 5)
     monkeypatch.setattr("lensvllm.engine.worker.site_access.SiteAccess.write", lambda *_: None)
-    assert run_command(llm, monkeypatch) == (1, ["Passed", "FAILED", "Passed", "Passed"])
+    # Compiled taps still steer, and so differ from the eager capture.
+    assert run_command(llm, monkeypatch) == (1, ["Passed", "FAILED", "Passed", "FAILED", "Passed"])

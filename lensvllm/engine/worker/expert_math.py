@@ -43,6 +43,8 @@ _SPLITS: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {
     "interleaved": lambda both: (both[:, ::2], both[:, 1::2]),
     "no gate": lambda up: (up,),
 }
+_VALUES_AT_ONCE = 1 << 24
+"""The outputs of a whole prefill would take more memory than the engine keeps free."""
 _BLOCK = 16
 _PACKINGS = (1, 2, 0)
 """CPU kernels keep blocks of 16 outputs, with this many inputs side by side. 0 is no packing."""
@@ -90,6 +92,14 @@ class ExpertMath:
         for place, uses, values in self._each(hidden_states, ids):
             outputs[uses] = self._project("w2", place, values)
         return outputs.unflatten(0, ids.shape)
+
+    def output_norms(
+        self, hidden_states: Tensor, ids: Tensor, add_up: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        """(row, slot). ``add_up`` sums the ranks' shares."""
+        rows = max(_VALUES_AT_ONCE // (ids.shape[1] * hidden_states.shape[1]), 1)
+        pieces = zip(hidden_states.split(rows), ids.split(rows), strict=True)
+        return torch.cat([add_up(self.outputs(*piece)).float().norm(dim=-1) for piece in pieces])
 
     def _each(self, hidden_states: Tensor, ids: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
         """A held expert's place, its uses among the flattened ``ids``, and its activations."""

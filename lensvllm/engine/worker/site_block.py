@@ -197,8 +197,8 @@ class SiteBlock(WorkerBlock):
             if len(ids) != self._rows:
                 weights, ids = weights[: self._rows], ids[: self._rows]
             if math and self.schedule.wanted:
-                outputs = self._ranks.add_up(math.outputs(hidden[: self._rows], ids))
-                self._record(taps["expert_output_norm"], outputs.float().norm(dim=-1))
+                norms = math.output_norms(hidden[: self._rows], ids, self._ranks.add_up)
+                self._record(taps["expert_output_norm"], norms)
             if "expert_ids" in taps:
                 scaled = weights if scale == 1 else weights.float() * scale
                 self._record(taps["expert_ids"], ids)

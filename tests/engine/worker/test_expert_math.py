@@ -53,6 +53,21 @@ def test_output_norms_are_those_of_transformers_experts(llm, engine):
     assert norm_errors(record(llm), engine.path).max() < 1e-4
 
 
+@pytest.mark.engine(MIXTRAL)
+def test_a_long_step_is_computed_a_few_rows_at_a_time(llm, engine, monkeypatch):
+    from lensvllm.engine.worker import expert_math
+
+    outputs, sizes = expert_math.ExpertMath.outputs, []
+    monkeypatch.setattr(expert_math, "_VALUES_AT_ONCE", most := 4 * 2 * 128)
+    monkeypatch.setattr(
+        expert_math.ExpertMath,
+        "outputs",
+        lambda *given: (result := outputs(*given), sizes.append(result.numel()))[0],
+    )
+    assert norm_errors(record(llm), engine.path).max() < 1e-4
+    assert max(sizes) == most
+
+
 @pytest.mark.engine(MIXTRAL.but(dtype="bfloat16"), MIXTRAL.but(dtype="float16"))
 def test_the_layout_is_proved_in_half_precision_too(llm, engine):
     assert np.median(norm_errors(record(llm), engine.path)) < 2e-2
