@@ -18,7 +18,9 @@ MODELS = {
 }
 SINGLE = Workload(1, 64, 64)
 EVERY_LAYER = {"sites": "resid_post"}
-PARTS = ("lensvllm", "peers", "compiled", "memory")
+ROUTING = {"sites": "router"}
+PARTS = ("compiled", "eager", "peers", "memory")
+WORKLOADS = ("batch", "one", "prefill")
 
 
 def paired_ratios(baseline, contenders, rounds):
@@ -37,7 +39,7 @@ def spread(values, digits=2):
     return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def table(title, baseline, contenders, rounds, prompts):
+def table(title, baseline, contenders, workloads, rounds):
     """``baseline`` and each contender are (engine, *options of its run)."""
 
     def runner(engine, *options, work):
@@ -48,7 +50,6 @@ def table(title, baseline, contenders, rounds, prompts):
         return engine("run", work, *options)
 
     runner.last, cells = None, defaultdict(list)
-    workloads = Workload(prompts, 64, 32), SINGLE, Workload(prompts, 64, 1)
     for work in workloads:
         runs = {name: partial(runner, *how, work=work) for name, how in contenders.items()}
         for how in {how[0]: how for how in (baseline, *contenders.values())}.values():
@@ -71,59 +72,72 @@ def after_the_block(plain, untouched, rounds):
 
 def memory(plain, prompts):
     works = (Workload(count, 64, 2) for count in (prompts, 10 * prompts))
+    plain("run", Workload(2, 8, 2), EVERY_LAYER)
     small, large = (plain("peak_memory", work, EVERY_LAYER) for work in works)
     print(f"Peak memory at 10 x the tokens: {large / small:.3f} ({small / 1e9:.2f} GB at 1 x)")
 
 
-def against_eager(model, dtype, is_moe, parts, rounds, prompts):
-    with ExitStack() as engines:
-        kinds = [Plain, *([VllmLens, Nnsight] if "peers" in parts else [])]
-        starting = [Remote(kind, model, dtype) for kind in kinds]
-        plain, *peers = map(engines.enter_context, starting)
-        untouched = [plain("run", SINGLE) for _ in range(rounds + 1)][1:]
-        contenders = {"lensvllm, every layer": (plain, EVERY_LAYER)}
-        if "lensvllm" in parts:
-            contenders["lensvllm, one layer"] = plain, EVERY_LAYER | {"layers": 12}
-            if is_moe:
-                contenders["lensvllm, routing"] = plain, {"sites": "router"}
-        plain("run", Workload(2, 8, 2), EVERY_LAYER)
-        if "memory" in parts:
-            memory(plain, prompts)
-        for kind, peer in zip(kinds[1:], peers, strict=True):
-            contenders[f"{kind.peer}, every layer, in memory"] = (peer,)
-        if {"lensvllm", "peers"} & set(parts):
-            table("Against plain eager vLLM", (plain,), contenders, rounds, prompts)
-            after_the_block(plain, untouched, rounds)
+def against_eager(plain, peers, is_moe, workloads, rounds):
+    untouched = [plain("run", SINGLE) for _ in range(rounds + 1)][1:]
+    contenders = {
+        "lensvllm, every layer": (plain, EVERY_LAYER),
+        "lensvllm, one layer": (plain, EVERY_LAYER | {"layers": 12}),
+    }
+    if is_moe:
+        contenders["lensvllm, routing"] = plain, ROUTING
+    table("Against eager vLLM", (plain,), contenders | peers, workloads, rounds)
+    after_the_block(plain, untouched, rounds)
 
 
-def measure(model, dtype, is_moe, parts, rounds, prompts):
+def against_compiled(compiled, tapped, peers, is_moe, workloads, rounds):
+    print(f"\n{tapped('compile_taps')}")
+    contenders = {
+        "Compiled taps, no block open": (tapped,),
+        "Compiled taps, steering": (tapped, None, True),
+        **({"Compiled taps, routing": (tapped, ROUTING)} if is_moe else {}),
+        "Compiled taps, every layer": (tapped, EVERY_LAYER),
+        "Eagerly, every layer": (compiled, EVERY_LAYER),
+    }
+    table("Against compiled vLLM", (compiled,), contenders | peers, workloads, rounds)
+
+
+def measure(model, dtype, is_moe, arguments):
+    parts, rounds, prompts = arguments.parts, arguments.rounds, arguments.prompts
     print(f"\n## {model}, {dtype}: median (least to most) of {rounds} ratios", flush=True)
-    if set(parts) - {"compiled"}:
-        against_eager(model, dtype, is_moe, parts, rounds, prompts)
-    if "compiled" in parts:
-        with Remote(Compiled, model, dtype) as compiled:
-            contenders = {
-                'lensvllm, tokens="last_prompt"': (
-                    compiled,
-                    EVERY_LAYER | {"tokens": "last_prompt"},
-                ),
-                "lensvllm, every layer": (compiled, EVERY_LAYER),
-            }
-            table("Against compiled vLLM", (compiled,), contenders, rounds, prompts)
+    works = {"batch": Workload(prompts, 64, 32), "one": SINGLE, "prefill": Workload(prompts, 64, 1)}
+    workloads = [works[name] for name in arguments.workloads]
+
+    def start(engines, *kinds):
+        return [engines.enter_context(one) for one in [Remote(k, model, dtype) for k in kinds]]
+
+    with ExitStack() as shared:
+        kinds = [VllmLens, Nnsight] if "peers" in parts else []
+        names = [f"{kind.peer}, every layer, in memory" for kind in kinds]
+        peers = {name: (one,) for name, one in zip(names, start(shared, *kinds), strict=True)}
+        if "compiled" in parts:
+            with ExitStack() as engines:
+                pair = start(engines, Compiled, Compiled)
+                against_compiled(*pair, peers, is_moe, workloads, rounds)
+        if {"eager", "memory"} & set(parts):
+            (plain,) = start(shared, Plain)
+            if "eager" in parts:
+                against_eager(plain, peers, is_moe, workloads, rounds)
+            if "memory" in parts:
+                memory(plain, prompts)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompts", type=int, default=32, help="how many in a batch")
     parser.add_argument("--dtype", help="in the place of each model's default here")
     arguments = parser.parse_args()
     for name in arguments.models:
         model, dtype = MODELS[name]
-        sizes = arguments.rounds, arguments.prompts
-        measure(model, arguments.dtype or dtype, name == "granite", arguments.parts, *sizes)
+        measure(model, arguments.dtype or dtype, name == "granite", arguments)
 
 
 if __name__ == "__main__":

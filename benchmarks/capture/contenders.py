@@ -9,10 +9,13 @@ import tempfile
 import threading
 import time
 import traceback
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.capture import peers
+import numpy as np
+
+from benchmarks import peers
 
 OUT = Path("out")
 
@@ -31,7 +34,6 @@ class Workload:
         return self.prompt_tokens + self.new_tokens - 1
 
     def arguments(self, **options):
-        import numpy as np
         from vllm import SamplingParams
 
         ids = np.random.default_rng(0).integers(300, 20_000, (self.prompts, self.prompt_tokens))
@@ -65,7 +67,9 @@ class Plain:
 
         self.llm = LLM(model, enforce_eager=eager, **_engine_options(dtype))
 
-    def run(self, work: Workload | None, capture: dict | None = None) -> float:
+    def run(
+        self, work: Workload | None, capture: dict | None = None, steers: bool = False
+    ) -> float:
         import lensvllm
 
         arguments, times = work and work.arguments(), []
@@ -74,12 +78,14 @@ class Plain:
             if capture is not None:
                 recording = lensvllm.capture(self.llm, f"{folder}/run", progress=False, **capture)
                 trace = block.enter_context(recording)
+            if steers:
+                vector = np.ones(self.llm.model_config.get_hidden_size())
+                block.enter_context(lensvllm.intervene(self.llm, lensvllm.Steer(12, vector, 0.1)))
             if work:
                 self.llm.generate(*arguments, use_tqdm=False)
         if work and capture is not None:
-            rows = 1 if capture.get("tokens") == "last_prompt" else work.rows
             assert trace.complete
-            assert trace.dataset.sizes["token"] == work.prompts * rows
+            assert trace.dataset.sizes["token"] == work.prompts * work.rows
         shutil.rmtree(folder)
         return times[0]
 
@@ -105,6 +111,15 @@ class Plain:
 class Compiled(Plain):
     def __init__(self, model: str, dtype: str):
         super().__init__(model, dtype, eager=False)
+
+    def compile_taps(self) -> str:
+        import lensvllm
+
+        with _stopwatch(times := []):
+            taps = lensvllm.compile_taps(self.llm, progress=False)
+        # A block that left compiled code would be timed under the wrong name.
+        warnings.filterwarnings("error", "This block runs eagerly")
+        return f"compile_taps took {times[0]:.0f} s: {taps}"
 
 
 class VllmLens(Plain):

@@ -16,6 +16,7 @@ FOLDER = Path(sys.prefix) / "peers"
 WHEELS = {
     "vllm-lens": ["--python-version", "3.12", "vllm-lens==1.3.0"],
     "nnsight": ["nnsight==0.8.1"],
+    "zarr-libraries": ["zarrs==0.2.3", "tensorstore==0.1.87", "ml_dtypes"],
 }
 _SUPPORT = ["zstandard", "greenlet", "websocket-client"]
 
