@@ -13,7 +13,7 @@ from functools import partial
 from benchmarks.capture.contenders import Compiled, Nnsight, Plain, Remote, VllmLens, Workload
 
 MODELS = {
-    "smollm": ("HuggingFaceTB/SmolLM2-135M-Instruct", "float32"),
+    "smollm": ("HuggingFaceTB/SmolLM2-135M", "float32"),
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "bfloat16"),
 }
 SINGLE = Workload(1, 64, 64)

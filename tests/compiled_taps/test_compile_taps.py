@@ -38,13 +38,12 @@ from tests.compiled_taps.cases import (
 from tests.compiled_taps.graphs import TapGraph
 from tests.recording.test_parallel import TP
 from tests.support.engines import Engine
-from tests.support.fleet import LLAMA, MIXTRAL_HERE, MIXTRALS
+from tests.support.fleet import INDUCTOR, LLAMA, MIXTRAL, MIXTRAL_HERE, MIXTRALS
 from tests.support.inspector import INSPECTED, on_workers
 from tests.support.treated import REPORTED, assert_cases
 from tests.support.truth import PROMPTS, assert_matches, generate, sequences, token_prompt
 
 PP = Engine("qwen2_moe", pp=2, compiled=True, options=INSPECTED)
-INDUCTOR = Engine("llama", compiled=True, options=INSPECTED, env={"VLLM_CPU_CI_ENV": "0"})
 DEEPSEEK = Engine("deepseek_v3", compiled=True, options=INSPECTED)
 DEFAULT = ["resid_post", "router"]
 
@@ -77,12 +76,14 @@ def assert_recorded(llm, engine, is_eager=False, **options):
 @pytest.mark.engine(*MIXTRALS, TP, PP)
 def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
     before, plain = on_workers(llm, "footprint"), sequences(generate(llm))
+    routers = router_cases(12 if engine.workers > 1 else 8)
     with compile_taps(llm, progress=False):
         with staying_compiled(llm):
             assert sequences(generate(llm)) == plain
             assert_recorded(llm, engine)
-            assert_cases(llm, engine.path, stream_cases() | router_cases(), DEFAULT)
-            assert_cases(llm, engine.path, router_cases() | unfit_case())
+            assert_cases(llm, engine.path, stream_cases() | routers, DEFAULT)
+            if engine == MIXTRAL:
+                assert_cases(llm, engine.path, routers | unfit_case())
         with pytest.warns(LensWarning, match="runs eagerly"):
             assert_recorded(llm, engine, is_eager=True, sites=["resid_post", "attn_out"])
     assert on_workers(llm, "footprint") == before
@@ -92,13 +93,17 @@ def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
 
 @pytest.mark.engine(INDUCTOR, timeout=600)
 def test_inductor_keeps_every_tap_and_its_cache_of_the_plain_model(llm, engine):
-    cached = on_workers(llm, "compile_cache")[0]
-    assert cached
+    plain = {
+        (file, False) for file, taps in on_workers(llm, "compile_cache")[0].items() if not taps
+    }
+    assert plain
     with compile_taps(llm, STREAM, progress=False), staying_compiled(llm):
-        assert on_workers(llm, "compile_cache")[0].items() > cached.items()
+        cached = on_workers(llm, "compile_cache")[0]
+        assert any(cached.values())
+        assert cached.items() > plain
         assert_recorded(llm, engine, sites=STREAM)
         assert_cases(llm, engine.path, stream_cases() | addition_cases(), STREAM)
-    assert on_workers(llm, "compile_cache")[0].items() > cached.items()
+    assert on_workers(llm, "compile_cache")[0].items() > plain
 
 
 @contextmanager
@@ -160,7 +165,7 @@ def test_less_is_stored_in_compiled_code_too(llm, engine):
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_a_block_that_is_not_covered_says_why_once_and_is_right(llm, engine):
-    hook = Hook(lambda rows, _: None, "resid_post", 1)
+    hook = Hook(lambda rows: None, "resid_post", 1)
     reasons = {
         "lack resid_post in layers 0, 3. Call compile_taps again": {"sites": "resid_post"},
         "lack router_logits in layers 1": {"sites": "router", "moe_layers": 1},

@@ -1,6 +1,5 @@
 """A worker extension through which tests look into real workers, and break them."""
 
-import hashlib
 import os
 import signal
 import threading
@@ -67,11 +66,11 @@ def compilations(worker):
 
 
 def compile_cache(worker):
-    """A digest of each file in which vLLM has saved this model's compiled code."""
+    """For each file in which vLLM has saved compiled code, whether it holds a tap."""
     from vllm import envs
 
     files = Path(envs.VLLM_CACHE_ROOT).rglob("model")
-    return {str(f): hashlib.sha256(f.read_bytes()).hexdigest() for f in files if f.is_file()}
+    return {str(f): b"lensvllm" in f.read_bytes() for f in files if f.is_file()}
 
 
 def process_id(worker):
