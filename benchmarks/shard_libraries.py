@@ -10,8 +10,8 @@ A write is flushed. All then read the array that we wrote, a layer at a time, fr
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -34,7 +34,8 @@ SITE = "resid_post"
 
 
 def with_zarr(array: Path, pipeline: str) -> Any:
-    with zarr.config.set({"codec_pipeline.path": pipeline}):
+    zarr.registry.register_pipeline(kind := pkgutil.resolve_name(pipeline))
+    with zarr.config.set({"codec_pipeline.path": zarr.registry.fully_qualified_name(kind)}):
         return zarr.open_array(array, mode="r+")
 
 
@@ -136,8 +137,6 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=ROOT / "out", help="on the disk to measure")
     arguments = parser.parse_args()
     sys.path.append(str(peer_folder("zarr-libraries")))
-    # This registers its pipeline with zarr.
-    importlib.import_module("zarrs")
     rows = (activations("bfloat16").view("u4") >> 16).astype("u2").view(BFLOAT16)
     repeats = max(round(arguments.gigabytes * 1e9 / rows.nbytes), 1)
     arguments.folder.mkdir(exist_ok=True)

@@ -69,6 +69,8 @@ def plain(value: Any) -> Any:
 
 
 def is_integer(value: Any) -> bool:
+    if type(value) is int:
+        return True
     return isinstance(value, Integral) and not isinstance(value, bool | np.timedelta64)
 
 
@@ -290,7 +292,8 @@ def valid_path(value: Any, argument: str) -> str:
 def require_valid_texts(given: Any, argument: str) -> None:
     """``valid_text`` for each text within lists and dicts, such as a prompt or a chat."""
     if isinstance(given, str):
-        valid_text(given, argument)
+        if not given.isascii():
+            valid_text(given, argument)
     elif isinstance(given, Mapping):
         for part in given.items():
             require_valid_texts(part, argument)

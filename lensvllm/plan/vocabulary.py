@@ -79,4 +79,6 @@ def ids_with_text(vocabulary: Vocabulary, text: str) -> list[int]:
 
 
 def _ids(given: Iterable[int]) -> list[int]:
+    if type(given) is np.ndarray and given.ndim == 1 and given.dtype.kind in "iu":
+        return list(given.tolist())
     return integers(given, "ids", empty=True, most=most_for(given), ordered=True)

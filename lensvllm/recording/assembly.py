@@ -23,7 +23,9 @@ from lensvllm.spool.files import StepLog
 from lensvllm.spool.index import SpoolIndex, joined
 from lensvllm.store.request import Request
 
-_PIECE_BYTES = 8 << 20
+_PIECE_BYTES = 30 << 20
+_WIDENED_BYTES = 8 << 20
+"""For a piece that is widened, to be added up or sent to the engine."""
 
 Values = dict[str, np.ndarray]
 ReadOut = Callable[[Values, np.ndarray], Values]
@@ -62,8 +64,12 @@ class Assembler:
         self._layout = layout
         self._indexes = indexes
         self._read_out = read_out
-        spooled = sum(4 * f.slots * f.width for index in indexes for f in index.fields)
-        self._piece_rows = max(_PIECE_BYTES // max(layout.bytes_per_token, spooled), 1)
+        fields = [field for index in indexes for field in index.fields]
+        if read_out or layout.pooled:
+            widest = max(layout.bytes_per_token, sum(4 * f.slots * f.width for f in fields))
+            self._piece_rows = max(_WIDENED_BYTES // widest, 1)
+        else:
+            self._piece_rows = max(_PIECE_BYTES // sum(f.slots * f.row_bytes for f in fields), 1)
         self._shapes = {site: layout.shape(site) for site in layout.sites}
         self.batch_rows = 0 if read_out else self._piece_rows
         """How many rows are worth taking from several requests at once.

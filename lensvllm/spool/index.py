@@ -14,6 +14,7 @@ import numpy as np
 from lensvllm.disk import require_space
 from lensvllm.spool.fields import INDEX, SPAN, Field, step_layout
 from lensvllm.spool.files import SpoolReader, StepLog, part_path, write_all
+from lensvllm.store.threads import in_threads, threads_for_work
 
 ROW = np.dtype(
     [
@@ -32,6 +33,7 @@ _SPARSE = 0.25
 """Segments in which less than this share of the rows is still wanted are copied and removed."""
 _FEWEST_SEGMENTS = 2
 _PIECE_BYTES = 8 << 20
+_THREADED_BYTES = 4 << 20
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
@@ -150,18 +152,28 @@ class SpoolIndex:
         values = {f.name: np.empty((len(rows), f.slots, f.width), f.carrier) for f in fields}
         if not fields or not len(rows):
             return values
+        # Requests that decode together are neighbours in every step, and are copied together.
+        order = np.lexsort([rows[key] for key in ("row", "offset", "segment")])
+        rows = rows[order]
         is_apart = (np.diff(rows["segment"]) != 0) | (np.diff(rows["offset"]) != 0)
         starts = np.append(0, np.flatnonzero(is_apart | (np.diff(rows["row"]) != 1)) + 1)
-        runs = zip(pairwise([*starts.tolist(), len(rows)]), rows[starts].tolist(), strict=True)
         # Mapped pages count as memory, so segments stay mapped only for this call and its result.
         map_segment, map_step = cache(self._map_segment), cache(self._map_step)
-        for (start, end), (_, _, _, segment, offset, step_rows, row) in runs:
+        runs = []
+        for places, first in zip(np.split(order, starts[1:]), rows[starts].tolist(), strict=True):
+            *_, segment, offset, step_rows, row = first
             step = map_step(map_segment(segment), offset, step_rows)
-            for name, target in values.items():
-                if len(starts) == 1:
-                    values[name] = step[name][row : row + end]
-                else:
-                    target[start:end] = step[name][row : row + end - start]
+            runs.append((places, {name: step[name][row : row + len(places)] for name in values}))
+        if len(runs) == 1 and (np.diff(order) == 1).all():
+            return runs[0][1]
+
+        def copy(some: list[tuple[np.ndarray, dict[str, np.ndarray]]]) -> None:
+            for places, spooled in some:
+                for name, target in values.items():
+                    target[places] = spooled[name]
+
+        count = threads_for_work() if len(rows) * self._row_bytes >= _THREADED_BYTES else 1
+        in_threads(copy, [runs[first::count] for first in range(count)], busy=True)
         return values
 
     def _map_segment(self, segment: int) -> mmap.mmap:

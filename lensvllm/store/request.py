@@ -106,7 +106,7 @@ def request_columns(
         "position": kept,
         "token_id": ids,
         "next_token_id": np.where(places + 1 < ends, all_ids.take(places + 1, mode="clip"), -1),
-        "token_text": np.array(vocabulary.texts(ids.tolist()), object),
+        "token_text": np.array(vocabulary.texts(ids), object),
         "generated": kept >= np.repeat(lines["prompt_tokens"], counts),
         "special": vocabulary.is_special(ids),
         "step": steps,
@@ -121,7 +121,7 @@ def _table(requests: Sequence[Request], vocabulary: Vocabulary) -> dict[str, lis
     """The columns of ``requests`` that do not depend on the store."""
 
     def text(given: str | None, ids: np.ndarray) -> str:
-        return vocabulary.decode(ids.tolist()) if given is None else given
+        return vocabulary.decode(ids) if given is None else given
 
     table = {name: [getattr(one, name) for one in requests] for name in _FIELDS}
     for name in _SETTINGS:

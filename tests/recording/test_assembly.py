@@ -83,6 +83,8 @@ def test_each_position_gets_its_last_write_whatever_the_schedule(seed, tmp_path,
     rng, tokens = random.Random(seed), TOKENS[seed % len(TOKENS)]
     monkeypatch.setattr("lensvllm.spool.files.SEGMENT_BYTES", rng.choice([1, 2000, 1 << 20]))
     monkeypatch.setattr("lensvllm.recording.assembly._PIECE_BYTES", rng.choice([1, 150, 1 << 20]))
+    monkeypatch.setattr("lensvllm.recording.assembly._WIDENED_BYTES", rng.choice([1, 150, 1 << 20]))
+    monkeypatch.setattr("lensvllm.spool.index._THREADED_BYTES", rng.choice([1, 1 << 20]))
     monkeypatch.setattr("lensvllm.spool.index._PIECE_BYTES", rng.choice([1, 150, 1 << 20]))
     monkeypatch.setattr("lensvllm.spool.index._SPARSE", rng.choice([0.25, 2]))
     pipeline, last_write = Pipeline(tmp_path, tokens), {}
@@ -101,20 +103,20 @@ def test_each_position_gets_its_last_write_whatever_the_schedule(seed, tmp_path,
         if rng.random() < 0.5:
             continue
         pipeline.assembler.update(live)
-        for name in sorted(n for n in live if not work[n]):
-            located = pipeline.assembler.locate(name, request(*requests[name]))
+        done, batch, expected = [name for name in sorted(live) if not work[name]], [], []
+        for name in rng.sample(done, len(done)):
+            batch.append(located := pipeline.assembler.locate(name, request(*requests[name])))
             positions = expected_positions(tokens, *map(len, requests[name]))
             steps = [last_write[name, position] for position in positions]
-            pieces = [
-                piece["resid_post"].tolist() for piece in pipeline.assembler.values([located])
-            ]
             assert (list(located.positions), located.steps.tolist()) == (positions, steps)
-            assert [row for piece in pieces for row in piece] == [
+            expected += [
                 [[int(name), position, step * 4 + layer] for layer in range(4)]
                 for position, step in zip(positions, steps, strict=True)
             ]
-            live.remove(name)
-            checked += 1
+        pieces = pipeline.assembler.values(batch) if batch else ()
+        assert [row for piece in pieces for row in piece["resid_post"].tolist()] == expected
+        live.difference_update(done)
+        checked += len(done)
         pipeline.assembler.trim(live, compact=rng.random() < 0.7)
     assert checked == len(requests)
     assert all(len(list(folder.iterdir())) == 2 for folder in pipeline.folders)

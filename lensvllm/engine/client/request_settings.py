@@ -10,20 +10,25 @@ from typing import Any
 import numpy as np
 
 _COMMON = ("n", "temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 _NOT_SETTINGS = ("output_kind", "skip_clone", "skip_reading_prefix_cache")
 
 
 def changed_settings(params: Any) -> dict[str, Any]:
     """Those that are not at vLLM's default."""
-    defaults = _defaults(params.__class__)
-    values = {name: getattr(params, name) for name in defaults}
-    return {n: v for n, v in values.items() if isinstance(v, np.ndarray) or v != defaults[n]}
+    return {
+        name: value
+        for name, default in _defaults(params.__class__).items()
+        if (value := getattr(params, name)) is not default
+        and (isinstance(value, np.ndarray) or value != default)
+    }
 
 
 def request_settings(params: Any) -> dict[str, Any]:
     """The common settings, and every other one that was changed, as plain data."""
     common = {name: getattr(params, name) for name in _COMMON if hasattr(params, name)}
-    return dict(_plain(common | changed_settings(params)))
+    settings = (common | changed_settings(params)).items()
+    return {name: value if type(value) in _PLAIN else _plain(value) for name, value in settings}
 
 
 def _plain(value: Any) -> Any:

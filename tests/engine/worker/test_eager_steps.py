@@ -42,6 +42,7 @@ def test_eager_steps_alone_take_the_kernels_of_an_eager_engine(llm, engine, monk
     monkeypatch.setattr(current_platform, "get_default_ir_op_priority", priorities)
     before = norm.get_priority()
     with capture(llm) as trace:
+        calls.clear()
         outputs = generate(llm, "Hi", 1)
     generate(llm, "Hi", 1)
     assert_matches(trace, outputs, engine.path)
