@@ -9,7 +9,7 @@ from lensvllm.compiled_taps.compile_taps import compile_taps
 from lensvllm.engine.client.discover import ordinary_tokens
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import run_forced
-from lensvllm.engine.worker.model_runners import has_graphs
+from lensvllm.engine.cuda_graphs import has_graphs
 from lensvllm.errors import LensError
 from lensvllm.recording.capture import capture
 

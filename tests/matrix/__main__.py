@@ -5,11 +5,13 @@ import platform
 import re
 import sys
 import time
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 
-from lensvllm.plan.sites import ROUTER
+from lensvllm.plan.sites import ROUTER, SITES
 from tests.matrix.cases import REFERENCES, TABLES
 from tests.support.cache import ROOT
 from tests.support.checkpoints import checkpoint
@@ -27,7 +29,17 @@ class Cell:
     is_our_fault: bool = False
 
 
-def measure(llm, reference):
+def check_with_taps(llm, reference):
+    import lensvllm
+
+    available = lensvllm.describe(llm).sites.available
+    sites = [name for name, site in SITES.items() if site.can_be_compiled and available[name]]
+    with lensvllm.compile_taps(llm, sites, progress=False), warnings.catch_warnings():
+        warnings.filterwarnings("error", "This block runs eagerly")
+        return lensvllm.check(llm, max_tokens=4, reference=reference, sites=sites)
+
+
+def measure(llm, reference, taps):
     import lensvllm
     from tests.support.truth import generate
 
@@ -36,7 +48,8 @@ def measure(llm, reference):
     except Exception as error:
         return "vLLM fails", f"{type(error).__name__}: {error}", False
     try:
-        result = lensvllm.check(llm, max_tokens=4, reference=reference)
+        check = check_with_taps if taps else partial(lensvllm.check, max_tokens=4)
+        result = check(llm, reference=reference)
     except lensvllm.errors.UnsupportedError as error:
         return "refused", str(error), False
     if not result:
@@ -48,8 +61,8 @@ def measure(llm, reference):
     return f"{result.error:.0e}", " ".join(notes), False
 
 
-def run(engine):
-    host = Host(engine)
+def run(case):
+    host = Host(engine := case.engine)
     reference = str(checkpoint(REFERENCES[engine.model])) if engine.model in REFERENCES else None
     try:
         try:
@@ -58,7 +71,7 @@ def run(engine):
             return Cell("not run", str(error))
         except HostError as error:
             return Cell("vLLM fails", error.summary)
-        return Cell(*host.run(measure, reference))
+        return Cell(*host.run(measure, reference, case.taps))
     except HostError as error:
         print(error, file=sys.stderr)
         return Cell("**error**", error.summary, is_our_fault=True)
@@ -66,10 +79,10 @@ def run(engine):
         host.stop()
 
 
-def run_and_tell(engine):
-    began, cell = time.monotonic(), run(engine)
+def run_and_tell(case):
+    began, cell = time.monotonic(), run(case)
     seconds = time.monotonic() - began
-    print(f"{seconds:4.0f} s  {engine!s:48} {cell.text} {cell.note[:200]}", flush=True)
+    print(f"{seconds:4.0f} s  {case!s:48} {cell.text} {cell.note[:200]}", flush=True)
     return cell
 
 
@@ -94,7 +107,7 @@ def render(cells):
         lines += ["", f"### {table.title}", "", f"| Model | {' | '.join(table.columns)} |"]
         lines.append("|---" * (len(table.columns) + 1) + "|")
         for row in table.rows:
-            shown = (show(cells[table.engine(row, column)]) for column in table.columns)
+            shown = (show(cells[table.case(row, column)]) for column in table.columns)
             lines.append(f"| {row} | {' | '.join(shown)} |")
     if notes:
         lines += ["", "### Notes", "", *(f"{n}. {note}" for note, n in notes.items())]
@@ -106,11 +119,11 @@ def main():
     parser.add_argument("--only", help="a pattern for engines' names; prints, but writes no page")
     parser.add_argument("--jobs", type=int, default=2 if installed()[1] else 1)
     arguments = parser.parse_args()
-    only, every = arguments.only, dict.fromkeys(e for table in TABLES for e in table.engines)
-    engines = [engine for engine in every if only is None or re.search(only, str(engine))]
-    engines.sort(key=lambda engine: engine.imports)
+    only, every = arguments.only, dict.fromkeys(case for table in TABLES for case in table.cases)
+    cases = [case for case in every if only is None or re.search(only, str(case))]
+    cases.sort(key=lambda case: case.engine.imports)
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        cells = dict(zip(engines, pool.map(run_and_tell, engines), strict=True))
+        cells = dict(zip(cases, pool.map(run_and_tell, cases), strict=True))
     if only is None:
         page = PAGE.read_text()
         PAGE.write_text(

@@ -34,19 +34,31 @@ _BACK_END = {"model_impl": "transformers"}
 
 
 @dataclass(frozen=True)
+class Case:
+    engine: Engine
+    taps: bool
+
+    def __str__(self):
+        return f"{self.engine}{'-taps' * self.taps}"
+
+
+@dataclass(frozen=True)
 class Table:
     title: str
     rows: dict
     """A row's name, and its engine."""
     columns: dict
     """A column's name, and what it changes in the row's engine."""
+    taps: bool = False
+    """Whether every tap that the model can have is compiled into it first."""
 
-    def engine(self, row, column):
-        return self.rows[row].but(**self.columns[column])
+    def case(self, row, column):
+        compiled = {"compiled": True} if self.taps else {}
+        return Case(self.rows[row].but(**self.columns[column], **compiled), self.taps)
 
     @property
-    def engines(self):
-        return [self.engine(row, column) for row in self.rows for column in self.columns]
+    def cases(self):
+        return [self.case(row, column) for row in self.rows for column in self.columns]
 
 
 def _some(*models):
@@ -109,5 +121,15 @@ TABLES = [
         "Trained models, on 0.32 V1",
         {engine.model: engine for engine in (GRANITE, SMOLLM, Engine("openai-community/gpt2"))},
         {"float32": {}, "bfloat16": {"dtype": "bfloat16"}},
+    ),
+    Table(
+        "With compiled taps at every site that can have one",
+        {
+            **_some(*FAMILIES.values()),
+            "Mixtral, by the Transformers back end": Engine("mixtral", options=_BACK_END),
+            "Llama, W8A8 int8": Engine("llama_w8a8"),
+        },
+        {"0.32 V1 float32": {}, "0.35 bfloat16": {"runner": "0.35", "dtype": "bfloat16"}},
+        taps=True,
     ),
 ]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from lensvllm.engine.worker.model_runners import has_graphs
+from lensvllm.engine.cuda_graphs import has_graphs
 from lensvllm.errors import UnsupportedError
 
 

@@ -86,10 +86,5 @@ class RunnerV2:
 Runner = RunnerV1 | RunnerV2
 
 
-def has_graphs(config: Any) -> bool:
-    mode = config.compilation_config.cudagraph_mode
-    return mode is not None and mode.name != "NONE"
-
-
 def adapt(runner: Any) -> Runner:
     return RunnerV1(runner) if hasattr(runner, RunnerV1.prepare) else RunnerV2(runner)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import lensvllm
+from lensvllm.engine.cuda_graphs import has_graphs
 from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.monkeypatch import patch
 from lensvllm.engine.protocol import StagePlan
@@ -18,7 +19,6 @@ from lensvllm.engine.worker.compiled_taps.operator import taps_calling
 from lensvllm.engine.worker.compiled_taps.taps import CompiledTaps
 from lensvllm.engine.worker.device_memory import spare_bytes
 from lensvllm.engine.worker.hooks import hook
-from lensvllm.engine.worker.model_runners import has_graphs
 
 _MOST_VARIANTS = 64
 

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
+from lensvllm.engine.cuda_graphs import has_graphs
 from lensvllm.engine.monkeypatch import require
-from lensvllm.engine.worker.model_runners import RunnerV1, adapt, has_graphs
+from lensvllm.engine.worker.model_runners import RunnerV1, adapt
 
 _MOST_ROWS_WITHOUT_GRAPHS = 512
 

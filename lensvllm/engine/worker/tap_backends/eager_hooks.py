@@ -13,12 +13,13 @@ from typing import Any
 
 import torch
 
+from lensvllm.engine.cuda_graphs import has_graphs
 from lensvllm.engine.discovery.structure import ModelStructure
 from lensvllm.engine.monkeypatch import patch
 from lensvllm.engine.worker.block import WorkerBlock
 from lensvllm.engine.worker.fused_kernels import FusedKernels
 from lensvllm.engine.worker.hooks import hook
-from lensvllm.engine.worker.model_runners import Batch, Runner, has_graphs
+from lensvllm.engine.worker.model_runners import Batch, Runner
 
 
 class EagerHooks:
