@@ -43,8 +43,10 @@ format: setup ## Fix what ruff can
 matrix: setup ## Measure the support matrix on real engines
 	$(BIN)/python -m tests.matrix $(ARGS)
 
-bench: setup ## Time captures against plain vLLM and the peers (ARGS="--models smollm")
+bench: setup ## Time captures, and the way to disk (ARGS="--models smollm": those captures alone)
 	$(BIN)/python -m benchmarks.capture $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.way_to_disk)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.shard_libraries)
 
 check-install: setup ## Install as docs/install.md says, in scratch environments, and capture
 	$(BIN)/python -m scripts.check_install $(ARGS)

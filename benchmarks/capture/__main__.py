@@ -90,6 +90,8 @@ def against_eager(plain, peers, is_moe, workloads, rounds):
 
 
 def against_compiled(compiled, tapped, peers, is_moe, workloads, rounds):
+    control = {"The second engine, before its taps": (tapped,)}
+    table("Against compiled vLLM", (compiled,), control, workloads, rounds)
     print(f"\n{tapped('compile_taps')}")
     contenders = {
         "Compiled taps, no block open": (tapped,),

@@ -15,10 +15,11 @@ from lensvllm.spool.transfer import Transfer, to_device
 
 @dataclass(frozen=True)
 class _WholeStep:
-    """A buffer that holds a step as the spool will, and a view for each slot of each field."""
+    """A buffer that holds a step as the spool will, and a view of each field and of its slots."""
 
     rows: int
     buffer: torch.Tensor
+    fields: dict[str, torch.Tensor]
     views: dict[str, tuple[torch.Tensor, ...]]
 
 
@@ -50,11 +51,20 @@ class StepBuffer:
         self._transfer.call(partial(self._spool.begin, size))
         self._buffer, self._used = None, 0
         self._pieces: list[tuple[int, int, int]] = []
-        self._views: dict[str, tuple[torch.Tensor, ...]] = {}
+        self._whole: _WholeStep | None = None
         if 0 < size <= self._transfer.capacity:
-            whole = self._whole_step(rows, size)
-            self._buffer, self._views = whole.buffer, whole.views
-            self._used, self._pieces = size, [(0, 0, size)]
+            self._whole = self._whole_step(rows, size)
+            self._buffer, self._used, self._pieces = self._whole.buffer, size, [(0, 0, size)]
+
+    def put_all(self, name: str, values: list[torch.Tensor]) -> None:
+        """``put`` for every slot of a field, with one kernel where that can be."""
+        if self._whole is None:
+            for slot, value in enumerate(values):
+                self.put(name, slot, value)
+        elif self._keep is None:
+            torch.stack(values, out=self._whole.fields[name])
+        else:
+            self._whole.fields[name].copy_(torch.stack(values).index_select(1, self._keep))
 
     def put(
         self, name: str, slot: int, value: torch.Tensor, addend: torch.Tensor | None = None
@@ -69,8 +79,8 @@ class StepBuffer:
         self, name: str, slot: int, value: torch.Tensor, addend: torch.Tensor | None = None
     ) -> None:
         """Like ``put``, for tensors that hold only the staged rows."""
-        if self._views:
-            _fill(self._views[name][slot], value, addend)
+        if self._whole:
+            _fill(self._whole.views[name][slot], value, addend)
             return
         field, dtype = self._kinds[name]
         offset = self._offsets[name] + slot * self._rows * field.row_bytes
@@ -84,19 +94,20 @@ class StepBuffer:
 
     def end(self, entry: StepLog) -> None:
         self._send()
-        self._views = {}
+        self._whole = None
         self._transfer.call(partial(self._spool.end, {**entry, "rows": self._rows}))
 
     def _whole_step(self, rows: int, size: int) -> _WholeStep:
         # Decode steps repeat their size, and making the views costs as much as filling them.
         if self._last is not None and self._last.rows == rows:
             return self._last
-        buffer, views = torch.empty(size, dtype=torch.uint8, device=self._device), {}
+        buffer, fields = torch.empty(size, dtype=torch.uint8, device=self._device), {}
         for name, (field, dtype) in self._kinds.items():
             start = self._offsets[name]
             flat = buffer[start : start + field.slots * rows * field.row_bytes]
-            views[name] = flat.view(dtype).view(field.slots, rows, field.width).unbind()
-        whole = _WholeStep(rows, buffer, views)
+            fields[name] = flat.view(dtype).view(field.slots, rows, field.width)
+        views = {name: slots.unbind() for name, slots in fields.items()}
+        whole = _WholeStep(rows, buffer, fields, views)
         self._last = whole if self._transfer.is_immediate else None
         return whole
 

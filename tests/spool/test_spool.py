@@ -39,7 +39,10 @@ def spooled(folder, entry):
 
 @pytest.mark.parametrize("device", DEVICES, ids=str)
 @pytest.mark.parametrize("kind", TRANSFERS)
-def test_every_value_arrives_exactly_though_the_model_overwrites_it(device, kind, tmp_path):
+@pytest.mark.parametrize("at_once", [False, True])
+def test_every_value_arrives_exactly_though_the_model_overwrites_it(
+    device, kind, at_once, tmp_path
+):
     transfer, spool = TRANSFERS[kind](device), SpoolWriter(tmp_path)
     buffer, expected = StepBuffer(FIELDS, device, transfer, spool), []
     torch.manual_seed(0)
@@ -51,7 +54,9 @@ def test_every_value_arrives_exactly_though_the_model_overwrites_it(device, kind
             [t.cpu().numpy()[:, kept] for t in (ids[None], (hidden + residual).float())]
         )
         buffer.begin(rows, keep)
-        for slot in (3, 0, 4, 1, 2):
+        if at_once:
+            buffer.put_all("stream", list(hidden + residual))
+        for slot in () if at_once else (3, 0, 4, 1, 2):
             buffer.put("stream", slot, hidden[slot], residual[slot])
             hidden[slot].zero_()
         buffer.put("ids", 0, ids)

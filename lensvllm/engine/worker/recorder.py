@@ -60,6 +60,14 @@ class Recorder:
         else:
             self._buffer.put(name, slot, value, addend)
 
+    def put_all(self, name: str, values: list[torch.Tensor]) -> None:
+        """``put`` for every slot of a field."""
+        if name in self._reduced:
+            for slot, value in enumerate(values):
+                self.put(name, slot, value)
+        else:
+            self._buffer.put_all(name, values)
+
     def disown_rows(self, is_unsound: torch.Tensor) -> None:
         """If so, the step's rows belong to no request, as padding does."""
         self._index[:, 0].masked_fill_(is_unsound, -1)

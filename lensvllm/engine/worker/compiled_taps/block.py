@@ -47,7 +47,7 @@ class CompiledBlock(SiteBlock):
         self._programs: dict[Hashable, Program] = {}
         self._keys: dict[str, dict[int, Hashable]] = {}
         self._edited_rows: torch.Tensor | None = None
-        self._copies = self._what_to_copy() if self._is_recording else []
+        self._copies = self._what_to_copy() if self._is_recording else {}
 
     def programs(self, scheduled: Any) -> dict[Hashable, Program]:
         """All that the rows of the coming step may need."""
@@ -85,9 +85,10 @@ class CompiledBlock(SiteBlock):
             failure = self.buffers.failures[self._edited_rows].max()
             self._failure = torch.where(self._failure == 0, failure, self._failure)
         if self.recorder and self.fault is None:
-            for name, slot, buffer, scale in self._copies:
-                rows = buffer[: batch.rows]
-                self.recorder.put(name, slot, rows if scale == 1 else rows.float() * scale)
+            values = self.buffers.first_rows(batch.rows)
+            for name, slots in self._copies.items():
+                own = [_scaled(values[number][part], scale) for number, part, scale in slots]
+                self.recorder.put_all(name, own)
             # The buffer of a tap that did not fire holds an earlier step.
             self.recorder.disown_rows(self._misfired.any())
             self._log_step(batch, is_eager=False)
@@ -102,14 +103,17 @@ class CompiledBlock(SiteBlock):
             program[self._taps.numbers[edit.site, edit.layer]].append(edit)
         return program
 
-    def _what_to_copy(self) -> list[tuple[str, int, torch.Tensor, float]]:
-        copies = []
+    def _what_to_copy(self) -> dict[str, list[tuple[int, int, float]]]:
+        """For each slot of each field: the tap, which of its buffers, and the scale."""
+        copies: dict[str, dict[int, tuple[int, int, float]]] = defaultdict(dict)
         for site in self._sites:
             number = self._taps.numbers[site.site, site.layer]
-            values, scale = self.buffers.values[number], self.buffers.taps[number].scale
-            buffer, scale = (values[1], 1) if site.site == "expert_ids" else (values[0], scale)
-            copies += [(name, slot, buffer, scale) for name, slot in site.slots]
-        return copies
+            scale = self.buffers.taps[number].scale
+            for name, slot in site.slots:
+                copies[name][slot] = (
+                    (number, 1, 1) if site.site == "expert_ids" else (number, 0, scale)
+                )
+        return {name: [slots[n] for n in range(len(slots))] for name, slots in copies.items()}
 
     def _raise_what_failed(self) -> None:
         for site, misfired in zip(self.numbers.values(), self._misfired.tolist(), strict=True):
@@ -125,3 +129,7 @@ class CompiledBlock(SiteBlock):
             edits = [e for e in self._plan.edits if self._taps.numbers[e.site, e.layer] == number]
             named = " or ".join(str(edit.intervention) for edit in edits)
             raise UsageError(message.format(edit=edits[0], number=named))
+
+
+def _scaled(rows: torch.Tensor, scale: float) -> torch.Tensor:
+    return rows if scale == 1 else rows.float() * scale

@@ -77,6 +77,7 @@ class TapBuffers:
         self._codes = torch.arange(1, len(taps) + 1, dtype=torch.int32, device=device).unbind()
         self._terms = self.edits.terms.unbind()
         self._changed = zeros(len(taps), rows, 1, dtype=torch.bool).unbind()
+        self._first_rows = rows, self.values
         self._fused_change: Callable[..., Any] | None = None
 
     @property
@@ -88,6 +89,12 @@ class TapBuffers:
     def fuse(self) -> None:
         """Have Inductor make a change one or two kernels, since a graph runs it in every step."""
         self._fused_change = torch.compile(_change_rows, dynamic=True, fullgraph=True)
+
+    def first_rows(self, rows: int) -> list[list[torch.Tensor]]:
+        """Views of ``values``. Steps repeat their size, and a view costs as much as a copy."""
+        if self._first_rows[0] != rows:
+            self._first_rows = rows, [[buffer[:rows] for buffer in own] for own in self.values]
+        return self._first_rows[1]
 
     def begin(self) -> None:
         self._counts.zero_()
@@ -112,10 +119,10 @@ class TapBuffers:
         change: Callable[..., Any] | None = None,
     ) -> None:
         """Change, copy and count. Terms that are not ``used`` must be zero in every row."""
-        tap, values = self.taps[number], self.values[number]
         # Transformers adds a batch of 1.
         tensors = [tensor[0] if tensor.ndim == 3 else tensor for tensor in tensors]
         rows = tensors[0].shape[0]
+        tap, values = self.taps[number], self.first_rows(rows)[number]
         if any(tensor.shape != (rows, tap.width) for tensor in tensors):
             raise RuntimeError(f"a tap saw {tuple(tensors[0].shape)}, not rows of {tap.width}")
         if isinstance(tap, ChoiceTap):
@@ -125,7 +132,7 @@ class TapBuffers:
             if used and tap.logits is not None:
                 self._follow_logits(number, tap, weights, ids)
             for buffer, tensor in zip(values, (weights, ids), strict=False):
-                buffer[:rows] = tensor
+                buffer.copy_(tensor)
         else:
             if used:
                 changed = (change or _change_rows)(
@@ -141,9 +148,9 @@ class TapBuffers:
                 if tap.is_logits:
                     self._changed[number][:rows] = changed
             if values and len(tensors) == 2:
-                torch.add(*tensors, out=values[0][:rows])
+                torch.add(*tensors, out=values[0])
             elif values:
-                values[0][:rows] = tensors[0]
+                values[0].copy_(tensors[0])
         # One number shows both how often the tap fired and how many rows it saw.
         self._fired_by_tap[number].add_(self.rows + rows)
 
