@@ -6,7 +6,7 @@ import pytest
 
 import lensvllm
 from tests.support.cache import ROOT
-from tests.support.fleet import MIXTRAL_HERE
+from tests.support.fleet import LLAMA, MIXTRAL_HERE
 from tests.support.pages import python_blocks
 from tests.support.scripts import run_cells
 from tests.support.truth import PROMPTS, greedy
@@ -47,6 +47,12 @@ def test_the_recording_page_runs(llm, tmp_path):
     made = run_page("docs/recording.md", llm, tmp_path, **given)
     assert (len(made["trace"]), made["vectors"].shape) == (4, (3, 1, 128))
     assert made["scores"].dataset.direction.values.tolist() == ["first"]
+
+
+@pytest.mark.engine(LLAMA)
+def test_the_compiled_taps_page_runs(llm, tmp_path):
+    given = {"prompts": PROMPTS, "params": greedy(2), "vector": [1.0] * 128}
+    assert len(run_page("docs/compiled-taps.md", llm, tmp_path, **given)["trace"]) == len(PROMPTS)
 
 
 @pytest.mark.engine(MIXTRAL_HERE)
