@@ -34,9 +34,11 @@ def check_with_taps(llm, reference):
 
     available = lensvllm.describe(llm).sites.available
     sites = [name for name, site in SITES.items() if site.can_be_compiled and available[name]]
+    # The limits of half precision are for the stream and routing. The taps' proof has the rest.
+    compared = sites if llm.model_config.dtype.itemsize == 4 else None
     with lensvllm.compile_taps(llm, sites, progress=False), warnings.catch_warnings():
         warnings.filterwarnings("error", "This block runs eagerly")
-        return lensvllm.check(llm, max_tokens=4, reference=reference, sites=sites)
+        return lensvllm.check(llm, max_tokens=4, reference=reference, sites=compared)
 
 
 def measure(llm, reference, taps):

@@ -105,7 +105,10 @@ def _build(engine):
     if cpu and engine.compiled:
         # The quick CPU set-up skips vLLM's warm-up, and a graph first traced on one row keeps it.
         prompts = [{"prompt_token_ids": [5, 6, 7]}] * 2
-        llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
+        if llm.model_config.runner_type == "pooling":
+            llm.embed(prompts, use_tqdm=False)
+        else:
+            llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
     return llm
 
 
