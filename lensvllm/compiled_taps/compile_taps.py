@@ -16,7 +16,7 @@ from lensvllm.engine.client.support_checks import check_compilable
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.errors import EngineError, LensError, UnsupportedError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
-from lensvllm.plan.arguments import flag
+from lensvllm.plan.arguments import flag, number
 from lensvllm.plan.layers import Layers, format_layers
 from lensvllm.progress import stage_bar
 from lensvllm.recording.options import CaptureOptions
@@ -80,6 +80,7 @@ def compile_taps(
     layers: Layers = None,
     moe_layers: Layers | str = None,
     *,
+    tolerance: float | None = None,
     progress: bool = True,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
@@ -99,6 +100,8 @@ def compile_taps(
             default is ``resid_post``, plus ``router`` on an MoE model.
         layers: As for ``capture``. Default: all.
         moe_layers: As for ``capture``. Default: the MoE layers among ``layers``.
+        tolerance: Of the proof's median relative errors. By default 0.005 in float32, 0.03 in
+            float16, 0.15 in bfloat16, 0.2 if quantized.
         progress: Show a bar.
 
     >>> taps = compile_taps(llm)
@@ -111,6 +114,8 @@ def compile_taps(
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     client, progress = Client(llm), flag(progress, "progress")
+    if tolerance is not None:
+        tolerance = number(tolerance, "tolerance", 0)
     options = CaptureOptions(sites, layers, moe_layers)
     check_compilable(client.config)
     facts = discover(client)
@@ -123,7 +128,7 @@ def compile_taps(
     taps = CompiledTaps(client, _layers_by_site(plans), memory)
     with stage_bar("Compiling taps", _STAGES, progress) as begin, ExitStack() as undo:
         begin("capturing eagerly")
-        proof = TapProof(client, facts, taps.sites, taps.buffer_rows)
+        proof = TapProof(client, facts, taps.sites, taps.buffer_rows, tolerance)
         undo.callback(_remove, client)
         with _alone(client):
             begin(f"compiling, with {format_bytes(taps.buffer_bytes)} of buffers")

@@ -35,11 +35,17 @@ class TapProof:
     """
 
     def __init__(
-        self, client: Client, facts: ModelFacts, sites: Mapping[str, list[int]], buffer_rows: int
+        self,
+        client: Client,
+        facts: ModelFacts,
+        sites: Mapping[str, list[int]],
+        buffer_rows: int,
+        tolerance: float | None,
     ) -> None:
         self._client, self._facts, self._sites = client, facts, sites
         model = client.config.model_config
-        self._tolerance = TOLERANCES["quantized" if model.quantization else facts.stream_dtype]
+        usual = TOLERANCES["quantized" if model.quantization else facts.stream_dtype]
+        self._tolerance = usual if tolerance is None else tolerance
         self._new_tokens = min(_NEW_TOKENS, model.max_model_len // 2)
         lengths = [max(buffer_rows + 1, _SHORT[-1])] * 2 + [*_SHORT]
         most = model.max_model_len - self._new_tokens
@@ -55,7 +61,7 @@ class TapProof:
             for name in map(str, eager.data_vars):
                 errors = _errors(name, eager[name], compiled[name]).groupby(parts).median()
                 is_ids = name == "expert_ids"
-                self._judge(name, errors, _MOST_OTHER_EXPERTS if is_ids else self._tolerance)
+                self._judge(name, errors, max(self._tolerance, _MOST_OTHER_EXPERTS * is_ids))
                 largest = max(largest, 0 if is_ids else float(errors.max()))
         return largest
 
@@ -68,8 +74,9 @@ class TapProof:
         raise EngineError(
             f"With compiled taps, {name.removesuffix('_projection')}{place} differs from an eager "
             f"capture by {np.ravel(worst)[first]:.2g} (tolerance {tolerance:g}), so they have been "
-            "taken out again, and blocks go on running eagerly. Try without that site, and please "
-            f"report it for {self._client.model}."
+            "taken out again, and blocks go on running eagerly. A model that magnifies rounding "
+            "may need a higher tolerance=. Otherwise try without that site, and please report it "
+            f"for {self._client.model}."
         )
 
     def _capture_each(self) -> list[xr.Dataset]:

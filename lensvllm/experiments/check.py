@@ -115,6 +115,10 @@ def check(
     if set(usual + more) - set(skipped) <= {"embed"}:
         # Nothing that a layer computes could be compared, so let the capture say why.
         skipped = {}
+    tapped = facts.compiled_places or set()
+    if sites is None and ("resid_post", 0) in tapped and ("embed", None) not in tapped:
+        # The capture would leave compiled code for it, and prove nothing about the taps.
+        skipped["embed"] = "the compiled taps lack it"
     if reference is None:
         options = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
         reference = load_model(config.model, **options)

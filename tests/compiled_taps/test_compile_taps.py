@@ -16,6 +16,7 @@ from lensvllm import (
     activation_ranges,
     batch_sensitivity,
     capture,
+    check,
     compile_taps,
     intervene,
     knock_out,
@@ -161,6 +162,7 @@ def test_less_is_stored_in_compiled_code_too(llm, engine):
         for theirs, ours in zip(eager, each(), strict=True):
             for name in theirs.data_vars:
                 np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-4, atol=1e-4)
+        assert check(llm)
 
 
 @pytest.mark.engine(MIXTRAL_HERE)
@@ -281,6 +283,9 @@ def test_taps_that_fail_their_proof_are_taken_out(llm, engine, monkeypatch, faul
             message = "could not be compiled"
         with pytest.raises(LensError, match=message):
             compile_taps(llm, layers=2, progress=False)
+        if fault == "no change":
+            with compile_taps(llm, layers=2, tolerance=2, progress=False) as taps:
+                assert 0.2 < taps.error < 2
     assert on_workers(llm, "footprint") == before
     with staying_compiled(llm):
         generate(llm)
