@@ -125,12 +125,13 @@ def test_a_run_cut_between_a_prompt_s_samples_resumes_with_the_missing_ones(llm,
     append = Writer.append
 
     def failing(writer, values):
-        if values.get("requests/request") == 4:
+        if 4 in values.get("requests/request", ()):
             raise OSError("the disk is gone")
         append(writer, values)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Writer, "append", failing)
+        patch.setattr("lensvllm.recording.writer_thread._BATCH_REQUESTS", 1)
         with pytest.raises(Exception, match="the disk is gone"):
             collect(llm, TEXTS[:3], tmp_path / "t", **options)
     assert open_trace(tmp_path / "t").requests["sample"].tolist() == [0, 1, 2, 0]

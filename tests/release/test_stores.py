@@ -11,7 +11,7 @@ import pytest
 import xarray as xr
 
 from lensvllm import open_ranges, open_trace
-from lensvllm.store.request import Request
+from lensvllm.store.request import request_columns
 from tests.release import stores
 from tests.support.fleet import MIXTRAL
 from tests.support.later_schema import FILL, GIVEN, later_schema
@@ -196,13 +196,14 @@ def test_collect_resumes_it(llm, engine, store, tmp_path):
 @pytest.mark.engine(MIXTRAL)
 @released("interrupted")
 def test_collect_resumes_it_with_more_columns(llm, engine, store, tmp_path, monkeypatch):
-    def with_more(request, number, positions, *others):
-        more = {"modality": np.full(len(positions), GIVEN["modality"], object)}
-        more["requests/images"] = np.array([GIVEN["requests/images"]])
-        return columns(request, number, positions, *others) | more
+    def with_more(requests, *others):
+        columns = request_columns(requests, *others)
+        more = {"modality": np.full(len(columns["position"]), GIVEN["modality"], object)}
+        return (
+            columns | more | {"requests/images": np.full(len(requests), GIVEN["requests/images"])}
+        )
 
-    columns = Request.columns
-    monkeypatch.setattr(Request, "columns", with_more)
+    monkeypatch.setattr("lensvllm.store.request_writer.request_columns", with_more)
     with later_schema():
         old, trace = assert_resumes(llm, engine, store, tmp_path)
     assert trace.select(modality="").requests.index.tolist() == old.requests.index.tolist()
