@@ -17,6 +17,7 @@ MODELS = {
     "granite": ("ibm-granite/granite-3.1-1b-a400m-instruct", "bfloat16"),
 }
 SINGLE = Workload(1, 64, 64)
+WARM_UP = Workload(1, 4, 2)
 EVERY_LAYER = {"sites": "resid_post"}
 ROUTING = {"sites": "router"}
 PARTS = ("compiled", "eager", "peers", "memory")
@@ -46,6 +47,8 @@ def table(title, baseline, contenders, workloads, rounds):
         # A worker spins for about a second after its last step, on cores that the next one needs.
         if engine is not runner.last:
             time.sleep(1.2)
+            # After a long wait, an engine's first run is slower whatever it does.
+            engine("run", WARM_UP)
         runner.last = engine
         return engine("run", work, *options)
 
