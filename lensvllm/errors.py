@@ -15,6 +15,8 @@ from typing import Any
 _NOT_THE_USER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _KEPT_OF_EACH_END = 900
 _said: ContextVar[set[str] | None] = ContextVar("said", default=None)
+postponed_warnings: ContextVar[list[str] | None] = ContextVar("postponed", default=None)
+"""Set in a thread that has no line of the user's, to collect its warnings for one that has."""
 
 
 class LensError(Exception):
@@ -97,6 +99,9 @@ def warn(message: str) -> None:
         if message in said:
             return
         said.add(message)
+    if (postponed := postponed_warnings.get()) is not None:
+        postponed.append(message)
+        return
     frame, level = sys._getframe(), 1
     while frame.f_back and not _is_the_users(frame):
         frame, level = frame.f_back, level + 1

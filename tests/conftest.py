@@ -3,6 +3,7 @@
 ``@pytest.mark.engine(*engines, timeout=300, fresh=False)`` runs the test once an engine. With
 ``fresh=True`` the engine is thrown away afterwards. The fixtures ``llm`` and ``monkeypatch`` are
 the host's own; other fixtures and parameters are pickled, so changes to them do not come back.
+Such a test may be a coroutine.
 
 ``support/needs.py`` has the markers that keep a test out of ``make test-fast``, and
 ``support/skips.py`` the only reasons for which a test may be skipped.

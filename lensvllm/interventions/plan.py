@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.hook_code import hook_code
-from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import WrongTypeError, warn
@@ -57,7 +57,7 @@ def as_list(interventions: Any) -> list[Intervention]:
 
 
 class InterventionPlan:
-    def __init__(self, client: Client, facts: ModelFacts, given: list[Intervention]) -> None:
+    def __init__(self, client: EngineClient, facts: ModelFacts, given: list[Intervention]) -> None:
         self._given = given
         self._resolved: list[Resolved] = []
         size, reader = 0, SourceReader()

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 from lensvllm.engine.client.block_handle import BlockHandle
 from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.interrupts import deferred_interrupt
-from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise
 from lensvllm.engine.client.stage_plans import stage_plans
 from lensvllm.engine.discovery.model_facts import ModelFacts
@@ -81,7 +81,7 @@ class Block:
 
     def __init__(
         self,
-        client: Client,
+        client: EngineClient,
         facts: ModelFacts,
         interventions: list[Intervention],
         sinks: Sequence[Sink],
@@ -126,7 +126,7 @@ class Block:
             self._end(error)
         finally:
             # These point back at the block, and a cycle would keep a deleted LLM in memory.
-            self._abort, self._sinks, self._revise = lambda: None, (), None
+            self._abort, self._sinks, self._revise = lambda: 0, (), None
 
     def admit(self, request: Request) -> list[EditRun]:
         for sink in self._sinks:
@@ -150,9 +150,10 @@ class Block:
         self._synced = time.monotonic()
         if self.failure:
             self._abort()
-        finished = self.ledger.take_finished(self._revise)
         patience = WAIT_SECONDS if self.is_running and not self.failure else 0
-        waiting = self.ledger.take_waiting(self._revise, patience) if self._recording else []
+        with self.ledger.lock:
+            finished = self.ledger.take_finished(self._revise)
+            waiting = self.ledger.take_waiting(self._revise, patience) if self._recording else []
         if not self._recording:
             self.ledger.live.difference_update(entry.id for entry in finished)
         if self.failure and self.interventions:
@@ -168,13 +169,13 @@ class Block:
             raise report
 
     def _end(self, error: BaseException | None) -> None:
-        self.is_running, unfinished = False, len(self.ledger.running)
+        self.is_running = False
         # One interrupt waits for the sinks to finish; a second one does not.
         with deferred_interrupt(), self._files as files:
             for sink in self._sinks:
                 files.enter_context(sink.closing(error))
             with self._changes:
-                self._abort()
+                unfinished = self._abort()
                 self.sync()
                 if error is None and not self.failure:
                     self._weights_changed = self.client.weights_changed()
@@ -188,7 +189,7 @@ class Block:
                 f"A {name} has ended because its context manager was dropped. To go on across "
                 "cells, keep it in a contextlib.ExitStack, and close that when you are done."
             )
-        elif (report := self._report()) and error is not report:
+        elif (report := self._report()) and str(error) != str(report):
             error.add_note(f"The {name} had failed too: {report}")
 
     def _report(self) -> LensError | None:
@@ -222,8 +223,9 @@ class Block:
         if ledger.errored:
             notes.append(f"vLLM ended {ledger.errored} requests in error; none is stored.")
         if unfinished:
+            fix = "Await them" if self.client.is_async else "Call llm.wait_for_completion()"
             notes.append(
-                f"The block ended with {unfinished} unfinished requests, which were aborted. Call "
-                "llm.wait_for_completion() inside it to keep them."
+                f"The block ended with {unfinished} unfinished requests, which were aborted. {fix} "
+                "inside it to keep them."
             )
         return notes

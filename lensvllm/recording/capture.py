@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from lensvllm.engine.client.connect import connect
 from lensvllm.engine.client.discover import discover
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.request_ledger import ORDERS, Ledger, Revise
 from lensvllm.engine.client.token_ids import single_token
 from lensvllm.interventions.plan import Interventions, as_list
@@ -17,6 +18,7 @@ from lensvllm.plan.arguments import choice, flag
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.token_texts import LogitTokens
 from lensvllm.recording.block import Block
+from lensvllm.recording.block_context import block_context
 from lensvllm.recording.hook_results_sink import HookResultsSink
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
@@ -26,7 +28,7 @@ from lensvllm.store.write_access import check_mode
 from lensvllm.trace import Trace
 
 
-@contextmanager
+@block_context
 def capture(
     llm: Any,
     store: StoreLike | None = None,
@@ -52,7 +54,8 @@ def capture(
     output can differ from compiled output by rounding. Afterwards it runs as it was built.
 
     Args:
-        llm: An ordinary ``vllm.LLM`` with no unfinished requests.
+        llm: An ordinary ``vllm.LLM`` with no unfinished requests. Or, under ``async with``, an
+            ``AsyncLLM``: requests that it has already are left alone.
         store: A path or fsspec URL. ``None`` is a temporary store, which ``trace.save`` keeps.
         sites: Names that ``describe(llm)`` lists, the groups ``"router"``, ``"lens"`` and
             ``"logprobs"``, or modules' names and globs. The default is ``resid_post``, plus
@@ -80,7 +83,7 @@ def capture(
     """
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
-    client = Client(llm)
+    client = connect(llm)
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )
@@ -90,7 +93,7 @@ def capture(
 
 @contextmanager
 def record(
-    client: Client,
+    client: EngineClient,
     store: StoreLike | None,
     options: CaptureOptions,
     interventions: Interventions,

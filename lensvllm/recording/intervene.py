@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import xarray as xr
 
+from lensvllm.engine.client.connect import connect
 from lensvllm.engine.client.discover import discover
-from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.interventions.plan import Interventions, as_list
 from lensvllm.recording.block import Block
+from lensvllm.recording.block_context import block_context
 from lensvllm.recording.hook_results_sink import HookResultsInMemory
 
 
@@ -35,15 +35,16 @@ class Intervened:
         return self._saved.results()
 
 
-@contextmanager
+@block_context
 def intervene(llm: Any, *interventions: Interventions) -> Iterator[Intervened]:
     """Apply interventions, in the order given, to every request that ``llm`` runs in the block.
 
-    Nothing that they compute is served from the prefix cache to another request.
+    Nothing that they compute is served from the prefix cache to another request. With an
+    ``AsyncLLM``, use ``async with``.
 
     >>> with intervene(llm, Steer(12, direction, scale=4.0)):
     ...     llm.generate(["I think that dogs are"])
     """
-    client, given = Client(llm), [one for some in interventions for one in as_list(some)]
+    client, given = connect(llm), [one for some in interventions for one in as_list(some)]
     with Block(client, discover(client), given, [saved := HookResultsInMemory()]):
         yield Intervened(saved)

@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -18,7 +26,7 @@ from lensvllm.engine.client.request_ledger import Entry
 from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.rpc import EngineLostError
-from lensvllm.errors import DiskFullError, LensError
+from lensvllm.errors import DiskFullError, LensError, UsageError
 from lensvllm.plan.recording import Recording
 from lensvllm.plan.tokens import BUT_FIRST
 from lensvllm.progress import progress_bar
@@ -59,16 +67,25 @@ class LiveSource(Source):
         self.sink: TraceSink | None = sink
 
     def snapshot(self) -> Snapshot:
-        if self.sink is not None and self.sink.has_news():
-            self.show(self.sink.flush())
+        with self._open_sink() as sink:
+            if sink and sink.has_news():
+                self.show(sink.flush())
         return self._snapshot
 
     def write_labels(self, edits: LabelEdits) -> None:
-        if self.sink is None:
-            super().write_labels(edits)
-        else:
-            self.sink.write_labels(edits)
-            self.show(self.sink.flush())
+        with self._open_sink() as sink:
+            if sink is None:
+                super().write_labels(edits)
+            else:
+                sink.write_labels(edits)
+                self.show(sink.flush())
+
+    @contextmanager
+    def _open_sink(self) -> Iterator[TraceSink | None]:
+        """An async block ends in another thread, which must wait for its reader."""
+        sink = self.sink
+        with sink.reading() if sink else nullcontext():
+            yield self.sink
 
 
 class TraceSink(Sink):
@@ -108,7 +125,7 @@ class TraceSink(Sink):
             partial(read_out_sites, self.recording, read) if self._reads_out else None,
         )
         steps = StepTables([[worker["rank"] for worker in ranks] for ranks in facts.stages])
-        self.source = LiveSource(self)
+        self.source, self._open = LiveSource(self), threading.RLock()
         self._thread = WriterThread(writer, self._header, assembler, steps, block.ledger.live)
         files.callback(self._thread.close)
 
@@ -149,16 +166,19 @@ class TraceSink(Sink):
     @contextmanager
     def closing(self, error: BaseException | None) -> Iterator[None]:
         thread = self._thread
-        try:
-            yield
-            self._wait(thread.commit(complete=error is None and not self.block.failure))
-        except BaseException as interrupt:
-            thread.hurry = self._engine_calls.refusing = True
-            self._wait(thread.commit(), quietly=True)
-            interrupt.add_note(f"{thread.dropped_requests} finished requests were not stored.")
-            raise
-        finally:
-            self._release()
+        with ExitStack() as last:
+            try:
+                try:
+                    yield
+                finally:
+                    last.enter_context(self._open)
+                    last.callback(self._release)
+                self._wait(thread.commit(complete=error is None and not self.block.failure))
+            except BaseException as interrupt:
+                thread.hurry = self._engine_calls.refusing = True
+                self._wait(thread.commit(), quietly=True)
+                interrupt.add_note(f"{thread.dropped_requests} finished requests were not stored.")
+                raise
 
     def explain(self, failure: LensError) -> LensError:
         if self.source.sink is not None:
@@ -184,18 +204,31 @@ class TraceSink(Sink):
         tokens = self.recording.layout.tokens
         return [f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}."]
 
+    def reading(self) -> AbstractContextManager[Any]:
+        """Hold this to read or label the trace."""
+        if self._reads_out and not self.block.client.can_wait_here:
+            raise UsageError(
+                "The lens and logprobs are computed by the engine, which cannot answer while its "
+                "event loop waits for this trace. Use the trace after the block, or in a thread: "
+                "await asyncio.to_thread(lambda: trace[0].load())."
+            )
+        return self._open
+
     def has_news(self) -> bool:
-        if self.block.ledger.has_finished:
+        # An async block syncs by itself, before it lets a request return.
+        if not self.block.client.is_async and self.block.ledger.has_finished:
             with deferred_interrupt():
                 self.block.sync()
         return self._unread
 
     def flush(self) -> StoredArrays:
         """Commit all that has finished, and return the store as it then is."""
-        self._wait(self._thread.commit())
         self._unread = False
-        if not self.block.reported:
+        self._wait(self._thread.commit())
+        if not self.block.reported and not self.block.client.is_async:
             self.block.raise_failure()
+        elif not self.block.reported and self._thread.failure:
+            raise self._thread.failure
         return self._thread.call(self.writer.committed).result()  # type: ignore[no-any-return]
 
     def write_labels(self, edits: LabelEdits) -> None:

@@ -16,7 +16,7 @@ from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.schema import REQUEST_COLUMNS, fill_value
 
 _SETTINGS = ("temperature", "top_p", "top_k", "min_p", "seed", "max_tokens")
-_FIELDS = ("prompt_index", "sample", "finish_reason", "lora")
+_FIELDS = ("prompt_index", "sample", "finish_reason", "lora", "api_id")
 _JSON = json.JSONEncoder(default=repr, skipkeys=True)
 _INT64 = range(-(2**63), 2**63)
 
@@ -57,6 +57,8 @@ class Request:
     """Those that were meant for it, at positions that it does not have."""
     fingerprint: int | None = None
     """From ``collect``: a hash of the prompt as it was given."""
+    api_id: str = ""
+    """The id that an async engine's caller gave it."""
 
     @property
     def rows(self) -> int:

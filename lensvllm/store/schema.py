@@ -55,6 +55,7 @@ REQUEST_COLUMNS = {
     "lora": "string",
     "interventions": "string",
     "settings": "string",
+    "api_id": "string",
 }
 STEP_COLUMNS = {
     "step": "int64",

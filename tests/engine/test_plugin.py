@@ -71,7 +71,7 @@ def test_workers_record_no_request_that_lacks_the_captures_mark(llm, monkeypatch
     def cell():
         with capture(llm):
             monkeypatch.setattr(
-                "lensvllm.engine.client.offline_llm.ledger_adapter.mark_request", lambda *_: None
+                "lensvllm.engine.client.ledger_adapter.mark_request", lambda *_: None
             )
             try:
                 generate(llm)

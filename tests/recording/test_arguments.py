@@ -190,10 +190,8 @@ def test_a_capture_whose_context_manager_is_dropped_says_so(llm):
 
 @pytest.mark.engine(LLAMA)
 def test_what_is_not_an_llm_is_refused_by_name(llm):
-    from vllm.v1.engine.async_llm import AsyncLLM
-
-    for wrong in (llm.llm_engine, object.__new__(AsyncLLM), "http://127.0.0.1:8000", None):
-        with pytest.raises(TypeError, match=r"AsyncLLM\), servers") as error, capture(wrong):
+    for wrong in (llm.llm_engine, "http://127.0.0.1:8000", None):
+        with pytest.raises(TypeError, match=r"needs a vllm\.LLM") as error, capture(wrong):
             pass
         assert isinstance(error.value, LensError)
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from lensvllm import LensError, capture, open_trace
-from lensvllm.engine.client.offline_llm import ledger_adapter
+from lensvllm.engine.client import ledger_adapter
 from lensvllm.errors import DiskFullError, EngineError
 from tests.support.fleet import MIXTRAL, MIXTRAL_HERE, MIXTRAL_V2
 from tests.support.inspector import on_workers

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from lensvllm import LensError, capture, describe, open_trace
+from lensvllm.engine.client import engine_client
 from lensvllm.engine.client.offline_llm import client
 from tests.support.engines import Engine, Host
 from tests.support.inspector import INSPECTED, on_workers
@@ -94,7 +95,7 @@ def test_a_spool_that_the_client_cannot_see_arrives_in_pieces(llm, engine, tmp_p
 def test_one_failing_rank_leaves_the_replies_in_step(llm, engine, rank, fault, message):
     ids, before = on_workers(llm, "process_id"), on_workers(llm, "footprint")
     describe(llm)
-    client._reachable.clear()
+    engine_client._reachable.clear()
     on_workers(llm, fault, rank)
     try:
         with pytest.raises(LensError, match=message.format(rank)), capture(llm):

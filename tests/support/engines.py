@@ -62,6 +62,7 @@ class Engine:
     spawn: leave vLLM to start its own processes, as on a user's CPU. Otherwise they are forked,
         as on a GPU, which is several times quicker but lets them inherit the client's imports.
     tp, pp, ep: tensor parallel size, pipeline parallel size, expert parallelism.
+    is_async: an ``AsyncLLM`` in the place of the ``LLM``, for tests that are coroutines.
     options, env: further arguments for ``LLM``, and further environment variables.
     """
 
@@ -76,17 +77,18 @@ class Engine:
     tp: int = 1
     pp: int = 1
     ep: bool = False
+    is_async: bool = False
 
     def __post_init__(self):
         if self.runner not in ("v1", "v2") and not self.runner.replace(".", "", 1).isdigit():
             raise ValueError(f'runner={self.runner!r} is not "v1", "v2" or a release like "0.35".')
-        if self.spawn or self.workers > 1:
+        if self.spawn or self.is_async or self.workers > 1:
             object.__setattr__(self, "multiprocess", True)
 
     def __str__(self):
         flags = {"mp": self.multiprocess, "compiled": self.compiled, "spawn": self.spawn}
         flags |= {f"tp{self.tp}": self.tp > 1, f"pp{self.pp}": self.pp > 1, "ep": self.ep}
-        flags[self.dtype] = self.dtype != "float32"
+        flags |= {self.dtype: self.dtype != "float32", "async": self.is_async}
         extras = [*sorted(self.options), *sorted(self.env)]
         return "-".join([Path(self.model).name, self.runner, *filter(flags.get, flags), *extras])
 

@@ -10,6 +10,8 @@ MIXTRAL = Engine("mixtral", multiprocess=True, compiled=True, options=_SMALL_STE
 MIXTRAL_V2 = MIXTRAL.but(runner="v2")
 MIXTRAL_035 = MIXTRAL.but(runner="0.35")
 MIXTRALS = (MIXTRAL, MIXTRAL_V2, MIXTRAL_035)
+ASYNC = MIXTRAL.but(is_async=True, options=_SMALL_STEPS | {"max_num_seqs": 8})
+ASYNC_035 = ASYNC.but(runner="0.35", options=ASYNC.options | {"async_scheduling": True})
 
 # In the test's own process, where the model can be looked at.
 LLAMA = Engine("llama", compiled=True, options=INSPECTED)

@@ -1,11 +1,13 @@
 """The far side of ``engines.Host``: the fork server, and the hosts that it forks."""
 
 import ast
+import asyncio
 import contextlib
 import faulthandler
 import gc
 import importlib
 import importlib.machinery
+import inspect
 import multiprocessing
 import os
 import signal
@@ -22,6 +24,7 @@ import cloudpickle
 import pytest
 from _pytest.assertion.rewrite import rewrite_asserts
 
+from tests.support.async_requests import RUNNER, answers
 from tests.support.engines import Unavailable
 from tests.support.hub import fetch
 from tests.support.releases import installed
@@ -101,31 +104,49 @@ def _build(engine):
     with contextlib.ExitStack() as undo:
         if cpu and not engine.spawn:
             undo.callback(_take_shortcuts())
-        llm = LLM(**arguments)
+        llm = _async_llm(arguments) if engine.is_async else LLM(**arguments)
     if cpu and engine.compiled:
         # The quick CPU set-up skips vLLM's warm-up, and a graph first traced on one row keeps it.
         prompts = [{"prompt_token_ids": [5, 6, 7]}] * 2
-        if llm.model_config.runner_type == "pooling":
+        if engine.is_async:
+            RUNNER.run(answers(llm, prompts, 1))
+        elif llm.model_config.runner_type == "pooling":
             llm.embed(prompts, use_tqdm=False)
         else:
             llm.generate(prompts, SamplingParams(max_tokens=1), use_tqdm=False)
     return llm
 
 
+def _async_llm(arguments):
+    from vllm import AsyncEngineArgs
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    return AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, disable_log_stats=True))
+
+
+async def _is_idle(engine):
+    with contextlib.suppress(Exception):
+        await asyncio.wait_for(engine.collective_rpc("check_health"), 5)
+        return not engine.errored and not engine.output_processor.has_unfinished_requests()
+    return False
+
+
 def _usable(llm):
     """Whether the next test would find a live, idle engine."""
-    answers = []
+    if not hasattr(llm, "llm_engine"):
+        return RUNNER.run(_is_idle(llm))
+    replies = []
 
     def probe():
         with contextlib.suppress(Exception):
             llm.collective_rpc("check_health")
-            answers.append(not llm.llm_engine.has_unfinished_requests())
+            replies.append(not llm.llm_engine.has_unfinished_requests())
 
     # vLLM's client waits for ever for the reply of a core that dies during the call.
     thread = threading.Thread(target=probe, daemon=True)
     thread.start()
     thread.join(5)
-    return answers == [True]
+    return replies == [True]
 
 
 def _failure():
@@ -153,7 +174,7 @@ def _serve(connection):
         except BaseException:
             reply = cloudpickle.dumps((*_failure(), _usable(llm)))
         connection.send_bytes(reply)
-    llm.llm_engine.engine_core.shutdown()
+    getattr(llm, "llm_engine", llm).engine_core.shutdown()
 
 
 def run_test(llm, module, name, arguments, local):
@@ -165,7 +186,9 @@ def run_test(llm, module, name, arguments, local):
         warnings.simplefilter("default")
         here = {"llm": llm, "monkeypatch": patch}
         try:
-            function(**arguments, **{key: here[key] for key in local})
+            called = function(**arguments, **{key: here[key] for key in local})
+            if inspect.iscoroutine(called):
+                RUNNER.run(called)
         except pytest.skip.Exception as skipped:
             outcome = "skip", skipped.msg
         except pytest.xfail.Exception as expected:

@@ -93,6 +93,16 @@ def open_marks(worker):
     return list(worker._lensvllm_state.blocks._blocks)
 
 
+def forget_model(worker):
+    if state := vars(worker).get("_lensvllm_state"):
+        state.model = None
+
+
+def findings(worker):
+    model = worker._lensvllm_state.model
+    return model.findings() | model.details()
+
+
 def patch(worker, target, value):
     """Set a module's attribute, or with a name in capitals a variable, until ``unpatch``."""
     import pytest

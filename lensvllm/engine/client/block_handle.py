@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lensvllm.disk import FolderLock, Scratch, machine_id, require_space
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.rpc import worker_error
 from lensvllm.errors import DiskFullError, EngineError, LensError
@@ -22,7 +22,7 @@ class BlockHandle:
 
     def __init__(
         self,
-        client: Client,
+        client: EngineClient,
         mark: str,
         plans: list[StagePlan],
         changes: ExitStack,

@@ -13,7 +13,7 @@ from typing import Literal
 
 import lensvllm
 from lensvllm import disk
-from lensvllm.engine.client.offline_llm.client import plugin_problem
+from lensvllm.engine.client.engine_client import plugin_problem
 from lensvllm.engine.client.support_checks import is_tested_version
 from lensvllm.engine.monkeypatch import SUPPORTED
 from lensvllm.errors import LensError

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError
 
@@ -19,11 +19,11 @@ HOW_TO_ALLOW = (
 )
 
 
-def can_take_hooks(client: Client, facts: ModelFacts) -> bool:
+def can_take_hooks(client: EngineClient, facts: ModelFacts) -> bool:
     return _is_here(client, facts) or all(worker["takes_code"] for worker in facts.workers)
 
 
-def hook_code(client: Client, facts: ModelFacts, function: Callable[..., Any]) -> Any:
+def hook_code(client: EngineClient, facts: ModelFacts, function: Callable[..., Any]) -> Any:
     if _is_here(client, facts):
         return function
     if not can_take_hooks(client, facts):
@@ -54,5 +54,5 @@ def _pickled(function: Callable[..., Any]) -> bytes:
     return pickled.getvalue()
 
 
-def _is_here(client: Client, facts: ModelFacts) -> bool:
+def _is_here(client: EngineClient, facts: ModelFacts) -> bool:
     return client.in_process and [worker["pid"] for worker in facts.workers] == [os.getpid()]

@@ -9,14 +9,14 @@ import sys
 from datetime import UTC, datetime
 from typing import Any
 
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.discovery.model_facts import ModelFacts
 
 _LIBRARIES = ("lensvllm", "vllm", "torch", "transformers", "zarr")
 _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
 
 
-def model_provenance(client: Client) -> dict[str, Any]:
+def model_provenance(client: EngineClient) -> dict[str, Any]:
     """What must stay the same for all rows of a store."""
     model = client.config.model_config
     return {
@@ -59,7 +59,7 @@ def _digest(plain: Any) -> str:
     return hashlib.blake2b(json.dumps(plain, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def run_provenance(client: Client, facts: ModelFacts) -> dict[str, Any]:
+def run_provenance(client: EngineClient, facts: ModelFacts) -> dict[str, Any]:
     """What may differ between the captures that went into a store."""
     config, worker = client.config, facts.workers[0]
     parallel, speculation = config.parallel_config, config.speculative_config

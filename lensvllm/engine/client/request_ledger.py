@@ -5,6 +5,7 @@ The ledger is plain data, keyed by vLLM's internal ids. An adapter feeds it from
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -42,6 +43,8 @@ class Entry:
 class Ledger:
     def __init__(self, order: str = "submitted", keeps_places: bool = False) -> None:
         self.order = order
+        self.lock = threading.RLock()
+        """An async engine's requests are submitted in one thread, and taken in another."""
         self.keeps_places = keeps_places
         """Whether an aborted request still holds up the later ones, to be run again some day."""
         self.live: set[str] = set()
@@ -102,20 +105,21 @@ class Ledger:
 
     def finish(self, request_id: str, reason: str, **output: Any) -> None:
         """``output`` has the fields of ``Request`` that are known only now."""
-        entry = self.running.pop(request_id)
-        entry.request = replace(entry.request, finish_reason=reason, **output)
-        entry.is_finished = True
-        if reason in LOST:
-            self._awaited -= 1
-            self.errored += reason == "error"
-            entry.is_kept = False
-            self.live.discard(request_id)
-            return
-        if self.order == "finished":
-            self._queue.append(entry)
-        self._held_up[request_id] = time.monotonic(), entry
-        after = entry.request.prompt_index + 1
-        self._after_finished_prompts = max(self._after_finished_prompts, after)
+        with self.lock:
+            entry = self.running.pop(request_id)
+            entry.request = replace(entry.request, finish_reason=reason, **output)
+            entry.is_finished = True
+            if reason in LOST:
+                self._awaited -= 1
+                self.errored += reason == "error"
+                entry.is_kept = False
+                self.live.discard(request_id)
+                return
+            if self.order == "finished":
+                self._queue.append(entry)
+            self._held_up[request_id] = time.monotonic(), entry
+            after = entry.request.prompt_index + 1
+            self._after_finished_prompts = max(self._after_finished_prompts, after)
 
     def take_finished(self, revise: Revise | None = None) -> list[Entry]:
         """The finished requests that no earlier request is holding up, numbered in order."""
@@ -155,6 +159,10 @@ class LedgerOwner(Protocol):
 
     mark: str
     ledger: Ledger
+    failure: LensError | None
+
+    def sync(self, failure: LensError | None = None) -> None:
+        """Hear from the workers, and pass on the requests that have finished by now."""
 
     def raise_failure(self) -> None:
         """Before the engine is handed a prompt."""

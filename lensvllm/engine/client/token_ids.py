@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import require
@@ -40,7 +41,7 @@ def prompt_ids(client: Client, prompt: Any, argument: str, purpose: Purpose) -> 
     return ids
 
 
-def single_token(client: Client, token: Any, argument: str) -> int:
+def single_token(client: EngineClient, token: Any, argument: str) -> int:
     """The id of the token with exactly this text, or the given id; checked."""
     vocabulary = engine_vocabulary(client.engine)
     if isinstance(token := plain(token), str):
@@ -50,7 +51,7 @@ def single_token(client: Client, token: Any, argument: str) -> int:
     return ids[0]
 
 
-def _ids(client: Client, given: Any, argument: str, wanted: str) -> list[int]:
+def _ids(client: EngineClient, given: Any, argument: str, wanted: str) -> list[int]:
     try:
         ids = integers(given, argument, empty=True)
     except WrongTypeError:

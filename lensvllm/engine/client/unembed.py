@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import pack, unpack
 
@@ -14,7 +14,7 @@ _PIECE_BYTES = 8 << 20
 
 
 def read_out(
-    client: Client,
+    client: EngineClient,
     facts: ModelFacts,
     vectors: np.ndarray,
     targets: np.ndarray,

@@ -22,5 +22,9 @@ class DiscoveryBlock(WorkerBlock):
     def taps(self) -> Iterator[Tap]:
         return self.model.taps()
 
+    def begin(self, batch: Batch) -> None:
+        if len(batch.request_ids) != 1:
+            raise RuntimeError("the request that examines the model shared its step with others")
+
     def end(self, batch: Batch, is_eager: bool) -> None:
         self.unless_failed(self.model.conclude)

@@ -30,6 +30,7 @@ from lensvllm.engine.worker.model_runners import adapt
 from lensvllm.engine.worker.open_blocks import OpenBlocks
 from lensvllm.engine.worker.ranges.observer import RangeObserver
 from lensvllm.engine.worker.site_block import SiteBlock
+from lensvllm.engine.worker.solo_step import SoloStep
 from lensvllm.engine.worker.step_budget import halve_steps
 from lensvllm.engine.worker.unembed import read_out
 from lensvllm.errors import UnsupportedError, UsageError
@@ -45,7 +46,7 @@ class _SharedChange:
         self._marks: set[str] = set()
         self._undo = ExitStack()
 
-    def make(self, mark: str, change: Callable[[ExitStack], None]) -> None:
+    def make(self, mark: str, change: Callable[[ExitStack], object]) -> None:
         if not self._marks:
             change(self._undo)
         self._marks.add(mark)
@@ -67,6 +68,7 @@ class _State:
         self.shield = _SharedChange()
         """This process ignores interrupts."""
         self.small_steps = _SharedChange()
+        self.solo_step = _SharedChange()
 
     def observer(self, mark: str) -> RangeObserver:
         block = self.blocks[mark]
@@ -113,6 +115,10 @@ def _ignore_interrupts(undo: ExitStack) -> None:
 
 def _limit_steps(state: _State, mark: str) -> None:
     state.small_steps.make(mark, partial(halve_steps, state.owner))
+
+
+def _schedule_alone(state: _State, mark: str) -> None:
+    state.solo_step.make(mark, partial(SoloStep, state.owner.scheduler, mark))
 
 
 def _start_discovery(state: _State, mark: str) -> None:
@@ -253,6 +259,7 @@ def _discard(state: _State, mark: str) -> None:
     finally:
         state.shield.release(mark)
         state.small_steps.release(mark)
+        state.solo_step.release(mark)
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -261,6 +268,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _version,
         _roll_call,
         _shield,
+        _schedule_alone,
         _start_discovery,
         _weights_changed,
         _findings,

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from lensvllm import LensError, LensWarning, capture
-from lensvllm.engine.client.offline_llm import client
+from lensvllm.engine.client import engine_client
 from lensvllm.engine.worker.model_runners import adapt
 from tests.support.engines import Engine
 from tests.support.fleet import LLAMA, LLAMAS
@@ -109,7 +109,7 @@ def test_settings_that_would_give_wrong_rows_are_refused(llm, monkeypatch, setti
 @pytest.mark.engine(LLAMA)
 def test_another_version_is_tried_and_what_it_lacks_is_named(llm, engine, monkeypatch):
     monkeypatch.setattr("vllm.__version__", "0.99.0")
-    client._reachable.clear()
+    engine_client._reachable.clear()
     with pytest.warns(LensWarning, match="this is 0.99.0"), capture(llm) as trace:
         outputs = generate(llm)
     assert_matches(trace, outputs, engine.path)

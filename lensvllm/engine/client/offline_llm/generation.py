@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.quiet_params import quiet_params
 from lensvllm.errors import UnsupportedError
 
 
 def require_generation(client: Client, job: str = "this job", otherwise: str = "") -> None:
-    if "generate" not in client.engine.get_supported_tasks():
+    if "generate" not in client.supported_tasks():
         raise UnsupportedError(
             f"{client.model} was loaded for pooling, and {job} must generate. "
             f"Build the LLM with runner='generate'{otherwise}."
@@ -38,18 +39,6 @@ def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]
         temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
     return list(client.llm.generate(prompts, params, use_tqdm=False))
-
-
-def quiet_params(client: Client, **sampling: Any) -> Any:
-    """For lensvllm's own requests, to any model. A pooling one ignores ``sampling``."""
-    from vllm import PoolingParams, SamplingParams
-
-    tasks = client.engine.get_supported_tasks()
-    if "generate" in tasks:
-        # Greedy and seeded, so that it draws nothing from the engine's random numbers.
-        sampling = {"max_tokens": 1, "temperature": 0, "seed": 0, "detokenize": False} | sampling
-        return SamplingParams(**sampling)
-    return PoolingParams(task=next((t for t in ("embed", "classify") if t in tasks), tasks[0]))
 
 
 def run_forced(client: Client, prompts: list[list[int]], max_tokens: int) -> None:
