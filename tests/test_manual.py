@@ -1,12 +1,13 @@
 """The code in the README and the manual runs, and its links lead somewhere."""
 
+import ast
 import re
 
 import pytest
 
 import lensvllm
 from tests.support.cache import ROOT
-from tests.support.fleet import LLAMA, MIXTRAL_HERE
+from tests.support.fleet import ASYNC, LLAMA, MIXTRAL_HERE
 from tests.support.pages import python_blocks
 from tests.support.scripts import run_cells
 from tests.support.truth import PROMPTS, greedy
@@ -22,10 +23,13 @@ STAND_INS = {
 }
 
 
-def run_page(page, llm, folder, **variables):
+def cells_of(page):
     pattern = "|".join(rf"(?<![\w.]){re.escape(old)}" for old in STAND_INS)
-    cells = [re.sub(pattern, lambda found: STAND_INS[found[0]], c) for c in python_blocks(page)]
-    return run_cells(cells, llm, folder, {"lensvllm": lensvllm, "llm": llm, **variables})
+    return [re.sub(pattern, lambda found: STAND_INS[found[0]], c) for c in python_blocks(page)]
+
+
+def run_page(page, llm, folder, **variables):
+    return run_cells(cells_of(page), llm, folder, {"lensvllm": lensvllm, "llm": llm, **variables})
 
 
 @pytest.mark.engine(MIXTRAL_HERE)
@@ -53,6 +57,16 @@ def test_the_recording_page_runs(llm, tmp_path):
 def test_the_compiled_taps_page_runs(llm, tmp_path):
     given = {"prompts": PROMPTS, "params": greedy(2), "vector": [1.0] * 128}
     assert len(run_page("docs/compiled-taps.md", llm, tmp_path, **given)["trace"]) == len(PROMPTS)
+
+
+@pytest.mark.engine(ASYNC)
+async def test_the_async_page_runs(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(type(llm), "from_engine_args", lambda _: llm)
+    monkeypatch.setattr("vllm.AsyncEngineArgs", lambda *_, **__: None)
+    monkeypatch.chdir(tmp_path)
+    (cell,) = cells_of("docs/async.md")
+    await eval(compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), made := {})
+    assert made["trace"].requests.api_id.tolist() == ["france", "spain"]
 
 
 @pytest.mark.engine(MIXTRAL_HERE)
