@@ -190,6 +190,21 @@ async def test_a_refused_request_names_the_fix_and_the_block_goes_on(llm, engine
 
 
 @pytest.mark.engine(ASYNC)
+async def test_an_id_that_vllm_leaves_as_it_is_cannot_mix_two_requests_rows(
+    llm, engine, monkeypatch
+):
+    monkeypatch.setattr("vllm.envs.VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", True)
+    async with capture(llm) as trace:
+        first = asyncio.create_task(answer(llm, PROMPT, 60))
+        await asyncio.sleep(0)
+        second = await answer(llm, PROMPTS[0], 1, "twice")
+        with pytest.raises(UsageError, match="still kept under the id 'twice'"):
+            await answer(llm, PROMPTS[1], 1, "twice")
+        await first
+    assert_matches(trace, [first.result(), second], engine.path)
+
+
+@pytest.mark.engine(ASYNC)
 async def test_the_lens_is_read_out_while_requests_run(llm, engine):
     async with capture(llm, sites=["lens", "logprobs"]) as trace:
         outputs = await asyncio.gather(*(answer(llm, PROMPT, count) for count in (1, 9, 4)))

@@ -61,6 +61,11 @@ class LedgerAdapter:
             )
         if key in self._outputs:
             raise UsageError(f"Two unfinished requests have the id {key[0]!r}. Make ids unique.")
+        if request.request_id in self._ledger.live:
+            raise UsageError(
+                f"The rows of an earlier request are still kept under the id {key[0]!r}. Make ids "
+                "unique, or unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION."
+            )
         noted = Request(
             np.array(request.prompt_token_ids, np.int32),
             np.empty(0, np.int32),
