@@ -12,9 +12,10 @@ import torch
 import lensvllm
 from lensvllm.engine.cuda_graphs import has_graphs
 from lensvllm.engine.discovery.model import DiscoveredModel
-from lensvllm.engine.monkeypatch import patch
+from lensvllm.engine.monkeypatch import patch, wrap
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.worker.compiled_taps import recompile
+from lensvllm.engine.worker.compiled_taps.frame_stack import in_a_large_chunk
 from lensvllm.engine.worker.compiled_taps.operator import taps_calling
 from lensvllm.engine.worker.compiled_taps.taps import CompiledTaps
 from lensvllm.engine.worker.device_memory import spare_bytes
@@ -62,6 +63,7 @@ class Installation:
             patch(self._changes, config, "additional_config", keyed)
         for tap in taps.operator_taps():
             hook(self._changes, tap)
+        wrap(self._changes, worker.model_runner, "execute_model", in_a_large_chunk)
         recompile.forget_compiled(worker, self._parts)
         recompile.compile_again(worker)
 
