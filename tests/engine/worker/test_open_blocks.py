@@ -71,6 +71,7 @@ class SharedClient(Client):
             self.engine.abort_request(ids, internal=True)
         for request_id in ids:
             block.ledger.finish(request_id, "abort")
+        return len(ids)
 
     def run_until(self, *names):
         while not all(name in self.outputs for name in names):
