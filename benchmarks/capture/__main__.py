@@ -7,7 +7,6 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
-from contextlib import ExitStack
 from functools import partial
 
 from benchmarks.capture.contenders import Compiled, Nnsight, Plain, Remote, VllmLens, Workload
@@ -80,7 +79,7 @@ def memory(plain, prompts):
     print(f"Peak memory at 10 x the tokens: {large / small:.3f} ({small / 1e9:.2f} GB at 1 x)")
 
 
-def against_eager(plain, peers, is_moe, workloads, rounds):
+def against_eager(plain, is_moe, workloads, rounds):
     untouched = [plain("run", SINGLE) for _ in range(rounds + 1)][1:]
     contenders = {
         "lensvllm, every layer": (plain, EVERY_LAYER),
@@ -88,11 +87,11 @@ def against_eager(plain, peers, is_moe, workloads, rounds):
     }
     if is_moe:
         contenders["lensvllm, routing"] = plain, ROUTING
-    table("Against eager vLLM", (plain,), contenders | peers, workloads, rounds)
+    table("Against eager vLLM", (plain,), contenders, workloads, rounds)
     after_the_block(plain, untouched, rounds)
 
 
-def against_compiled(compiled, tapped, peers, is_moe, workloads, rounds):
+def against_compiled(compiled, tapped, is_moe, workloads, rounds):
     control = {"The second engine, before its taps": (tapped,)}
     table("Against compiled vLLM", (compiled,), control, workloads, rounds)
     print(f"\n{tapped('compile_taps')}")
@@ -103,7 +102,7 @@ def against_compiled(compiled, tapped, peers, is_moe, workloads, rounds):
         "Compiled taps, every layer": (tapped, EVERY_LAYER),
         "Eagerly, every layer": (compiled, EVERY_LAYER),
     }
-    table("Against compiled vLLM", (compiled,), contenders | peers, workloads, rounds)
+    table("Against compiled vLLM", (compiled,), contenders, workloads, rounds)
 
 
 def measure(model, dtype, is_moe, arguments):
@@ -111,22 +110,25 @@ def measure(model, dtype, is_moe, arguments):
     print(f"\n## {model}, {dtype}: median (least to most) of {rounds} ratios", flush=True)
     works = {"batch": Workload(prompts, 64, 32), "one": SINGLE, "prefill": Workload(prompts, 64, 1)}
     workloads = [works[name] for name in arguments.workloads]
+    peers = [VllmLens, Nnsight] if "peers" in parts else []
 
-    def start(engines, *kinds):
-        return [engines.enter_context(one) for one in [Remote(k, model, dtype) for k in kinds]]
+    # No more than two engines live at once: each takes 4 to 7 GB on a CPU.
+    def beside_peers(title, baseline):
+        for kind in peers:
+            with Remote(kind, model, dtype) as peer:
+                contender = {f"{kind.peer}, every layer, in memory": (peer,)}
+                table(title, (baseline,), contender, workloads, rounds)
 
-    with ExitStack() as shared:
-        kinds = [VllmLens, Nnsight] if "peers" in parts else []
-        names = [f"{kind.peer}, every layer, in memory" for kind in kinds]
-        peers = {name: (one,) for name, one in zip(names, start(shared, *kinds), strict=True)}
-        if "compiled" in parts:
-            with ExitStack() as engines:
-                pair = start(engines, Compiled, Compiled)
-                against_compiled(*pair, peers, is_moe, workloads, rounds)
-        if {"eager", "memory"} & set(parts):
-            (plain,) = start(shared, Plain)
+    if "compiled" in parts:
+        with Remote(Compiled, model, dtype) as compiled:
+            with Remote(Compiled, model, dtype) as tapped:
+                against_compiled(compiled, tapped, is_moe, workloads, rounds)
+            beside_peers("Against compiled vLLM", compiled)
+    if {"eager", "memory"} & set(parts):
+        with Remote(Plain, model, dtype) as plain:
             if "eager" in parts:
-                against_eager(plain, peers, is_moe, workloads, rounds)
+                against_eager(plain, is_moe, workloads, rounds)
+                beside_peers("Against eager vLLM", plain)
             if "memory" in parts:
                 memory(plain, prompts)
 
