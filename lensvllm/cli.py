@@ -13,6 +13,7 @@ from typing import Any
 
 import lensvllm
 from lensvllm.errors import LensError
+from lensvllm.plan.command_line import layers_flag
 from lensvllm.plan.tokens import TOKENS
 
 _SMALL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,6 +35,14 @@ def _check(arguments: argparse.Namespace) -> int:
     results = list(check_machine(llm))
     print("\n".join(sentence for _, sentence in results))
     return int(not all(passed for passed, _ in results))
+
+
+def _serve(words: list[str]) -> int:
+    from lensvllm.engine.api_server.launch import run_vllm_serve
+    from lensvllm.server.settings import take_own_flags
+
+    run_vllm_serve(take_own_flags(words))
+    return 0
 
 
 def _report(arguments: argparse.Namespace) -> int:
@@ -99,23 +108,6 @@ def _summary(trace: lensvllm.Trace) -> str:
     return replace(summary, facts={**summary.facts, **facts}).text()
 
 
-def _layers(text: str) -> Any:
-    """
-    >>> _layers("0,6,-1"), _layers("4:12:2"), _layers("all")
-    ([0, 6, -1], slice(4, 12, 2), slice(None, None, None))
-    """
-    try:
-        if text == "all":
-            return slice(None)
-        if ":" in text:
-            return slice(*(int(end) if end else None for end in text.split(":")))
-        return [int(number) for number in text.split(",")]
-    except (TypeError, ValueError):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a list such as 0,6,-1, a slice such as 4:12:2, or all"
-        ) from None
-
-
 def _setting(text: str) -> tuple[str, Any]:
     """
     >>> _setting("top_k=5"), _setting("enforce_eager=True"), _setting("dtype=float16")
@@ -169,8 +161,12 @@ def _add_collect(commands: Any) -> None:
 
     add = collect.add_argument_group("what to record").add_argument
     add("--sites", type=lambda text: text.split(","), help="such as resid_post,router")
-    add("--layers", type=_layers, help="such as 12, 0,6,-1 or 4:12:2 (default: all)")
-    add("--moe-layers", type=_layers, help="the same for routing (default: those among --layers)")
+    add("--layers", type=layers_flag, help="such as 12, 0,6,-1 or 4:12:2 (default: all)")
+    add(
+        "--moe-layers",
+        type=layers_flag,
+        help="the same for routing (default: those among --layers)",
+    )
     add("--tokens", help=f"one of {', '.join(TOKENS)} (default: all)")
     add("--pool", choices=("mean",), help="store one mean a request in the place of its rows")
 
@@ -216,6 +212,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--engine", help="any argument of vllm.LLM", **_SETTINGS)
     check.set_defaults(run=_check)
 
+    commands.add_parser("serve", help="run vllm serve, for notebooks to record and steer")
     _add_collect(commands)
     _add_cost(commands)
 
@@ -232,11 +229,15 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Labels and paths can hold any character, and a terminal may not.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        # Most of its flags are vLLM's, and only vLLM can tell them from their values.
+        if words[:1] == ["serve"]:
+            return _serve(words[1:])
+        arguments = _parser().parse_args(words)
         return int(arguments.run(arguments))
     except LensError as error:
         print(f"lensvllm: {error}", file=sys.stderr)

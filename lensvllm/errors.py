@@ -53,6 +53,26 @@ class EngineError(LensError, RuntimeError):
     """The workers cannot be reached, or did not deliver the rows that they should have."""
 
 
+class ServerError(EngineError):
+    """A server cannot be reached, or does not answer as one with lensvllm does."""
+
+
+class AccessError(ServerError):
+    """A server's API key, or a block's secret, is missing or wrong."""
+
+
+class BlockEndedError(ServerError):
+    """A block on a server has been left, has failed or has lost its lease."""
+
+
+class ServerBusyError(ServerError):
+    """A server is at one of its limits. The same call may succeed later."""
+
+
+class TooLargeError(UsageError):
+    """A block or a request is larger than a server takes."""
+
+
 class HookError(LensError, RuntimeError):
     """A ``Hook``'s function raised, or returned the wrong thing."""
 

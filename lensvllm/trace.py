@@ -28,6 +28,7 @@ from lensvllm.errors import NoSuchRequestError, WrongTypeError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import flag, integer, is_integer, items, plain, short, valid_text
 from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.urls import HasBaseUrl
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.copy import copy_snapshot
 from lensvllm.store.joined import JoinedSource
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
     from lensvllm.views.figures.accessor import Plots
 
 
-class Trace(Summarized):
+class Trace(Summarized, HasBaseUrl):
     """Recorded rows and the requests they belong to. ``capture`` and ``open_trace`` make one.
 
     >>> trace = open_trace("run.zarr")

@@ -5,6 +5,9 @@
 the host's own; other fixtures and parameters are pickled, so changes to them do not come back.
 Such a test may be a coroutine.
 
+``@pytest.mark.server(*served, matrix=(), fresh=False)`` runs the test here, once for each real
+``server``. Those in ``matrix`` are added by ``--all-servers``.
+
 ``support/needs.py`` has the markers that keep a test out of ``make test-fast``, and
 ``support/skips.py`` the only reasons for which a test may be skipped.
 """
@@ -38,13 +41,13 @@ class _Hosts:
         self.starts = []
 
     def get(self, engine):
-        from tests.support.engines import Host, HostError, Unavailable
+        from tests.support.engines import HostError, Unavailable
 
         if engine in self.broken:
             raise self.broken[engine]
         if self.host is None or self.host.engine != engine:
             self.stop()
-            self.host = Host(engine)
+            self.host = engine.host()
         if self.host.pid is None:
             try:
                 self.host.start()
@@ -62,8 +65,13 @@ class _Hosts:
 HOSTS = pytest.StashKey[_Hosts]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-servers", action="store_true", help="also those of the long matrix")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "engine(*engines, timeout, fresh): run on real vLLM engines")
+    config.addinivalue_line("markers", "server(*served, matrix, fresh): use real vLLM servers")
     config.stash[HOSTS] = _Hosts()
     config.pluginmanager.import_plugin("tests.support.needs")
     config.pluginmanager.import_plugin("tests.support.skips")
@@ -92,7 +100,28 @@ def llm(request):
         pytest.fail("The llm fixture needs @pytest.mark.engine(...).", pytrace=False)
 
 
+@pytest.fixture
+def server(request, served):
+    """A running ``support.servers.Server``. It must outlive the test, unless that is ``fresh``."""
+    from tests.support.engines import Unavailable
+
+    hosts = request.config.stash[HOSTS]
+    try:
+        server = hosts.get(served)
+    except Unavailable as error:
+        pytest.skip(str(error))
+    yield server
+    is_fresh = request.node.get_closest_marker("server").kwargs.get("fresh")
+    if is_fresh or not server.is_healthy():
+        log = server.log_tail()
+        hosts.stop()
+        assert is_fresh, f"The server has died:\n{log}"
+
+
 def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("server"):
+        more = marker.kwargs.get("matrix", ()) if metafunc.config.option.all_servers else ()
+        metafunc.parametrize("served", [*marker.args, *more], ids=str)
     if marker := metafunc.definition.get_closest_marker("engine"):
         if "engine" not in metafunc.fixturenames:
             metafunc.fixturenames.append("engine")
@@ -112,7 +141,8 @@ def pytest_collection_modifyitems(items):
     first_seen = {}
 
     def place(item):
-        if (engine := _engine_of(item)) is None:
+        served = item.get_closest_marker("server") and item.callspec.params["served"]
+        if (engine := served or _engine_of(item)) is None:
             return 1, first_seen.setdefault(item.path, len(first_seen))
         number = first_seen.setdefault(engine, len(first_seen))
         if engine.imports[1:] == (False, ()):

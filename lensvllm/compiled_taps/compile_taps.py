@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from lensvllm.compiled_taps.proof import TapProof
 from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.stage_plans import tap_plans
@@ -35,7 +36,7 @@ class CompiledTaps(Summarized):
     """
 
     def __init__(
-        self, client: Client, sites: dict[str, list[int]], memory: list[dict[str, int]]
+        self, client: EngineClient, sites: dict[str, list[int]], memory: list[dict[str, int]]
     ) -> None:
         self._client, self._mark = client, secrets.token_hex(8)
         self.sites = sites
@@ -116,7 +117,12 @@ def compile_taps(
     client, progress = Client(llm), flag(progress, "progress")
     if tolerance is not None:
         tolerance = number(tolerance, "tolerance", 0)
-    options = CaptureOptions(sites, layers, moe_layers)
+    return install_taps(client, CaptureOptions(sites, layers, moe_layers), tolerance, progress)
+
+
+def install_taps(
+    client: EngineClient, options: CaptureOptions, tolerance: float | None, progress: bool
+) -> CompiledTaps:
     check_compilable(client.config)
     facts = discover(client)
     plans = tap_plans(facts, plan_recording(facts, options))
@@ -160,13 +166,13 @@ def _require_room(memory: list[dict[str, int]]) -> None:
 
 
 @contextmanager
-def _alone(client: Client) -> Iterator[None]:
+def _alone(client: EngineClient) -> Iterator[None]:
     """The model cannot run until it is compiled again, so an interrupt must wait for that."""
     with client.exclusive(), deferred_interrupt(), client.shielded():
         yield
 
 
-def _step(client: Client, operation: str, **arguments: Any) -> None:
+def _step(client: EngineClient, operation: str, **arguments: Any) -> None:
     try:
         client.ask(operation, **arguments)
     except LensError as error:
@@ -176,6 +182,6 @@ def _step(client: Client, operation: str, **arguments: Any) -> None:
         ) from error
 
 
-def _remove(client: Client) -> None:
+def _remove(client: EngineClient) -> None:
     with _alone(client):
         client.ask("remove_taps")

@@ -10,13 +10,15 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.engine.client.discover import ordinary_tokens
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.offline_llm.generation import run_forced
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import EngineError
 from lensvllm.interventions.classes import BiasRouter, Steer
 from lensvllm.plan.sites import ROUTER
-from lensvllm.recording.capture import capture
+from lensvllm.recording.capture import record
+from lensvllm.recording.options import CaptureOptions
+from lensvllm.trace import Trace
 
 TOLERANCES = {"float32": 5e-3, "float16": 3e-2, "bfloat16": 0.15, "quantized": 0.2}
 """Compiled code rounds differently, and a GPU's float32 attention has only ten bits."""
@@ -36,7 +38,7 @@ class TapProof:
 
     def __init__(
         self,
-        client: Client,
+        client: EngineClient,
         facts: ModelFacts,
         sites: Mapping[str, list[int]],
         buffer_rows: int,
@@ -105,9 +107,11 @@ class TapProof:
         return {"sites": sites, "moe_layers": self._sites[sites[0]], "interventions": changes}
 
     def _capture(self, options: dict[str, Any]) -> xr.Dataset:
-        with capture(self._client.llm, progress=False, **options) as trace:
+        changes = options.pop("interventions")
+        with record(self._client, None, CaptureOptions(**options), changes, "w-", False) as sink:
             for prompts in (self._prompts[:2], self._prompts[2:]):
                 run_forced(self._client, prompts, self._new_tokens)
+        trace = Trace(sink.source)
         names = [name for name in trace.dataset.data_vars if trace.dataset[name].ndim > 1]
         return trace.dataset[names].load()
 

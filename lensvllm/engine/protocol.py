@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import secrets
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from lensvllm.spool.fields import Field
 
 _KEY, _TARGETS = "lensvllm", "lensvllm_targets"
 
+SERVED = "served-"
+"""How the mark of a server's block begins."""
+ADDED = ("add", "add_normed")
+"""The kinds of edit whose values a request can multiply."""
 EditRun = list[int]
 """Rows to change: [intervention, first position, stop, step, first row of values, row step]."""
 
@@ -128,18 +133,30 @@ def unpack(plain: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(plain["data"], plain["dtype"]).reshape(plain["shape"]).copy()
 
 
-def mark_request(request: Any, mark: str, targets: tuple[int, list[EditRun]] | None = None) -> None:
-    """Mark an ``EngineCoreRequest``, and keep it apart from the prefix cache.
+class Targets(NamedTuple):
+    """What the workers must know of one request."""
 
-    ``targets`` holds the request's number, and the rows that interventions change.
-    """
+    number: int = -1
+    runs: Sequence[EditRun] = ()
+    factors: Sequence[tuple[int, float]] = ()
+    """The interventions whose added values it multiplies, and by what."""
+    wants_scores: bool = False
+    """Its projections are kept for its reply."""
+
+
+def mark_request(
+    request: Any, mark: str, targets: Targets | None = None, salt: str | None = None
+) -> None:
+    """Mark an ``EngineCoreRequest``. It shares the prefix cache only with those of its ``salt``."""
     # The parameters may be the user's own object, or shared with other samples.
     params = copy.copy(request.params)
     extras = _extras_name(params)
-    setattr(params, extras, {**(getattr(params, extras) or {}), _KEY: mark, _TARGETS: targets})
+    marks = {_KEY: mark, _TARGETS: tuple(targets or ())}
+    setattr(params, extras, {**(getattr(params, extras) or {}), **marks})
     # A cache hit would skip rows, and what was changed or computed eagerly must serve no other.
-    params.skip_reading_prefix_cache = True
-    request.cache_salt = secrets.token_hex(16)
+    if salt is None:
+        params.skip_reading_prefix_cache = True
+    request.cache_salt = salt or secrets.token_hex(16)
     if request.sampling_params is not None:
         request.sampling_params = params
     else:
@@ -150,8 +167,8 @@ def mark_of(params: Any) -> Any:
     return (getattr(params, _extras_name(params), None) or {}).get(_KEY)
 
 
-def targets_of(params: Any) -> tuple[int, list[EditRun]]:
-    return getattr(params, _extras_name(params))[_TARGETS] or (-1, [])
+def targets_of(params: Any) -> Targets:
+    return Targets(*getattr(params, _extras_name(params))[_TARGETS])
 
 
 def _extras_name(params: Any) -> str:

@@ -6,6 +6,7 @@ An exception on one rank would leave the other ranks' replies unread, so errors 
 from __future__ import annotations
 
 import traceback
+from collections.abc import Iterable
 from typing import Any
 
 from lensvllm import errors
@@ -33,6 +34,22 @@ def as_value(error: Exception) -> dict[str, Any]:
         "kind": type(error).__name__,
         "traceback": "".join(traceback.format_exception(error)),
     }
+
+
+def unwrap(reply: dict[str, Any], who: str) -> Any:
+    if "error" in reply:
+        raise worker_error(reply, who)
+    return reply["value"]
+
+
+def unwrap_each(replies: Iterable[dict[str, Any]]) -> list[Any]:
+    return [unwrap(reply, f"Worker {rank}") for rank, reply in enumerate(replies)]
+
+
+def first_fault(faults: Iterable[dict[str, Any] | None]) -> LensError | None:
+    """From each worker's, by rank."""
+    found = ((rank, fault) for rank, fault in enumerate(faults) if fault)
+    return next((worker_error(f, f"Recording in worker {rank}") for rank, f in found), None)
 
 
 def worker_error(report: dict[str, Any], who: str) -> LensError:

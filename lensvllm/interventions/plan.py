@@ -4,34 +4,37 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.client.engine_client import EngineClient
+from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.hook_code import hook_code
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import EditRun
-from lensvllm.errors import WrongTypeError, warn
+from lensvllm.engine.server_messages import InterventionSpec
+from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.interventions import classes as kinds
 from lensvllm.interventions import resolve_activations, resolve_experts
 from lensvllm.interventions.classes import Intervention
 from lensvllm.interventions.first_tokens import check_attention_sink
 from lensvllm.interventions.hook_digest import hook_digest
 from lensvllm.interventions.resolve_activations import Resolved
+from lensvllm.interventions.served import intervention_spec
 from lensvllm.interventions.targets import (
     MOST_PATCH_BYTES,
     SourceReader,
     as_plain,
     too_large,
 )
-from lensvllm.plan.arguments import is_several, items, short
+from lensvllm.plan.arguments import is_several, items, short, valid_text
 from lensvllm.store.request import Request
 
-Interventions = Intervention | Iterable[Intervention]
+Unnamed = Intervention | Iterable[Intervention]
+Interventions = Unnamed | Mapping[str, Unnamed]
 
-_MOST_NOTES = 3
+_MOST_NOTES, _LONGEST_NAME = 3, 100
 _RESOLVERS: dict[type, Callable[..., Resolved]] = {
     kinds.Steer: resolve_activations.resolve_steer,
     kinds.Ablate: resolve_activations.resolve_ablate,
@@ -44,7 +47,35 @@ _RESOLVERS: dict[type, Callable[..., Resolved]] = {
 }
 
 
-def as_list(interventions: Any) -> list[Intervention]:
+class InterventionList(list[Intervention]):
+    """In the order in which they apply."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}
+        """Of those that were given in a dict, by their place."""
+
+
+def as_list(*given: Any) -> InterventionList:
+    found = InterventionList()
+    for some in given:
+        if not isinstance(some, Mapping):
+            found += _checked(some)
+            continue
+        for name, named in some.items():
+            if not isinstance(name, str) or not 0 < len(name) <= _LONGEST_NAME:
+                raise WrongTypeError(
+                    f"An intervention's name is text of 1 to {_LONGEST_NAME} characters, as in "
+                    f"{{'happy': Steer(...)}}, not {short(name)}."
+                )
+            if name in found.names.values() or not (group := _checked(named)):
+                raise UsageError(f"Name {name!r} once, and give it at least one intervention.")
+            places = range(len(found), len(found) + len(group))
+            found.names |= dict.fromkeys(places, valid_text(name, "An intervention's name"))
+            found += group
+    return found
+
+
+def _checked(interventions: Any) -> list[Intervention]:
     several = is_several(interventions)
     given = items(interventions, "interventions") if several else [interventions]
     for one in given:
@@ -57,7 +88,7 @@ def as_list(interventions: Any) -> list[Intervention]:
 
 
 class InterventionPlan:
-    def __init__(self, client: EngineClient, facts: ModelFacts, given: list[Intervention]) -> None:
+    def __init__(self, client: AnyClient, facts: ModelFacts, given: InterventionList) -> None:
         self._given = given
         self._resolved: list[Resolved] = []
         size, reader = 0, SourceReader()
@@ -101,10 +132,22 @@ class InterventionPlan:
 
     def accounts(self) -> list[dict[str, Any]]:
         """What the store says was applied."""
-        return [_account(*pair) for pair in zip(self._given, self._resolved, strict=True)]
+        accounts = [_account(*pair) for pair in zip(self._given, self._resolved, strict=True)]
+        for number, name in self._given.names.items():
+            accounts[number]["name"] = name
+        return accounts
 
-    def runs(self, request: int, prompt_ids: np.ndarray) -> list[EditRun]:
+    def specs(self) -> list[InterventionSpec]:
+        """What a server gets."""
+        return [
+            intervention_spec(self._given.names.get(n), r) for n, r in enumerate(self._resolved)
+        ]
+
+    def runs(
+        self, request: int, prompt_ids: np.ndarray, chosen: Container[int] | None = None
+    ) -> list[EditRun]:
         numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
+        numbers = [number for number in numbers if chosen is None or number in chosen]
         for number in () if self._saw_misfit else numbers:
             if misfit := self._resolved[number].target.misfit(request, prompt_ids):
                 self._saw_misfit = True
@@ -132,7 +175,7 @@ class InterventionPlan:
             return None
         if missed := self._missed[number]:
             return f"left {missed} of its requests as they were: they have none of its positions."
-        if not self._applied[number]:
+        if not self._applied[number] and number not in self._given.names:
             return "changed nothing: none of its requests ran."
         if absent := [
             request for request in resolved.target.requests or () if request > self._last

@@ -65,18 +65,22 @@ def resolve_force(
         target, account = source.target, source.account | {"weights": has_weights}
     edits = []
     for layer, (ids, *weights) in forced.items():
-        rule = facts.rules[layer]
-        for site in ("expert_weights", *([] if weights else ["router_logits"])):
-            require_site(facts, site, (layer,), "change")
-        _require_control(facts, layer, "ForceRouting", needs_rule=not weights)
-        _experts(facts, layer, np.unique(ids).astype(int))
-        if ids.shape[1] != rule.top_k or (np.diff(np.sort(ids)) == 0).any():
-            raise UsageError(
-                f"Layer {layer} uses {rule.top_k} different experts for each token, and "
-                f"ForceRouting gives {ids[0].astype(int).tolist()} and the like."
-            )
+        require_forceable(facts, layer, ids, has_weights=bool(weights))
         edits.append(Edit(number, "force", "expert_ids", layer, np.hstack([ids, *weights])))
     return Resolved(edits, target, account)
+
+
+def require_forceable(facts: ModelFacts, layer: int, ids: np.ndarray, has_weights: bool) -> None:
+    rule = facts.rules[layer]
+    for site in ("expert_weights", *([] if has_weights else ["router_logits"])):
+        require_site(facts, site, (layer,), "change")
+    _require_control(facts, layer, "ForceRouting", needs_rule=not has_weights)
+    _experts(facts, layer, np.unique(ids).astype(int))
+    if ids.shape[1] != rule.top_k or (np.diff(np.sort(ids)) == 0).any():
+        raise UsageError(
+            f"Layer {layer} uses {rule.top_k} different experts for each token, and "
+            f"ForceRouting gives {ids[0].astype(int).tolist()} and the like."
+        )
 
 
 def _given_ids(

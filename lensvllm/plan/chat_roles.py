@@ -13,7 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.plan.vocabulary import Vocabulary
+
 TEMPLATE, UNKNOWN = "template", "unknown"
+REMEMBERED_TEMPLATES = 256
 _MARKER = re.compile(rb"lensvllmtext(\d+)end")
 
 
@@ -51,6 +54,18 @@ def outline(messages: Any, continues: bool) -> tuple[Conversation, list[dict[str
             only_text = False
         marked.append(message)
     return conversation, marked if only_text else None
+
+
+def roles_of(
+    vocabulary: Vocabulary,
+    conversation: Conversation,
+    template: bytes | None,
+    prompt_ids: np.ndarray,
+    output_length: int,
+) -> dict[str, np.ndarray]:
+    """The ``roles`` and ``turns`` of a ``Request``."""
+    roles, turns = align_roles(conversation, template, vocabulary.pieces(prompt_ids), output_length)
+    return {"roles": roles, "turns": turns}
 
 
 def align_roles(

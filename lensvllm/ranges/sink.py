@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
@@ -30,10 +31,10 @@ class RangesSink(Sink):
         return {"tokens": self._tokens, "ranges": self._wanted}
 
     def open(self, block: Block, files: ExitStack) -> None:
-        self._open = block, WorkerRanges(block.workers)
+        self._open = block, WorkerRanges(partial(block.client.ask, mark=block.mark))
         self._attributes = {
-            **model_provenance(block.client),
-            **run_provenance(block.client, block.facts),
+            **model_provenance(block.facts),
+            **run_provenance(block.facts),
             "tokens": self._tokens,
             "interventions": block.interventions.accounts(),
         }

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import secrets
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, Self
 
 from lensvllm.engine.client.block_handle import BlockHandle
+from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
-from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise
+from lensvllm.engine.client.server.block_handle import ServedBlock
+from lensvllm.engine.client.server.client import ServerClient
 from lensvllm.engine.client.stage_plans import stage_plans
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.monkeypatch import patch
-from lensvllm.engine.protocol import EditRun
+from lensvllm.engine.protocol import EditRun, StagePlan
+from lensvllm.engine.server_messages import BlockSpec
 from lensvllm.errors import LensError, UsageError, warn
-from lensvllm.interventions.classes import Intervention
-from lensvllm.interventions.plan import InterventionPlan
+from lensvllm.interventions.plan import InterventionList, InterventionPlan
+from lensvllm.interventions.served import factors_taken
 from lensvllm.plan.recording import Recording
 from lensvllm.recording.coverage import is_covered
+from lensvllm.recording.request_options import Offer
+from lensvllm.recording.served import recording_spec
 from lensvllm.store.request import Request
 
 SYNC_SECONDS = 1.0
@@ -81,9 +88,9 @@ class Block:
 
     def __init__(
         self,
-        client: EngineClient,
+        client: AnyClient,
         facts: ModelFacts,
-        interventions: list[Intervention],
+        interventions: InterventionList,
         sinks: Sequence[Sink],
         revise: Revise | None = None,
         ledger: Ledger | None = None,
@@ -95,6 +102,10 @@ class Block:
         self.failure: LensError | None = None
         self.reported: LensError | None = None
         """The failure as the user was told of it."""
+        self.lock = threading.RLock()
+        """A block on a server is synced by a thread of its own, and by whoever reads it."""
+        self.base_url: Callable[[dict[str, Any]], str] | None = None
+        """On a server: from a request's options to the URL that has them."""
         self._given, self._sinks, self._revise = interventions, sinks, revise
         self._recording = next((sink.recording for sink in sinks if sink.recording), None)
         self._saw_doubled_bos = False
@@ -104,21 +115,18 @@ class Block:
         options: dict[str, Any] = {"tokens": None, "hooks": self.interventions.hooks}
         for sink in self._sinks:
             options |= sink.worker_options()
-        is_compiled = is_covered(self.facts, plans, self._given, "ranges" in options)
-        options["compiled"] = is_compiled
+        options["compiled"] = is_covered(self.facts, plans, self._given, "ranges" in options)
         with ExitStack() as files, ExitStack() as changes:
             files.enter_context(self.client.exclusive())
             # An interrupt that was held back must still find the two stacks able to unwind.
             with deferred_interrupt():
-                self.workers = BlockHandle(self.client, self.mark, plans, changes, files, **options)
-                if not is_compiled:
-                    self.client.limit_steps(self.mark)
+                self.workers = self._start(plans, options, changes, files)
                 for sink in self._sinks:
                     patch(files, sink, "is_open", True)
                     sink.open(self, files)
+                self.is_running, self._synced = True, time.monotonic()
                 self._abort = self.client.follow(self, changes)
             self._changes, self._files = changes.pop_all(), files.pop_all()
-        self.is_running, self._synced = True, time.monotonic()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -128,14 +136,14 @@ class Block:
             # These point back at the block, and a cycle would keep a deleted LLM in memory.
             self._abort, self._sinks, self._revise = lambda: 0, (), None
 
-    def admit(self, request: Request) -> list[EditRun]:
+    def admit(self, request: Request, chosen: Container[int] | None = None) -> list[EditRun]:
         for sink in self._sinks:
             sink.admit(request)
         if not self._saw_doubled_bos:
             self._saw_doubled_bos = warn_of_doubled_bos(
                 request.prompt_ids, self.client.bos_token_id
             )
-        return self.interventions.runs(self.ledger.next_number, request.prompt_ids)
+        return self.interventions.runs(self.ledger.next_number, request.prompt_ids, chosen)
 
     def after_step(self, failure: LensError | None) -> None:
         if failure or not self.ledger.running or time.monotonic() - self._synced > SYNC_SECONDS:
@@ -144,8 +152,33 @@ class Block:
 
     def sync(self, failure: LensError | None = None) -> None:
         """Hear from the workers, unless there is a ``failure``, and pass on finished requests."""
-        if self.failure:
-            return
+        with self.lock:
+            if not self.failure:
+                self._sync(failure)
+
+    def raise_failure(self) -> None:
+        with self.lock:
+            if report := self._report():
+                raise report
+
+    def _start(
+        self, plans: list[StagePlan], options: dict[str, Any], changes: ExitStack, files: ExitStack
+    ) -> BlockHandle | ServedBlock:
+        client, recording = self.client, self._recording
+        if isinstance(client, ServerClient):
+            specs = self.interventions.specs()
+            recorded = recording_spec(recording) if recording else None
+            spec = BlockSpec(client.reply.id, recorded, specs, options["compiled"])
+            served = client.start(spec, plans, self, files)
+            offer = Offer(factors_taken(specs), recording.layout if recording else None)
+            self.base_url = partial(offer.url, served.url)
+            return served
+        workers = BlockHandle(client, self.mark, plans, changes, files, **options)
+        if not options["compiled"]:
+            client.limit_steps(self.mark)
+        return workers
+
+    def _sync(self, failure: LensError | None) -> None:
         self.failure = failure or self.workers.sync()
         self._synced = time.monotonic()
         if self.failure:
@@ -156,17 +189,13 @@ class Block:
             waiting = self.ledger.take_waiting(self._revise, patience) if self._recording else []
         if not self._recording:
             self.ledger.live.difference_update(entry.id for entry in finished)
-        if self.failure and self.interventions:
+        if self.failure and self.interventions and not self.client.proves_requests:
             # Their rows may all be there, and their later tokens still have gone unchanged.
             finished, waiting = [], []
         for entry in finished if self.interventions else ():
             self.interventions.note_finished(entry.number, entry.request)
         for sink in self._sinks:
             sink.receive(finished, waiting)
-
-    def raise_failure(self) -> None:
-        if report := self._report():
-            raise report
 
     def _end(self, error: BaseException | None) -> None:
         self.is_running = False

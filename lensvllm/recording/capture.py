@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from lensvllm.engine.client.connect import connect
-from lensvllm.engine.client.discover import discover
-from lensvllm.engine.client.engine_client import EngineClient
+from lensvllm.engine.client.connect import AnyClient, connect, model_facts
 from lensvllm.engine.client.request_ledger import ORDERS, Ledger, Revise
 from lensvllm.engine.client.token_ids import single_token
 from lensvllm.interventions.plan import Interventions, as_list
@@ -47,6 +45,7 @@ def capture(
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
     order: str = "submitted",
+    api_key: str | None = None,
 ) -> Iterator[Trace]:
     """Record every request that ``llm`` runs inside the block, and yield the ``Trace``.
 
@@ -55,7 +54,8 @@ def capture(
 
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests. Or, under ``async with``, an
-            ``AsyncLLM``: requests that it has already are left alone.
+            ``AsyncLLM``: requests that it has already are left alone. Or a server's URL: then the
+            block has the requests that are sent to ``trace.base_url``.
         store: A path or fsspec URL. ``None`` is a temporary store, which ``trace.save`` keeps.
         sites: Names that ``describe(llm)`` lists, the groups ``"router"``, ``"lens"`` and
             ``"logprobs"``, or modules' names and globs. The default is ``resid_post``, plus
@@ -67,7 +67,8 @@ def capture(
             ``"last_prompt"`` or ``"last"``; or without position 0, ``"all_but_first"`` or
             ``"prompt_but_first"``.
         mode: ``"w-"`` refuses an existing store, ``"a"`` appends, ``"w"`` replaces a trace.
-        interventions: Changes to make, in this order. The trace holds the values after them.
+        interventions: Changes to make, in this order. The trace holds the values after them. A
+            dict names them, so that a server's requests can choose.
         progress: Show a bar while a long write finishes.
         pool: ``"mean"`` stores one row a request, as ``<site>_mean``.
         project: Directions: one, a matrix or a dict of them. Only each row's length along them is
@@ -76,6 +77,7 @@ def capture(
         logit_tokens: Tokens, by id or text, whose ``logits`` are stored for every row.
         order: Requests are numbered and stored as they were ``"submitted"``, or as they
             ``"finished"``. ``prompt_index`` gives the order submitted either way.
+        api_key: A server's, if it has one.
 
     >>> with capture(llm, "run.zarr", layers=[0, -1]) as trace:
     ...     llm.generate(["The capital of France is"])
@@ -83,17 +85,19 @@ def capture(
     """
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
-    client = connect(llm)
+    client = connect(llm, api_key)
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )
     with record(client, store, options, interventions, mode, progress, order=order) as sink:
-        yield Trace(sink.source)
+        trace = Trace(sink.source)
+        trace._base_url = sink.block.base_url
+        yield trace
 
 
 @contextmanager
 def record(
-    client: EngineClient,
+    client: AnyClient,
     store: StoreLike | None,
     options: CaptureOptions,
     interventions: Interventions,
@@ -112,7 +116,7 @@ def record(
     options = options.with_token_ids(partial(single_token, client))
     check_mode(mode)
     location = None if store is None else Location.parse(store)
-    facts = discover(client)
+    facts = model_facts(client)
     sink = TraceSink(plan_recording(facts, options), location, mode, progress)
     with Block(client, facts, given, [HookResultsSink(), sink], revise, ledger):
         yield sink

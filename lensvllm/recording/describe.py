@@ -8,9 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from lensvllm.engine.client.discover import discover
-from lensvllm.engine.client.hook_code import HOW_TO_ALLOW, can_take_hooks
-from lensvllm.engine.client.offline_llm.client import Client
+from lensvllm.engine.client.connect import AnyClient, connect, model_facts
+from lensvllm.engine.client.hook_code import why_no_hooks
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UsageError
@@ -61,15 +60,16 @@ class Description(Summarized):
         return sizes, {", ".join(sites): f"{why.rstrip('.')}." for why, sites in refused.items()}
 
 
-def describe(llm: Any) -> Description:
+def describe(llm: Any, *, api_key: str | None = None) -> Description:
     """An engine's layers, experts, routing rule and workers, and the sites that it offers.
 
-    The first call on an engine runs one short request, to learn the model numerically.
+    The first call on an engine runs one short request, to learn the model numerically. ``llm`` may
+    be a server's URL, with its ``api_key``.
 
     >>> describe(llm).sites.loc["resid_post", "bytes_per_token"]
     """
-    client = Client(llm)
-    facts = discover(client)
+    client = connect(llm, api_key)
+    facts = model_facts(client)
     sites = pd.DataFrame([_site(facts, site) for site in SITES]).set_index("site")
     workers = pd.DataFrame(
         {
@@ -103,8 +103,15 @@ def _site(facts: ModelFacts, site: str) -> dict[str, Any]:
     return {"site": site, "available": not why_not, "bytes_per_token": size, "why_not": why_not}
 
 
-def _summary(client: Client, facts: ModelFacts) -> pd.Series:
-    model, run = model_provenance(client), run_provenance(client, facts)
+def _tapped(facts: ModelFacts) -> str:
+    layers: dict[str, list[int]] = defaultdict(list)
+    for site, layer in sorted(facts.compiled_places or ()):
+        layers[site] += [] if layer is None else [layer]
+    return "; ".join(f"{site} {format_layers(own)}".rstrip() for site, own in layers.items())
+
+
+def _summary(client: AnyClient, facts: ModelFacts) -> pd.Series:
+    model, run = model_provenance(facts), run_provenance(facts)
     parallel, rules = run["parallel"], defaultdict(list)
     for layer, rule in sorted(facts.rules.items()):
         rules[str(rule)].append(layer)
@@ -125,7 +132,9 @@ def _summary(client: Client, facts: ModelFacts) -> pd.Series:
         "engine": f"vLLM {run['versions']['vllm']}, model runner {run['engine']['runner']}",
         "workers": f"{len(facts.workers)}: tensor parallel {parallel['tensor']}, pipeline "
         f"parallel {parallel['pipeline']}{', expert parallel' if parallel['expert'] else ''}",
+        "engines": f"{parallel['data']}, data parallel" if "data" in parallel else "",
+        "compiled taps": _tapped(facts),
         "bytes a token": size,
-        "Hook": "allowed" if can_take_hooks(client, facts) else f"not allowed: {HOW_TO_ALLOW}",
+        "Hook": f"not allowed: {why}" if (why := why_no_hooks(client, facts)) else "allowed",
     }
     return pd.Series({name: value for name, value in lines.items() if value})

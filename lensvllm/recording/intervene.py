@@ -7,15 +7,15 @@ from typing import Any
 
 import xarray as xr
 
-from lensvllm.engine.client.connect import connect
-from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.connect import connect, model_facts
 from lensvllm.interventions.plan import Interventions, as_list
+from lensvllm.plan.urls import HasBaseUrl
 from lensvllm.recording.block import Block
 from lensvllm.recording.block_context import block_context
 from lensvllm.recording.hook_results_sink import HookResultsInMemory
 
 
-class Intervened:
+class Intervened(HasBaseUrl):
     """What ``intervene`` yields.
 
     >>> keep_norms = Hook(lambda rows: rows.save(norm=rows.values.norm(dim=-1)))
@@ -36,15 +36,20 @@ class Intervened:
 
 
 @block_context
-def intervene(llm: Any, *interventions: Interventions) -> Iterator[Intervened]:
+def intervene(
+    llm: Any, *interventions: Interventions, api_key: str | None = None
+) -> Iterator[Intervened]:
     """Apply interventions, in the order given, to every request that ``llm`` runs in the block.
 
     Nothing that they compute is served from the prefix cache to another request. With an
-    ``AsyncLLM``, use ``async with``.
+    ``AsyncLLM``, use ``async with``. With a server's URL and its ``api_key``, they apply to the
+    requests that are sent to the block's ``base_url``, which can choose among those in a dict.
 
     >>> with intervene(llm, Steer(12, direction, scale=4.0)):
     ...     llm.generate(["I think that dogs are"])
     """
-    client, given = connect(llm), [one for some in interventions for one in as_list(some)]
-    with Block(client, discover(client), given, [saved := HookResultsInMemory()]):
-        yield Intervened(saved)
+    client, given = connect(llm, api_key), as_list(*interventions)
+    with Block(client, model_facts(client), given, [saved := HookResultsInMemory()]) as block:
+        intervened = Intervened(saved)
+        intervened._base_url = block.base_url
+        yield intervened

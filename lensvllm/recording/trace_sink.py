@@ -24,7 +24,6 @@ from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.provenance import model_provenance, run_provenance
 from lensvllm.engine.client.request_ledger import Entry
 from lensvllm.engine.client.unembed import read_out
-from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.rpc import EngineLostError
 from lensvllm.errors import DiskFullError, LensError, UsageError
 from lensvllm.plan.recording import Recording
@@ -106,7 +105,7 @@ class TraceSink(Sink):
 
     def open(self, block: Block, files: ExitStack) -> None:
         self.block, client, facts = block, block.client, block.facts
-        about_run = run_provenance(client, facts) | {"order": block.ledger.order}
+        about_run = run_provenance(facts) | {"order": block.ledger.order}
         about_run["hooks"] = block.interventions.hook_digests
         self._header = _header(block, self.recording, about_run)
         if self._location and self._mode == "a":
@@ -199,10 +198,15 @@ class TraceSink(Sink):
         return explained
 
     def warnings(self) -> list[str]:
-        if self._thread.stored_rows or not self._thread.stored_requests:
-            return []
-        tokens = self.recording.layout.tokens
-        return [f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}."]
+        thread, tokens = self._thread, self.recording.layout.tokens
+        notes = [
+            f"Some requests' label {name!r} is only in trace.requests.settings, since the store "
+            f"has another of that name. {problem}"
+            for name, problem in thread.labels.problems.items()
+        ]
+        if thread.stored_requests and not thread.stored_rows:
+            notes.append(f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}.")
+        return notes
 
     def reading(self) -> AbstractContextManager[Any]:
         """Hold this to read or label the trace."""
@@ -215,10 +219,8 @@ class TraceSink(Sink):
         return self._open
 
     def has_news(self) -> bool:
-        # An async block syncs by itself, before it lets a request return.
-        if not self.block.client.is_async and self.block.ledger.has_finished:
-            with deferred_interrupt():
-                self.block.sync()
+        with deferred_interrupt():
+            self.block.client.catch_up(self.block)
         return self._unread
 
     def flush(self) -> StoredArrays:
@@ -268,12 +270,12 @@ class TraceSink(Sink):
 
 
 def _header(block: Block, recording: Recording, run: dict[str, Any]) -> Header:
-    client, interventions = block.client, block.interventions
-    provenance = model_provenance(client) | {key: run[key] for key in ("versions", "parallel")}
+    interventions = block.interventions
+    provenance = model_provenance(block.facts) | {key: run[key] for key in ("versions", "parallel")}
     provenance["interventions"] = interventions.accounts()
     if recording.attention:
         provenance["attention"] = {str(n): asdict(rule) for n, rule in recording.attention.items()}
-    layout, vocabulary = recording.layout, engine_vocabulary(client.engine)
+    layout, vocabulary = recording.layout, block.client.vocabulary
     rules = {layer: block.facts.rules[layer] for layer in layout.moe_layers}
     return Header(
         layout, provenance, vocabulary, rules, recording.directions, interventions.vectors

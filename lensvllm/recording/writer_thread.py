@@ -19,6 +19,7 @@ from lensvllm.recording.step_tables import Measure, StepTables
 from lensvllm.store.header import Header
 from lensvllm.store.request import Request
 from lensvllm.store.request_writer import Finished, RequestWriter
+from lensvllm.store.sent_labels import SentLabels
 from lensvllm.store.writer import Writer
 
 COMMIT_SECONDS = 5.0
@@ -42,6 +43,7 @@ class WriterThread:
         self.hurry = False
         """Set to drop the requests that are still waiting."""
         self.requests = RequestWriter(writer, header)
+        self.labels = SentLabels()
         self._writer, self._layout, self._assembler, self._live = writer, header.layout, rows, live
         self._row_bytes = header.layout.bytes_per_token
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
@@ -114,6 +116,7 @@ class WriterThread:
         self.dropped_requests += len(waiting) + sum(not is_waiting(e.request) for e in finished)
         if self.failure:
             return
+        self.labels.note(entry.request for entry in finished)
         logged, first_step = self._assembler.update(self._live), self._writer.next_step
         if columns := self._steps.add(logged, measures, first_step, not is_whole):
             self._writer.append(columns)
@@ -219,6 +222,7 @@ class WriterThread:
         if complete and not self.failure and not self.dropped_requests:
             self._attempt(self.requests.move_all)
         self.requests.commit(complete and not self.failure and not self.dropped_requests)
+        self.labels.commit(self._writer)
 
     def _trim(self, compact: bool = False) -> None:
         self._assembler.trim(self._live, compact)

@@ -12,18 +12,33 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lensvllm.disk import require_space
+from lensvllm.disk import machine_id, require_space
 from lensvllm.errors import DiskFullError
 
 SEGMENT_BYTES = 64 << 20
 PARTS = ("rows", "log")
-"""In the order in which a copy must be made."""
 
 StepLog = dict[str, Any]
+Extent = list[tuple[int, dict[str, int]]]
+"""How much of each part of each segment is complete."""
 
 
 def part_path(folder: Path, segment: int, part: str) -> Path:
     return folder / f"{int(segment):d}.{PARTS[PARTS.index(part)]}"
+
+
+def read_part(folder: Path, segment: int, part: str, offset: int, size: int) -> bytes:
+    with part_path(folder, segment, part).open("rb") as file:
+        file.seek(offset)
+        return file.read(size)
+
+
+def visible_folder(address: dict[str, str]) -> Path | None:
+    """The folder at a worker's address, if this process can read the spool there."""
+    folder = Path(address["folder"])
+    # A network file system may show a worker's writes late, so it does not count.
+    is_visible = address["machine"] == machine_id() and os.access(folder, os.R_OK | os.X_OK)
+    return folder if is_visible else None
 
 
 def remove_segments(folder: Path, segments: range) -> None:
@@ -64,14 +79,11 @@ class SpoolWriter:
         write_all(self._files["log"], memoryview(line), sizes["log"])
         self._sizes[self._segment] = {"rows": end, "log": sizes["log"] + len(line)}
 
-    def extent(self) -> list[tuple[int, dict[str, int]]]:
-        """How much of each part of each segment is complete."""
+    def extent(self) -> Extent:
         return list(self._sizes.items())
 
     def read(self, segment: int, part: str, offset: int, size: int) -> bytes:
-        with part_path(self._folder, segment, part).open("rb") as file:
-            file.seek(offset)
-            return file.read(size)
+        return read_part(self._folder, segment, part, offset, size)
 
     def release(self, before: int) -> None:
         """Remove the segments below ``before``."""

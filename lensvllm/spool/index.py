@@ -91,6 +91,11 @@ class SpoolIndex:
         fields = [only] if only else [field for field in self.fields if field not in (INDEX, SPAN)]
         return self._carried(rows, fields)
 
+    def take_all(self) -> dict[str, np.ndarray]:
+        """Each request's rows, as computed. The index forgets them, and the spool stays."""
+        taken, self._rows = self._rows, defaultdict(list)
+        return {request_id: joined(rows) for request_id, rows in taken.items()}
+
     def trim(self, live: Container[str], compact: bool = False) -> None:
         """Forget all other requests, and remove the segments that only they needed.
 

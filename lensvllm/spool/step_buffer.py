@@ -21,6 +21,7 @@ class _WholeStep:
     buffer: torch.Tensor
     fields: dict[str, torch.Tensor]
     views: dict[str, tuple[torch.Tensor, ...]]
+    gaps: list[slice]
 
 
 class StepBuffer:
@@ -102,12 +103,14 @@ class StepBuffer:
         if self._last is not None and self._last.rows == rows:
             return self._last
         buffer, fields = torch.empty(size, dtype=torch.uint8, device=self._device), {}
+        gaps = []
         for name, (field, dtype) in self._kinds.items():
             start = self._offsets[name]
-            flat = buffer[start : start + field.slots * rows * field.row_bytes]
-            fields[name] = flat.view(dtype).view(field.slots, rows, field.width)
+            end = start + field.slots * rows * field.row_bytes
+            fields[name] = buffer[start:end].view(dtype).view(field.slots, rows, field.width)
+            gaps.append(slice(end, aligned(end)))
         views = {name: slots.unbind() for name, slots in fields.items()}
-        whole = _WholeStep(rows, buffer, fields, views)
+        whole = _WholeStep(rows, buffer, fields, views, gaps)
         self._last = whole if self._transfer.is_immediate else None
         return whole
 
@@ -124,10 +127,16 @@ class StepBuffer:
 
     def _send(self) -> None:
         if self._buffer is not None:
-            self._transfer.send(self._buffer[: self._used], partial(self._write, self._pieces))
+            write = partial(self._write, self._pieces, self._whole.gaps if self._whole else [])
+            self._transfer.send(self._buffer[: self._used], write)
         self._buffer, self._used, self._pieces = None, 0, []
 
-    def _write(self, pieces: list[tuple[int, int, int]], data: memoryview) -> None:
+    def _write(
+        self, pieces: list[tuple[int, int, int]], gaps: list[slice], data: memoryview
+    ) -> None:
+        # The bytes between two fields were never written, and may be of another user's tensors.
+        for gap in gaps:
+            data[gap] = bytes(gap.stop - gap.start)
         for offset, start, size in pieces:
             self._spool.write(offset, data[start : start + size])
 

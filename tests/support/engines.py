@@ -98,6 +98,9 @@ class Engine:
     def __hash__(self):
         return hash(str(self))
 
+    def host(self):
+        return Host(self)
+
     def but(self, **changes):
         """A copy with some fields replaced."""
         return dataclasses.replace(self, **changes)
@@ -159,7 +162,7 @@ class Engine:
         return release, self.runner != "v1", tuple(variables)
 
 
-def _require_platform(engine):
+def require_platform(engine):
     version, cpu = installed()
     release, v2, _ = engine.imports
     if not v2 and tuple(map(int, version.split("."))) >= (0, 35):
@@ -281,19 +284,22 @@ class Host:
         if self.pid is not None:
             return
         require("starts_engine")
-        _require_platform(self.engine)
+        require_platform(self.engine)
         began = time.monotonic()
-        self._folder = tempfile.TemporaryDirectory(prefix="host-", ignore_cleanup_errors=True)
-        self._log = Path(self._folder.name) / "engine.log"
-        self._log.touch()
-        self._server, self.pid, self._connection = _ForkServer.fork(self.engine, str(self._log))
-        self._server.hosts += 1
+        self.fork()
         try:
             self._ask(self.engine, START_TIMEOUT, "start")
         except BaseException:
             self.stop()
             raise
         self.start_seconds = time.monotonic() - began
+
+    def fork(self):
+        self._folder = tempfile.TemporaryDirectory(prefix="host-", ignore_cleanup_errors=True)
+        self._log = Path(self._folder.name) / "engine.log"
+        self._log.touch()
+        self._server, self.pid, self._connection = _ForkServer.fork(self.engine, str(self._log))
+        self._server.hosts += 1
 
     def run(self, function, *args, timeout=CALL_TIMEOUT, **kwargs):
         """Return ``function(llm, *args, **kwargs)``, called in the host."""
@@ -314,12 +320,12 @@ class Host:
                 Path(path).unlink(missing_ok=True)
         self._kill()
 
-    def _shared_memory(self):
+    def _shared_memory(self, prefix="/dev/shm/vllm_dist_"):
         paths = set()
         with contextlib.suppress(psutil.Error):
             for process in psutil.Process(self.pid).children(recursive=True):
                 paths.update(region.path for region in process.memory_maps())
-        return [path for path in paths if path.startswith("/dev/shm/vllm_dist_")]
+        return [path for path in paths if path.startswith(prefix)]
 
     def log_tail(self, lines=60):
         return "\n".join(self._log.read_text(errors="replace").splitlines()[-lines:])

@@ -10,11 +10,13 @@ import importlib.machinery
 import inspect
 import multiprocessing
 import os
+import runpy
 import signal
 import sys
 import tempfile
 import threading
 import time
+import traceback
 import warnings
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
@@ -86,21 +88,40 @@ def _allow_async_scheduling():
     CpuPlatform.check_and_update_config = staticmethod(update_but_keep_it)
 
 
-def _build(engine):
+def _set_up(engine):
     os.environ.update(engine.environment())
     if engine.on_hub:
         fetch(engine.model)
-    arguments = engine.arguments()
     import torch
-    from vllm import LLM, SamplingParams
 
     cpu = installed()[1]
     if cpu and "/" in engine.model:
         threads = max(1, len(os.sched_getaffinity(0)) // engine.workers)
         os.environ["OMP_NUM_THREADS"] = str(threads)
         torch.set_num_threads(threads)
-    if cpu and arguments.get("async_scheduling"):
+    if cpu and engine.options.get("async_scheduling"):
         _allow_async_scheduling()
+
+
+def _run_server(served, words):
+    _set_up(served)
+    if installed()[1] and not served.spawn:
+        _take_shortcuts()
+    if not served.opts_in:
+        # As `vllm serve`, which the CPU build cannot start by that name.
+        sys.argv[1:] = ["--model", *words]
+        runpy.run_module("vllm.entrypoints.openai.api_server", run_name="__main__")
+        return
+    from lensvllm.cli import main
+
+    main(["serve", *words])
+
+
+def _build(engine):
+    _set_up(engine)
+    from vllm import LLM, SamplingParams
+
+    arguments, cpu = engine.arguments(), installed()[1]
     with contextlib.ExitStack() as undo:
         if cpu and not engine.spawn:
             undo.callback(_take_shortcuts())
@@ -158,8 +179,14 @@ def _failure():
 
 
 def _serve(connection):
+    if isinstance(wanted := cloudpickle.loads(connection.recv_bytes()), tuple):
+        try:
+            _run_server(*wanted)
+        except BaseException:
+            traceback.print_exc()
+        return
     try:
-        llm = _build(cloudpickle.loads(connection.recv_bytes()))
+        llm = _build(wanted)
     except BaseException:
         connection.send_bytes(cloudpickle.dumps((*_failure(), False)))
         return

@@ -33,6 +33,8 @@ def pytest_itemcollected(item):
         item.add_marker("starts_engine")
         if item.callspec.params["engine"].on_hub:
             item.add_marker("hub")
+    if item.get_closest_marker("server"):
+        item.add_marker("starts_engine")
     if "browser" in item.fixturenames:
         item.add_marker("browser")
 

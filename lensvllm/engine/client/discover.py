@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.interrupts import deferred_interrupt
+from lensvllm.engine.client.provenance import engine_settings
 from lensvllm.engine.client.quiet_params import quiet_params
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.rpc import worker_error
@@ -29,7 +30,7 @@ def discover(client: EngineClient) -> ModelFacts:
             "model. Run lensvllm doctor, and check that llm.generate() works."
         )
     client.note_checkpoint(workers[0]["checkpoint"])
-    return ModelFacts(client.model, workers, client.config, client.ask)
+    return ModelFacts(client.model, workers, engine_settings(client), client.ask)
 
 
 def ordinary_tokens(client: EngineClient, count: int) -> list[int]:

@@ -18,9 +18,11 @@ from weakref import WeakKeyDictionary, WeakSet
 import lensvllm
 from lensvllm.engine.client.request_ledger import LedgerOwner
 from lensvllm.engine.client.support_checks import check_settings, is_tested_version
+from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import SUPPORTED, require
-from lensvllm.engine.rpc import EngineLostError, worker_error
+from lensvllm.engine.rpc import EngineLostError, unwrap, unwrap_each
 from lensvllm.errors import EngineError, UsageError, warn
+from lensvllm.plan.vocabulary import Vocabulary
 
 _reachable: WeakSet[Any] = WeakSet()
 _locks: WeakKeyDictionary[Any, threading.Lock] = WeakKeyDictionary()
@@ -32,6 +34,9 @@ class EngineClient(ABC):
 
     is_async = False
     """Whether requests come and go in an event loop, while the block works in a thread."""
+    proves_requests = False
+    """Whether the ledger hears of a request's end only once its steps are known to be sound."""
+    _check_settings = staticmethod(check_settings)
 
     def __init__(self, engine: Any) -> None:
         require(engine, "engine_core", "vllm_config", "output_processor.request_states")
@@ -41,7 +46,7 @@ class EngineClient(ABC):
         model = self.config.model_config
         self.model = _as_named(model.model)
         self.revision = getattr(model.hf_config, "_commit_hash", None) or model.revision
-        check_settings(self.config)
+        self._check_settings(self.config)
 
     @property
     def in_process(self) -> bool:
@@ -62,6 +67,10 @@ class EngineClient(ABC):
     @abstractmethod
     def run_alone(self, mark: str, prompt: Any, params: Any) -> None:
         """Run one short request of a started block, in a step that has no other."""
+
+    @abstractmethod
+    def run(self, prompts: Sequence[Any], params: Any) -> None:
+        """Run these requests to their end, as the user's own would."""
 
     @abstractmethod
     def follow(self, block: LedgerOwner, undo: ExitStack) -> Callable[[], int]:
@@ -85,6 +94,24 @@ class EngineClient(ABC):
         owner = self.engine.tokenizer
         owner = self.config.model_config.hf_text_config if owner is None else owner
         return getattr(owner, "bos_token_id", None)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.engine.tokenizer
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return engine_vocabulary(self.engine)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return int(self.config.model_config.get_vocab_size())
+
+    def catch_up(self, block: LedgerOwner) -> None:
+        """Before the block's results are read: have it take the requests that have returned."""
+        # An async block syncs by itself, before it lets a request return.
+        if not self.is_async and block.ledger.has_finished:
+            block.sync()
 
     def note_checkpoint(self, model: str) -> None:
         """Take the workers' word. After ``reload_weights``, this process has the old name."""
@@ -143,11 +170,10 @@ class EngineClient(ABC):
 
     def ask(self, operation: str, **arguments: Any) -> list[Any]:
         """Every worker's answer."""
-        replies = self._call_workers(operation, arguments)
-        return [_unwrap(reply, f"Worker {rank}") for rank, reply in enumerate(replies)]
+        return unwrap_each(self._call_workers(operation, arguments))
 
     def ask_core(self, operation: str, **arguments: Any) -> Any:
-        return _unwrap(self._call_core(operation, arguments), "The engine core")
+        return unwrap(self._call_core(operation, arguments), "The engine core")
 
     def start(
         self, changes: ExitStack, files: ExitStack, operation: str, mark: str, **arguments: Any
@@ -207,12 +233,6 @@ def _unless_lost(ask: Callable[..., Any], operation: str, mark: str) -> None:
     # A dead engine has nothing left to restore, and its own error is on the way.
     with suppress(EngineLostError):
         ask(operation, mark=mark)
-
-
-def _unwrap(reply: dict[str, Any], who: str) -> Any:
-    if "error" in reply:
-        raise worker_error(reply, who)
-    return reply["value"]
 
 
 def _as_named(model: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError
@@ -19,14 +20,22 @@ HOW_TO_ALLOW = (
 )
 
 
-def can_take_hooks(client: EngineClient, facts: ModelFacts) -> bool:
-    return _is_here(client, facts) or all(worker["takes_code"] for worker in facts.workers)
+def why_no_hooks(client: AnyClient, facts: ModelFacts) -> str | None:
+    if not isinstance(client, EngineClient):
+        return "a server takes only plain data"
+    is_allowed = _is_here(client, facts) or all(worker["takes_code"] for worker in facts.workers)
+    return None if is_allowed else HOW_TO_ALLOW
 
 
-def hook_code(client: EngineClient, facts: ModelFacts, function: Callable[..., Any]) -> Any:
+def hook_code(client: AnyClient, facts: ModelFacts, function: Callable[..., Any]) -> Any:
+    if not isinstance(client, EngineClient):
+        raise UnsupportedError(
+            "A Hook is code, and a server takes only plain data. Use the other interventions, or "
+            "run the hook on a vllm.LLM of your own."
+        )
     if _is_here(client, facts):
         return function
-    if not can_take_hooks(client, facts):
+    if why_no_hooks(client, facts):
         raise UnsupportedError(
             "A Hook sends code to the workers, and these run in other processes and accept none. "
             f"To allow it: {HOW_TO_ALLOW}. The other interventions need neither."

@@ -10,22 +10,50 @@ from datetime import UTC, datetime
 from typing import Any
 
 from lensvllm.engine.client.engine_client import EngineClient
-from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.model_facts import EngineSettings, ModelFacts
 
 _LIBRARIES = ("lensvllm", "vllm", "torch", "transformers", "zarr")
 _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path")
 
 
-def model_provenance(client: EngineClient) -> dict[str, Any]:
+def engine_settings(client: EngineClient) -> EngineSettings:
+    config, model = client.config, client.config.model_config
+    parallel, speculation = config.parallel_config, config.speculative_config
+    engines = parallel.data_parallel_size
+    return EngineSettings(
+        is_moe=bool(model.is_moe),
+        vocabulary_size=int(model.get_vocab_size()),
+        generates=model.runner_type == "generate",
+        has_lora=config.lora_config is not None,
+        versions=versions(),
+        model={
+            "revision": client.revision,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "quantization": model.quantization,
+            "config": plain_config(model.hf_config),
+        },
+        parallel={
+            "tensor": parallel.tensor_parallel_size,
+            "pipeline": parallel.pipeline_parallel_size,
+            "expert": bool(parallel.enable_expert_parallel),
+            "placement": str(parallel.expert_placement_strategy),
+            "rebalanced": bool(parallel.enable_eplb),
+            **({"data": engines} if engines > 1 else {}),
+        },
+        engine={
+            "enforce_eager": bool(model.enforce_eager),
+            "seed": model.seed,
+            "max_model_len": model.max_model_len,
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "kv_cache_dtype": str(config.cache_config.cache_dtype),
+            "speculation": speculation and str(speculation.method),
+        },
+    )
+
+
+def model_provenance(facts: ModelFacts) -> dict[str, Any]:
     """What must stay the same for all rows of a store."""
-    model = client.config.model_config
-    return {
-        "model": client.model,
-        "revision": client.revision,
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "quantization": model.quantization,
-        "config": plain_config(model.hf_config),
-    }
+    return {"model": facts.model, **facts.settings.model}
 
 
 def plain_config(config: Any) -> Any:
@@ -35,7 +63,7 @@ def plain_config(config: Any) -> Any:
 
 
 def versions() -> dict[str, str]:
-    loaded = {n: str(sys.modules[n].__version__) for n in _LIBRARIES if n in sys.modules}
+    loaded = {n: str(sys.modules[n].__version__) for n in _LIBRARIES if sys.modules.get(n)}
     return {**loaded, "python": platform.python_version()}
 
 
@@ -48,7 +76,7 @@ def _weights(facts: ModelFacts) -> dict[str, str]:
     form = [[w["weights"]["form"], w["model_class"], w["hardware"]] for w in workers]
     norms = {name: one for w in workers[::-1] for name, one in w["weights"]["norms"].items()}
     return {
-        f"all-{_digest([form, versions()['vllm']])}": _digest(
+        f"all-{_digest([form, facts.settings.versions['vllm']])}": _digest(
             [w["weights"]["values"] for w in workers]
         ),
         f"norms-{_digest([sorted(norms), workers[0]['model_class']])}": _digest(norms),
@@ -59,31 +87,19 @@ def _digest(plain: Any) -> str:
     return hashlib.blake2b(json.dumps(plain, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
-def run_provenance(client: EngineClient, facts: ModelFacts) -> dict[str, Any]:
+def run_provenance(facts: ModelFacts) -> dict[str, Any]:
     """What may differ between the captures that went into a store."""
-    config, worker = client.config, facts.workers[0]
-    parallel, speculation = config.parallel_config, config.speculative_config
+    settings, worker = facts.settings, facts.workers[0]
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        "versions": versions(),
+        "versions": versions() | settings.versions,
         "weights": _weights(facts),
-        "parallel": {
-            "tensor": parallel.tensor_parallel_size,
-            "pipeline": parallel.pipeline_parallel_size,
-            "expert": bool(parallel.enable_expert_parallel),
-            "placement": str(parallel.expert_placement_strategy),
-            "rebalanced": bool(parallel.enable_eplb),
-        },
+        "parallel": settings.parallel,
         "engine": {
             "runner": worker["runner"],
             "model_class": worker["model_class"],
             "device": worker["device"].split(":")[0],
             "hardware": worker["hardware"],
-            "enforce_eager": bool(config.model_config.enforce_eager),
-            "seed": config.model_config.seed,
-            "max_model_len": config.model_config.max_model_len,
-            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
-            "kv_cache_dtype": str(config.cache_config.cache_dtype),
-            "speculation": speculation and str(speculation.method),
+            **settings.engine,
         },
     }

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.client.block_handle import BlockHandle
 from lensvllm.engine.protocol import unpack
 from lensvllm.errors import EngineError, UnsupportedError
 from lensvllm.store.range_table import EXPERT, STATISTICS, InputRange
@@ -53,9 +53,10 @@ def _surplus(tokens: str, why: str, fix: str) -> UnsupportedError:
 
 
 class WorkerRanges:
-    def __init__(self, workers: BlockHandle) -> None:
-        self._workers = workers
-        self._shares: list[list[dict[str, Any]]] = workers.ask("range_inputs")
+    def __init__(self, ask: Callable[..., list[Any]]) -> None:
+        """``ask`` gives every worker's answer about the block."""
+        self._ask = ask
+        self._shares: list[list[dict[str, Any]]] = ask("range_inputs")
         self.missing: dict[str, tuple[int | None, str]] = {
             name.replace(f".{EXPERT}", ""): (share["layer"], share["problem"])
             for shares in self._shares
@@ -67,7 +68,7 @@ class WorkerRanges:
 
     def fetch(self) -> tuple[int, dict[str, InputRange]]:
         """How many rows were counted, and the ranges by name. The engine must be idle."""
-        reports = self._workers.ask("range_counts")
+        reports = self._ask("range_counts")
         if len(rows := {report["rows"] for report in reports}) != 1:
             raise EngineError(f"The workers counted different numbers of rows: {sorted(rows)}.")
         wholes: dict[tuple[str, ...], _Whole] = {}
@@ -88,7 +89,7 @@ class WorkerRanges:
         sizes = [sum(_size(one) for one in own if not one["problem"]) for own in self._shares]
         values, start = [np.empty((len(STATISTICS), size), np.float32) for size in sizes], 0
         while start < max(sizes):
-            pieces = [unpack(piece) for piece in self._workers.ask("read_ranges", start=start)]
+            pieces = [unpack(piece) for piece in self._ask("read_ranges", start=start)]
             step = max(piece.shape[1] for piece in pieces)
             for whole, piece in zip(values, pieces, strict=True):
                 whole[:, start : start + step] = piece

@@ -8,9 +8,11 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import LensError
@@ -24,6 +26,8 @@ ORDERS = ("submitted", "finished")
 
 Revise = Callable[[Request], Request | None]
 """What to keep in place of a finished request; ``None`` drops it."""
+Roles = Callable[[np.ndarray, int], dict[str, np.ndarray]]
+"""From a prompt's ids and an output's length to the ``roles`` and ``turns`` of a ``Request``."""
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Entry:
     """Decided once, when the finished request is first handed out."""
     saved: Saved = field(default_factory=dict)
     """What hooks saved of it."""
+    roles: Roles | None = None
 
 
 class Ledger:
@@ -82,7 +87,9 @@ class Ledger:
             return False
         return not self.keeps_places or self._queue[0].request.finish_reason != "abort"
 
-    def submit(self, request_id: str, request: Request, runs: list[EditRun]) -> None:
+    def submit(
+        self, request_id: str, request: Request, runs: list[EditRun], roles: Roles | None = None
+    ) -> None:
         """The ledger sets the request's ``prompt_index``. A prompt's samples come in a row."""
         if self._given_index is not None:
             self._prompt_index = self._given_index
@@ -91,7 +98,8 @@ class Ledger:
             after = self._prompt_index + 1 if self.running else self._after_finished_prompts
             self._prompt_index = after
         request = replace(request, prompt_index=self._prompt_index)
-        self.running[request_id] = entry = Entry(request_id, self.next_number, request, runs)
+        entry = Entry(request_id, self.next_number, request, runs, roles=roles)
+        self.running[request_id] = entry
         if self.order == "submitted":
             self._queue.append(entry)
         self.live.add(request_id)
@@ -107,6 +115,8 @@ class Ledger:
         """``output`` has the fields of ``Request`` that are known only now."""
         with self.lock:
             entry = self.running.pop(request_id)
+            if entry.roles and reason not in LOST:
+                output |= entry.roles(entry.request.prompt_ids, len(output["output_ids"]))
             entry.request = replace(entry.request, finish_reason=reason, **output)
             entry.is_finished = True
             if reason in LOST:
@@ -160,6 +170,8 @@ class LedgerOwner(Protocol):
     mark: str
     ledger: Ledger
     failure: LensError | None
+    lock: threading.RLock
+    """Held during a sync."""
 
     def sync(self, failure: LensError | None = None) -> None:
         """Hear from the workers, and pass on the requests that have finished by now."""
@@ -167,8 +179,8 @@ class LedgerOwner(Protocol):
     def raise_failure(self) -> None:
         """Before the engine is handed a prompt."""
 
-    def admit(self, request: Request) -> list[EditRun]:
-        """Before a request is marked and submitted. Returns the rows to change."""
+    def admit(self, request: Request, chosen: Container[int] | None = None) -> list[EditRun]:
+        """Before a request is submitted. Returns the rows that its interventions change."""
 
     def after_step(self, failure: LensError | None) -> None:
         """After the ledger has heard of a step's outputs, or the step has failed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -24,7 +25,9 @@ def _is_set(path: str) -> Callable[[Any], bool]:
     return lambda config: bool(_get(config, path))
 
 
-_REFUSED: list[tuple[Callable[[Any], bool], str, str]] = [
+Refusal = tuple[Callable[[Any], bool], str, str]
+
+_REFUSED: list[Refusal] = [
     (
         _above_one("parallel_config.prefill_context_parallel_size"),
         "prefill context parallelism, which splits a prompt's rows between ranks",
@@ -51,11 +54,6 @@ _REFUSED: list[tuple[Callable[[Any], bool], str, str]] = [
         "enable_dbo=False and no ubatch_size",
     ),
     (
-        _above_one("parallel_config.data_parallel_size"),
-        "data parallelism inside one engine, where routers see other ranks' tokens",
-        "data_parallel_size=1, and run one LLM for each share of the prompts",
-    ),
-    (
         lambda config: (
             _get(config, "parallel_config.distributed_executor_backend") == "external_launcher"
             and _above_one("parallel_config.world_size")(config)
@@ -79,12 +77,54 @@ _REFUSED: list[tuple[Callable[[Any], bool], str, str]] = [
         "an autoregressive model",
     ),
 ]
+_IN_A_PROCESS: list[Refusal] = [
+    (
+        _above_one("parallel_config.data_parallel_size"),
+        "data parallelism inside one engine, except on a server",
+        "data_parallel_size=1, and run one LLM for each share of the prompts",
+    ),
+]
+_ON_A_SERVER: list[Refusal] = [
+    (
+        _is_set("parallel_config.local_engines_only"),
+        "external or hybrid load balancing, where no API server reaches every engine",
+        "vLLM's own balancing: no --data-parallel-external-lb, -hybrid-lb or -rank",
+    ),
+    (
+        _is_set("parallel_config.enable_elastic_ep"),
+        "elastic expert parallelism, whose new engines would know no open block",
+        "enable_elastic_ep=False",
+    ),
+    (
+        _is_set("kv_transfer_config.kv_connector"),
+        "a server with a KV connector, whose prompts another engine may compute",
+        "no kv_transfer_config",
+    ),
+    (
+        _is_set("speculative_config.enable_adaptive_verification"),
+        "a server with adaptive verification, under which one user would get another's rows",
+        "enable_adaptive_verification=False in speculative_config",
+    ),
+    (
+        lambda config: os.environ.get("VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", "0") != "0",
+        "a server whose clients choose their requests' internal ids",
+        "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION unset",
+    ),
+]
 
 
 def check_settings(config: Any) -> None:
-    for applies, what, fix in _REFUSED:
+    _refuse(config, [*_REFUSED, *_IN_A_PROCESS], "Build the LLM")
+
+
+def check_server_settings(config: Any) -> None:
+    _refuse(config, [*_REFUSED, *_ON_A_SERVER], "Start the server")
+
+
+def _refuse(config: Any, refusals: list[Refusal], verb: str) -> None:
+    for applies, what, fix in refusals:
         if applies(config):
-            raise UnsupportedError(f"lensvllm cannot record {what}. Build the LLM with {fix}.")
+            raise UnsupportedError(f"lensvllm cannot record {what}. {verb} with {fix}.")
 
 
 def check_compilable(config: Any) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from lensvllm.engine.client.engine_client import EngineClient
+from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import require
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.plan.arguments import integers, numbers_below, plain, short, valid_text
@@ -41,22 +40,21 @@ def prompt_ids(client: Client, prompt: Any, argument: str, purpose: Purpose) -> 
     return ids
 
 
-def single_token(client: EngineClient, token: Any, argument: str) -> int:
+def single_token(client: AnyClient, token: Any, argument: str) -> int:
     """The id of the token with exactly this text, or the given id; checked."""
-    vocabulary = engine_vocabulary(client.engine)
     if isinstance(token := plain(token), str):
-        return token_with_text(client.engine.tokenizer, vocabulary, token, argument)
+        return token_with_text(client.tokenizer, client.vocabulary, token, argument)
     if len(ids := _ids(client, token, argument, "a token's text or id")) != 1:
         raise UsageError(f"{argument} must be one token, not {short(ids)}. Give one id or text.")
     return ids[0]
 
 
-def _ids(client: EngineClient, given: Any, argument: str, wanted: str) -> list[int]:
+def _ids(client: AnyClient, given: Any, argument: str, wanted: str) -> list[int]:
     try:
         ids = integers(given, argument, empty=True)
     except WrongTypeError:
         raise WrongTypeError(f"{argument} must be {wanted}, not {short(given)}.") from None
-    size = client.config.model_config.get_vocab_size()
+    size = client.vocabulary_size
     return numbers_below(ids, size, argument, f"the token ids of {client.model} are")
 
 

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lensvllm.engine.client.engine_client import EngineClient
+from lensvllm.engine.client.connect import AnyClient
+from lensvllm.engine.client.server.client import ServerClient
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import pack, unpack
+from lensvllm.engine.server_messages import most_vectors
 
 _PIECE_BYTES = 8 << 20
 
 
 def read_out(
-    client: EngineClient,
+    client: AnyClient,
     facts: ModelFacts,
     vectors: np.ndarray,
     targets: np.ndarray,
@@ -27,6 +29,8 @@ def read_out(
     vectors, targets = vectors.reshape(-1, facts.hidden), np.broadcast_to(targets, shape).ravel()
     options = {"candidates": candidates, "logit_tokens": list(logit_tokens), "norm": norm}
     count, parts = max(_PIECE_BYTES // (4 * facts.hidden), 1), []
+    if isinstance(client, ServerClient):
+        count = most_vectors(facts, candidates + len(logit_tokens))
     for start in range(0, len(vectors), count):
         piece = vectors[start : start + count] / np.float32(facts.stream_scale if norm else 1)
         given = {"vectors": pack(piece), "targets": pack(targets[start : start + count])}

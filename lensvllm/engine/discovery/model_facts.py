@@ -20,14 +20,27 @@ from lensvllm.plan.sites import ROUTER, SITES, Origin, Place, site_named
 Findings = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class EngineSettings:
+    """What is needed of vLLM's configuration, as plain data. The dicts go into stores."""
+
+    is_moe: bool
+    vocabulary_size: int
+    generates: bool
+    has_lora: bool
+    versions: dict[str, str]
+    model: dict[str, Any]
+    parallel: dict[str, Any]
+    engine: dict[str, Any]
+
+
 @dataclass
 class ModelFacts:
     """Here a site may also be a module's name. Such a site, like ``embed``, has no layer."""
 
     model: str
     workers: list[Findings]
-    config: Any
-    """vLLM's."""
+    settings: EngineSettings
     ask: Callable[[str], list[Any]]
     """Puts a question to every worker. What few captures need is asked for on first use."""
     rules: dict[int, RoutingRule] = field(default_factory=dict, init=False)
@@ -65,11 +78,11 @@ class ModelFacts:
 
     @property
     def is_moe(self) -> bool:
-        return bool(self.config.model_config.is_moe or self.rules)
+        return self.settings.is_moe or bool(self.rules)
 
     @property
     def vocabulary_size(self) -> int:
-        return int(self.config.model_config.get_vocab_size())
+        return self.settings.vocabulary_size
 
     @property
     def final_norm(self) -> str | None:
@@ -207,9 +220,9 @@ class ModelFacts:
         return found if isinstance(found, str) else None
 
     def _head_problem(self) -> str | None:
-        if self.config.model_config.runner_type != "generate":
+        if not self.settings.generates:
             return "it was loaded for pooling, without its head"
-        if self.config.lora_config is not None:
+        if self.settings.has_lora:
             return "with enable_lora, its head depends on the batch that last ran"
         if not self.stages[-1][0]["has_final_norm"]:
             return "no norm of its last layer's stream gives what its head reads"
@@ -262,7 +275,7 @@ class ModelFacts:
             for site in ROUTER:
                 self._problems[site, None] = (
                     "its experts do not run in vLLM's fused MoE layer, where routers are tapped"
-                    if self.config.model_config.is_moe
+                    if self.settings.is_moe
                     else "it is a dense model, with no routers"
                 )
 

@@ -25,6 +25,8 @@ class OpenBlocks:
         self._worker = worker
         self._blocks: dict[str, WorkerBlock] = {}
         self._running: list[WorkerBlock] = []
+        self._present: list[WorkerBlock] = []
+        """Those with a request in the latest step. Others' steps are none of a block's business."""
         self._engaged: list[WorkerBlock] = []
         """Those with a row to record or change in the step in progress."""
         self._batch: Batch | None = None
@@ -52,6 +54,7 @@ class OpenBlocks:
     def stop(self, mark: str) -> None:
         if (block := self._blocks.get(mark)) in self._running:
             self._running.remove(block)
+            self._present = [other for other in self._present if other is not block]
             self._eager.release()
             if not self._running:
                 self._changes.close()
@@ -83,9 +86,10 @@ class OpenBlocks:
             return original(scheduled, *args, **kwargs)
         with ExitStack() as step:
             step.callback(self._disengage)
-            self._engaged = [b for b in self._running if b.schedule.wanted or b.schedule.edited]
+            self._present = [block for block in self._running if block.schedule.is_present]
+            self._engaged = [b for b in self._present if b.schedule.wanted or b.schedule.edited]
             self._engage(scheduled, step)
-            for block in self._running:
+            for block in self._present:
                 if block.meter:
                     block.attempt(block.meter.begin, scheduled, (*args, *kwargs.values()))
             output = self._timed(original, scheduled, *args, **kwargs)
@@ -113,7 +117,7 @@ class OpenBlocks:
 
     def _timed(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
-        for block in self._running:
+        for block in self._present:
             if block.meter:
                 block.attempt(block.meter.end)
         return output
@@ -121,7 +125,7 @@ class OpenBlocks:
     def _end_step(self) -> None:
         is_eager = self._backend is self._eager or self._eager.is_always_eager
         with torch.inference_mode():
-            for block in self._running:
+            for block in self._present:
                 if block in self._engaged:
                     block.attempt(self._end, block)
                 else:

@@ -23,9 +23,9 @@ class Recorder:
         """``undo`` takes the spool away, so it must outlive the taps."""
         self._pooled = plan.pooled
         self._step = 0
-        self._scratch = Scratch()
-        undo.callback(self._scratch.remove)
-        self.spool = SpoolWriter(self._scratch.path)
+        self._scratch = scratch = Scratch()
+        undo.callback(scratch.remove)
+        self.folder, self.spool = scratch.path, SpoolWriter(scratch.path)
         undo.callback(self.spool.close)
         self.transfer = transfer_for(device)
         undo.callback(self.transfer.close)
@@ -35,7 +35,7 @@ class Recorder:
         self._reduced = frozenset(reduced)
 
     def address(self) -> dict[str, str]:
-        return {"folder": str(self._scratch.path), "machine": machine_id()}
+        return {"folder": str(self.folder), "machine": machine_id()}
 
     def begin(self, batch: Batch, schedule: Schedule) -> None:
         keep = staged = schedule.keep(batch)

@@ -29,6 +29,8 @@ from lensvllm.engine.worker.interventions.user_hooks import takes_code
 from lensvllm.engine.worker.model_runners import adapt
 from lensvllm.engine.worker.open_blocks import OpenBlocks
 from lensvllm.engine.worker.ranges.observer import RangeObserver
+from lensvllm.engine.worker.served_blocks import ServedBlocks
+from lensvllm.engine.worker.shared_change import SharedChange
 from lensvllm.engine.worker.site_block import SiteBlock
 from lensvllm.engine.worker.solo_step import SoloStep
 from lensvllm.engine.worker.step_budget import halve_steps
@@ -39,24 +41,6 @@ PIECE_BYTES = 16 << 20
 _STATE = "_lensvllm_state"
 
 
-class _SharedChange:
-    """Made for the first block that needs it, and undone when the last of them is discarded."""
-
-    def __init__(self) -> None:
-        self._marks: set[str] = set()
-        self._undo = ExitStack()
-
-    def make(self, mark: str, change: Callable[[ExitStack], object]) -> None:
-        if not self._marks:
-            change(self._undo)
-        self._marks.add(mark)
-
-    def release(self, mark: str) -> None:
-        self._marks.discard(mark)
-        if not self._marks:
-            self._undo.close()
-
-
 class _State:
     def __init__(self, owner: Any) -> None:
         self.owner = owner
@@ -65,10 +49,11 @@ class _State:
         self.weights: dict[str, Any] = {}
         """The digests of the weights that ``model`` was discovered with."""
         self.compiled: Installation | None = None
-        self.shield = _SharedChange()
+        self.shield = SharedChange()
         """This process ignores interrupts."""
-        self.small_steps = _SharedChange()
-        self.solo_step = _SharedChange()
+        self.small_steps = SharedChange()
+        self.solo_step = SharedChange()
+        self.served: ServedBlocks | None = None
 
     def observer(self, mark: str) -> RangeObserver:
         block = self.blocks[mark]
@@ -119,6 +104,12 @@ def _limit_steps(state: _State, mark: str) -> None:
 
 def _schedule_alone(state: _State, mark: str) -> None:
     state.solo_step.make(mark, partial(SoloStep, state.owner.scheduler, mark))
+
+
+def _served(state: _State, name: str, arguments: dict[str, Any]) -> list[Any]:
+    """In the core of a server that has lensvllm's routes."""
+    state.served = state.served or ServedBlocks(state.owner, state.small_steps)
+    return state.served.perform(name, arguments)
 
 
 def _start_discovery(state: _State, mark: str) -> None:
@@ -227,6 +218,14 @@ def _sync(state: _State, mark: str, release: list[list[int]]) -> dict[str, Any]:
     return state.blocks[mark].sync(dict(release).get(state.owner.rank, 0))  # type: ignore[arg-type]
 
 
+def _settle(state: _State, mark: str, scored: list[str]) -> dict[str, Any]:
+    """The block's fault so far, and the scores of these requests, which have ended."""
+    block = state.blocks[mark]
+    assert isinstance(block, SiteBlock)
+    block.settle()
+    return {"fault": block.fault, "scores": block.scores.take(scored) if block.scores else None}
+
+
 def _read(
     state: _State, mark: str, rank: int, segment: int, part: str, offset: int, size: int
 ) -> bytes | None:
@@ -269,6 +268,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _roll_call,
         _shield,
         _schedule_alone,
+        _served,
         _start_discovery,
         _weights_changed,
         _findings,
@@ -283,6 +283,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _limit_steps,
         _start,
         _sync,
+        _settle,
         _read,
         _range_inputs,
         _range_counts,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.protocol import EditRun, mark_of, targets_of
+from lensvllm.engine.protocol import Targets, mark_of, targets_of
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.plan.tokens import candidate_positions
 
@@ -21,8 +21,7 @@ class Marked:
     prompt_length: int
     candidates: range
     """The positions that may be recorded."""
-    number: int
-    runs: list[EditRun]
+    targets: Targets
 
 
 class Schedule:
@@ -37,6 +36,8 @@ class Schedule:
         """The rows that may be recorded, counted from each request's first row of the step."""
         self.edited: list[str] = []
         """The requests of which a row may be changed."""
+        self.is_present = False
+        """Whether the step has any of the block's requests."""
         self._mark, self._tokens = mark, tokens
         speculation = config.speculative_config
         self._speculates = speculation is not None
@@ -46,7 +47,7 @@ class Schedule:
         self.host_knows_rows = not getattr(speculation, "enable_adaptive_verification", False)
 
     def read(self, scheduled: Any) -> None:
-        self.wanted, self.edited = {}, []
+        self.wanted, self.edited, self.is_present = {}, [], False
         for request_id in scheduled.finished_req_ids:
             self.requests.pop(request_id, None)
             self.prompt_lengths.pop(request_id, None)
@@ -57,16 +58,17 @@ class Schedule:
             length = self.prompt_lengths[new.req_id] = len(new.prompt_token_ids or ())
             if mark_of(params := new.sampling_params or new.pooling_params) == self._mark:
                 positions = candidate_positions(self._tokens, length) if self._tokens else range(0)
-                self.requests[new.req_id] = Marked(length, positions, *targets_of(params))
+                self.requests[new.req_id] = Marked(length, positions, targets_of(params))
         for request_id, count in scheduled.num_scheduled_tokens.items():
             if (request := self.requests.get(request_id)) is None:
                 continue
             start, candidates = self.starts[request_id], request.candidates
             if rows := range(max(candidates.start - start, 0), min(candidates.stop - start, count)):
                 self.wanted[request_id] = rows
-            if request.runs:
+            self.is_present = True
+            if runs := request.targets.runs:
                 least = min(start, request.prompt_length) if self._speculates else start
-                if any(run[1] < start + count and run[2] > least for run in request.runs):
+                if any(run[1] < start + count and run[2] > least for run in runs):
                     self.edited.append(request_id)
 
     def window(self, request_id: str, count: int) -> range:

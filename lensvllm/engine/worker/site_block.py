@@ -20,6 +20,7 @@ from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.ranges.linear_inputs import InputFinder
 from lensvllm.engine.worker.ranges.observer import RangeObserver
 from lensvllm.engine.worker.recorder import Recorder
+from lensvllm.engine.worker.score_keeper import ScoreKeeper
 from lensvllm.engine.worker.site_access import Ranks, SiteAccess
 from lensvllm.engine.worker.step_meter import StepMeter
 from lensvllm.errors import UsageError
@@ -39,6 +40,7 @@ class SiteBlock(WorkerBlock):
         stages: list[dict[str, Any]],
         hooks: list[list[Any]],
         ranges: dict[str, Any] | None = None,
+        has_scores: bool = False,
     ) -> None:
         super().__init__(worker, model.structure, mark, tokens)
         config, rank = worker.vllm_config, worker.rank
@@ -47,6 +49,8 @@ class SiteBlock(WorkerBlock):
         self.editor = Editor(self, self._ranks, plan.edits, dict(map(tuple, hooks)))
         _refuse_unseen_changes(model, plan, self.editor)
         self.recorder: Recorder | None = None
+        self.scores: ScoreKeeper | None = None
+        self._has_scores = has_scores
         self.observer: RangeObserver | None = None
         if ranges is not None:
             self.observer = RangeObserver(self, InputFinder(model, config, self._ranks), **ranges)
@@ -69,6 +73,8 @@ class SiteBlock(WorkerBlock):
     def open(self) -> None:
         if self._is_recording:
             self.recorder = Recorder(self._plan, self.device, self.files)
+            if self._has_scores:
+                self.scores = ScoreKeeper(self.recorder.folder, self._plan)
 
     def taps(self) -> Iterator[Tap]:
         routed: dict[int, dict[str, int]] = defaultdict(dict)
@@ -113,10 +119,17 @@ class SiteBlock(WorkerBlock):
         if self.recorder:
             self.recorder.skip(is_eager)
 
-    def sync(self, first_needed: int) -> dict[str, Any]:
-        extent = None
+    def settle(self) -> None:
+        """Finish what the steps so far have left to do, so that ``fault`` covers them."""
         if self.recorder:
             self.attempt(self.recorder.transfer.drain)
+        if self.scores:
+            self.attempt(self.scores.update)
+
+    def sync(self, first_needed: int) -> dict[str, Any]:
+        extent = None
+        self.settle()
+        if self.recorder:
             self.recorder.spool.release(first_needed)
             extent = self.recorder.spool.extent()
         return super().sync(first_needed) | {
@@ -129,6 +142,9 @@ class SiteBlock(WorkerBlock):
             # The spool names no request of another block.
             own = [i if i in self.schedule.requests else "" for i in batch.request_ids]
             self.unless_failed(self.recorder.end, own, is_eager)
+            if self.scores:
+                requests = self.schedule.requests
+                self.scores.keep(i for i in own if i and requests[i].targets.wants_scores)
 
     def _callbacks(self, points: dict[int, Point]) -> list[Any]:
         """What sees the taps of one module's input or output."""

@@ -65,12 +65,24 @@ class BlockThread:
             "lives only as long as the loop that it first ran in."
         )
 
+    def serve_during(self, function: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        """Like ``in_loop``, in a job: for a call that itself waits for later jobs."""
+        done = asyncio.run_coroutine_threadsafe(function(*args), self._loop)
+        done.add_done_callback(lambda _: self.submit(lambda: None))
+        while not done.done() and (item := self._jobs.get()):
+            _run(*item)
+        return done.result()
+
     def _serve(self) -> None:
         current_thread.set(self)
         postponed_warnings.set(self._warnings)
         for job, done in iter(self._jobs.get, None):
-            if done.set_running_or_notify_cancel():
-                try:
-                    done.set_result(job())
-                except BaseException as error:
-                    done.set_exception(error)
+            _run(job, done)
+
+
+def _run(job: Callable[[], Any], done: futures.Future[Any]) -> None:
+    if done.set_running_or_notify_cancel():
+        try:
+            done.set_result(job())
+        except BaseException as error:
+            done.set_exception(error)

@@ -14,6 +14,7 @@ from lensvllm.engine.client.request_ledger import LedgerOwner
 from lensvllm.engine.monkeypatch import require, wrap
 from lensvllm.engine.protocol import mark_request
 from lensvllm.engine.rpc import METHOD, EngineLostError, lost_engine
+from lensvllm.errors import LensError
 
 
 class AsyncClient(EngineClient):
@@ -25,6 +26,8 @@ class AsyncClient(EngineClient):
         super().__init__(engine)
         self._thread = thread
         self._submitting = asyncio.Lock()
+        self._routing: dict[str, int] = {}
+        """The arguments that send a request to this client's engine."""
 
     @property
     def can_wait_here(self) -> bool:
@@ -47,12 +50,19 @@ class AsyncClient(EngineClient):
         async def run() -> None:
             with ExitStack() as undo:
                 wrap(undo, self.engine.output_processor, "add_request", add)
-                outputs = await self.engine.add_request(name, prompt, params)
-            while not (await outputs.get()).finished:
-                pass
+                outputs = await self._add(name, prompt, params)
+            await _to_the_end(outputs)
 
         self.ask_core("schedule_alone", mark=mark)
         self._wait(run)
+
+    def run(self, prompts: Sequence[Any], params: Any) -> None:
+        async def run() -> None:
+            given = ({"type": "token", **prompt} for prompt in prompts)
+            for outputs in [await self._add("lensvllm", prompt, params) for prompt in given]:
+                await _to_the_end(outputs)
+
+        self._thread.serve_during(unless_it_dies, self.engine, run)
 
     def follow(self, block: LedgerOwner, undo: ExitStack) -> Callable[[], int]:
         async def start() -> AsyncAdapter:
@@ -94,17 +104,28 @@ class AsyncClient(EngineClient):
         return self._wait(self.engine.engine_core.call_utility_async, METHOD, operation, arguments)
 
     def _wait(self, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        return self._thread.in_loop(self._unless_it_dies, function, *args)
+        return self._thread.in_loop(unless_it_dies, self.engine, function, *args)
 
-    async def _unless_it_dies(self, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
-        """vLLM would wait for ever for the reply of a core that dies during the call."""
-        call = asyncio.ensure_future(function(*args))
-        try:
-            while not (await asyncio.wait([call], timeout=0.2))[0]:
-                if self.engine.errored:
-                    raise ConnectionError("the engine core, or its first event loop, has ended")
-            return call.result()
-        except Exception as error:
-            raise lost_engine(error) from error
-        finally:
-            call.cancel()
+    async def _add(self, name: str, prompt: Any, params: Any) -> Any:
+        return await self.engine.add_request(name, prompt, params, **self._routing)
+
+
+async def unless_it_dies(engine: Any, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    """vLLM would wait for ever for the reply of a core that dies during the call."""
+    call = asyncio.ensure_future(function(*args))
+    try:
+        while not (await asyncio.wait([call], timeout=0.2))[0]:
+            if engine.errored:
+                raise ConnectionError("the engine core, or its first event loop, has ended")
+        return call.result()
+    except LensError:
+        raise
+    except Exception as error:
+        raise lost_engine(error) from error
+    finally:
+        call.cancel()
+
+
+async def _to_the_end(outputs: Any) -> None:
+    while not (await outputs.get()).finished:
+        pass

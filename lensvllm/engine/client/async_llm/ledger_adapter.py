@@ -10,7 +10,6 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -27,13 +26,6 @@ _LONGEST_GAP, _SHORTEST_GAP = 1.0, 0.02
 _submitter: ContextVar[AsyncAdapter | None] = ContextVar("submitter", default=None)
 
 
-@dataclass(frozen=True)
-class _Queue:
-    """Stands in for a request's queue of outputs."""
-
-    put: Callable[[Any], None]
-
-
 class AsyncAdapter(LedgerAdapter):
     """Every request that starts before ``abort`` belongs to the block."""
 
@@ -44,7 +36,7 @@ class AsyncAdapter(LedgerAdapter):
         self.changes = ExitStack()
         super().__init__(engine, block, self.changes)
         self._thread, self._submitting = thread, submitting
-        self._is_open, self._is_aborting = True, False
+        self._is_open = True
         self._error: LensError | None = None
         self._finished: list[Callable[[], None]] = []
         """What the ledger is to hear before the next sync, since its rows come with that."""
@@ -57,17 +49,16 @@ class AsyncAdapter(LedgerAdapter):
     async def abort(self) -> int:
         self._is_open = False
         self._tell_ledger()
-        count = len(self._outputs)
-        ids = {one.parent_id or one.request_id for one in self._outputs.values()}
+        unfinished = self._tracker.unfinished.values()
+        count, ids = len(unfinished), {one.parent_id or one.request_id for one in unfinished}
         if ids:
             await self._engine.abort(ids, internal=True)
         return max(count, self.forget())
 
     def forget(self) -> int:
         """Give up the unfinished requests, without the engine."""
-        self._is_open, count = False, len(self._outputs)
-        self._forget_unfinished()
-        return count
+        self._is_open = False
+        return self._tracker.forget()
 
     async def close(self) -> None:
         """After ``abort`` and the last sync."""
@@ -114,33 +105,14 @@ class AsyncAdapter(LedgerAdapter):
             original(request, text, parent, sample, queue)
             return
         self._require_open()
-        add = partial(original, request, text, parent, sample, _Queue(partial(self._put, queue)))
+        watched = self._tracker.watched(queue, partial(self._hold, queue))
+        add = partial(original, request, text, parent, sample, watched)
         key, api_id = (queue.request_id, sample), str(request.external_req_id)
         self._submit(add, key, request, text, parent, api_id=api_id)
 
-    def _note_abort(self, original: Any, *args: Any, **kwargs: Any) -> list[str]:
-        # The output that vLLM makes up for an aborted pooling request looks like a real one.
-        was_aborting, self._is_aborting = self._is_aborting, True
-        try:
-            return super()._note_abort(original, *args, **kwargs)
-        finally:
-            self._is_aborting = was_aborting
-
-    def _put(self, queue: Any, output: Any) -> None:
-        """An exception here would end the engine's output handler, for all its users."""
-        if isinstance(output, Exception):
-            for key in [key for key in self._outputs if key[0] == queue.request_id]:
-                self._finish(key, "error")
-            self._wake.set()
-            queue.put(output)
-            return
-        if not self._is_aborting:
-            self._note_output(queue.request_id, output)
-        if output.finished:
-            self._held.append((queue, output))
-            self._wake.set()
-        else:
-            queue.put(output)
+    def _hold(self, queue: Any, output: Any) -> None:
+        self._held.append((queue, output))
+        self._wake.set()
 
     def _report(self, request_id: str, reason: str, **output: Any) -> None:
         report = partial(super()._report, request_id, reason, **output)

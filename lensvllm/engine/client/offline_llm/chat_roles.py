@@ -7,14 +7,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from lensvllm.engine.monkeypatch import wrap
-from lensvllm.plan.chat_roles import Conversation, align_roles, outline
+from lensvllm.plan.chat_roles import REMEMBERED_TEMPLATES, Conversation, outline
 from lensvllm.plan.vocabulary import Vocabulary
 
 _RENDER = "_preprocess_chat_one"
-_REMEMBERED_TEMPLATES = 256
 
 
 Chat = tuple[Conversation, bytes | None]
@@ -34,18 +31,13 @@ class ChatRoles:
         latest, self._latest = self._latest, None
         return latest[1] if latest and latest[0] == prompt_ids else None
 
-    def of(self, chat: Chat, prompt_ids: np.ndarray, output_length: int) -> dict[str, np.ndarray]:
-        pieces = self._vocabulary.pieces(prompt_ids.tolist())
-        roles, turns = align_roles(*chat, pieces, output_length)
-        return {"roles": roles, "turns": turns}
-
     def _render(self, original: Any, messages: Any, *args: Any, **options: Any) -> Any:
         conversation, marked = outline(messages, options.get("continue_final_message", False))
         template = None
         if marked is not None:
             key = repr((marked, args, options))
             if key not in self._templates:
-                if len(self._templates) == _REMEMBERED_TEMPLATES:
+                if len(self._templates) == REMEMBERED_TEMPLATES:
                     self._templates.clear()
                 self._templates[key] = self._template(partial(original, marked, *args, **options))
             template = self._templates[key]

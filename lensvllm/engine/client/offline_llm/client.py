@@ -49,6 +49,12 @@ class Client(EngineClient):
             while self.engine.has_unfinished_requests():
                 self.engine.step()
 
+    def run(self, prompts: Sequence[Any], params: Any) -> None:
+        if task := getattr(params, "task", None):
+            self.llm.encode(prompts, params, pooling_task=task, use_tqdm=False)
+        else:
+            self.llm.generate(prompts, params, use_tqdm=False)
+
     def follow(self, block: LedgerOwner, undo: ExitStack) -> Callable[[], int]:
         return OfflineAdapter(self.llm, block, undo).abort
 
@@ -129,5 +135,6 @@ def _require_llm(llm: Any) -> None:
         given = short(llm) if isinstance(llm, str) else f"a {type(llm).__name__}"
         raise WrongTypeError(
             f"lensvllm needs a vllm.LLM, and got {given}. Build one with vllm.LLM(model). "
-            "Servers and their clients are not supported."
+            "capture, intervene, describe and check also take the URL of a server, as in "
+            "'http://host:8000'."
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.quiet_params import quiet_params
 from lensvllm.errors import UnsupportedError
@@ -41,16 +42,12 @@ def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]
     return list(client.llm.generate(prompts, params, use_tqdm=False))
 
 
-def run_forced(client: Client, prompts: list[list[int]], max_tokens: int) -> None:
+def run_forced(client: EngineClient, prompts: list[list[int]], max_tokens: int) -> None:
     """Go on with the same tokens whatever the model computes. A pooling model only reads."""
     params = quiet_params(
         client, max_tokens=max_tokens, ignore_eos=True, allowed_token_ids=prompts[0][:1]
     )
-    given = [{"prompt_token_ids": ids} for ids in prompts]
-    if task := getattr(params, "task", None):
-        client.llm.encode(given, params, pooling_task=task, use_tqdm=False)
-    else:
-        client.llm.generate(given, params, use_tqdm=False)
+    client.run([{"prompt_token_ids": ids} for ids in prompts], params)
 
 
 def next_token_logprobs(output: Any) -> np.ndarray:

@@ -16,6 +16,7 @@ from lensvllm.engine.monkeypatch import wrap
 from lensvllm.engine.rpc import lost_engine
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.arguments import require_valid_texts
+from lensvllm.plan.chat_roles import roles_of
 
 
 class OfflineAdapter(LedgerAdapter):
@@ -23,7 +24,8 @@ class OfflineAdapter(LedgerAdapter):
 
     def __init__(self, llm: Any, block: LedgerOwner, undo: ExitStack) -> None:
         super().__init__(engine := llm.llm_engine, block, undo)
-        self._roles = ChatRoles(llm, engine_vocabulary(engine), undo)
+        self._vocabulary = engine_vocabulary(engine)
+        self._roles = ChatRoles(llm, self._vocabulary, undo)
         self._chat: Chat | None = None
         wrap(undo, engine, "add_request", self._add_prompt)
         wrap(undo, engine, "step", self._step)
@@ -36,10 +38,10 @@ class OfflineAdapter(LedgerAdapter):
 
     def abort(self) -> int:
         """Abort the block's unfinished requests, even if the engine is past hearing of it."""
-        count = len(self._outputs)
-        own = {i for one in self._outputs.values() for i in (one.request_id, one.parent_id)}
+        unfinished = self._tracker.unfinished.values()
+        count, own = len(unfinished), {i for r in unfinished for i in (r.request_id, r.parent_id)}
         abort_requests(self._engine, own)
-        self._forget_unfinished()
+        self._tracker.forget()
         return count
 
     def _add_prompt(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +59,7 @@ class OfflineAdapter(LedgerAdapter):
                 self._block.after_step(lost)
                 raise
             for output in outputs:
-                self._note_output(output.request_id, output)
+                self._tracker.note_output(output.request_id, output)
             self._block.after_step(None)
             return outputs
 
@@ -66,7 +68,7 @@ class OfflineAdapter(LedgerAdapter):
     ) -> None:
         if sample == 0:
             self._chat = self._roles.take(request.prompt_token_ids)
-        roles = self._chat and partial(self._roles.of, self._chat)
+        roles = self._chat and partial(roles_of, self._vocabulary, *self._chat)
         add = partial(original, request, text, parent, sample)
         self._submit(add, (request.external_req_id, sample), request, text, parent, roles)
 

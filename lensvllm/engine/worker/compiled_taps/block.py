@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.site_block import SiteBlock
 from lensvllm.errors import UsageError
 from lensvllm.spool.transfer import to_device
+
+_MOST_PROGRAMS = 256
+"""Each request can have factors of its own, so there is no end to them."""
 
 
 class CompiledBlock(SiteBlock):
@@ -53,14 +57,18 @@ class CompiledBlock(SiteBlock):
         """All that the rows of the coming step may need."""
         wanted: dict[Hashable, Program] = {}
         self._keys = {}
+        if len(self._programs) > _MOST_PROGRAMS:
+            self._programs = {}
         for request_id in self.schedule.edited if self._edits else ():
             window = self.schedule.window(request_id, scheduled.num_scheduled_tokens[request_id])
-            found = interventions_by_position(self.schedule.requests[request_id].runs, window)
+            targets = self.schedule.requests[request_id].targets
+            found = interventions_by_position(targets.runs, window)
+            factors = tuple((number, factor) for number, factor in targets.factors)
             self._keys[request_id] = dict.fromkeys(window)
             for position, interventions in found.items():
-                self._keys[request_id][position] = key = self.mark, interventions
+                self._keys[request_id][position] = key = self.mark, interventions, factors
                 if key not in self._programs:
-                    self._programs[key] = self._program(interventions)
+                    self._programs[key] = self._program(interventions, dict(factors))
                 wanted[key] = self._programs[key]
         return wanted
 
@@ -93,13 +101,15 @@ class CompiledBlock(SiteBlock):
             self.recorder.disown_rows(self._misfired.any())
             self._log_step(batch, is_eager=False)
 
-    def sync(self, first_needed: int) -> dict[str, Any]:
+    def settle(self) -> None:
         self.attempt(self._raise_what_failed)
-        return super().sync(first_needed)
+        super().settle()
 
-    def _program(self, interventions: tuple[int, ...]) -> Program:
+    def _program(self, interventions: tuple[int, ...], factors: dict[int, float]) -> Program:
         program = defaultdict(list)
         for edit in (edit for one in interventions for edit in self._edits.get(one, ())):
+            if edit.values is not None and edit.intervention in factors:
+                edit = replace(edit, values=edit.values * factors[edit.intervention])
             program[self._taps.numbers[edit.site, edit.layer]].append(edit)
         return program
 

@@ -111,6 +111,8 @@ class Editor:
         values = self._constant(edit, "values")
         if edit.kind == "project_out":
             return old - old @ values.T @ values
+        if targets.factors is not None:
+            values = values * targets.factors
         return old + values * (old.norm(dim=-1, keepdim=True) if edit.kind == "add_normed" else 1)
 
     def _reroute(

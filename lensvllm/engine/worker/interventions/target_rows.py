@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +27,8 @@ class TargetRows:
     """(row, 3): the place in ``request_ids``, the position and the token."""
     requests: np.ndarray
     """Each row's request number."""
+    factors: torch.Tensor | None
+    """(row, 1): what each row multiplies added values by, unless all take them as they are."""
 
 
 def find_target_rows(
@@ -39,12 +42,15 @@ def find_target_rows(
     bounds = np.searchsorted(index[:, 0], np.arange(len(batch.request_ids) + 1)).tolist()
     numbers = np.full(len(batch.request_ids), -1)
     found: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    factors: dict[int, np.ndarray] = defaultdict(lambda: np.ones((len(numbers), 1), np.float32))
     for place, request_id in enumerate(batch.request_ids):
         first, count = bounds[place], bounds[place + 1] - bounds[place]
         if request_id not in edited or not count:
             continue
-        request, least = schedule.requests[request_id], int(index[first, 1])
+        request, least = schedule.requests[request_id].targets, int(index[first, 1])
         numbers[place] = request.number
+        for intervention, factor in request.factors:
+            factors[intervention][place] = factor
         for intervention, start, stop, step, value_row, value_step in request.runs:
             passed, positions = _within(range(start, stop, step), range(least, least + count))
             if positions:
@@ -55,17 +61,19 @@ def find_target_rows(
     for intervention, (rows, value_rows) in found.items():
         # A position may be named twice, as 4 and -1 can be. The last naming counts.
         once, last = np.unique(rows[::-1], return_index=True)
+        owners = index[once, 0]
         targets[intervention] = TargetRows(
             to_device(once, device),
             np.array(value_rows[::-1])[last],
             batch.request_ids,
             index[once],
-            numbers[index[once, 0]],
+            numbers[owners],
+            to_device(factors[intervention][owners], device) if intervention in factors else None,
         )
     return targets
 
 
-def interventions_by_position(runs: list[EditRun], window: range) -> dict[int, tuple[int, ...]]:
+def interventions_by_position(runs: Iterable[EditRun], window: range) -> dict[int, tuple[int, ...]]:
     """For each position in the window that a request's runs name, their interventions in order."""
     found = defaultdict(set)
     for intervention, start, stop, step, _, _ in runs:

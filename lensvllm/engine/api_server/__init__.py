@@ -1,0 +1,1 @@
+"""What lensvllm does to vLLM in an API server. `lensvllm/server/` has the routes."""

@@ -1,0 +1,1 @@
+"""The client of a server, which needs neither vLLM nor torch."""

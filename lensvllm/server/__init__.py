@@ -1,0 +1,1 @@
+"""The routes that lensvllm adds to a vLLM server."""
