@@ -135,7 +135,7 @@ class InterventionSpec(Message):
 class BlockSpec(Message):
     model_id: Name
     recording: RecordingSpec | None
-    interventions: Annotated[list[InterventionSpec], Meta(max_length=256)]
+    interventions: list[InterventionSpec]
     compiled: bool
 
 

@@ -104,7 +104,7 @@ def edits_from(facts: ModelFacts, specs: list[InterventionSpec]) -> list[Edit]:
 def _most_runs(target: TargetSpec) -> int:
     if target.source_positions is not None:
         return int((np.diff(target.source_positions) != 1).sum()) + 1
-    return len(target.positions) if isinstance(target.positions, list) else 1
+    return max(len(target.positions), 1) if isinstance(target.positions, list) else 1
 
 
 def _check_edit(facts: ModelFacts, edit: Edit, rows_used: int) -> None:

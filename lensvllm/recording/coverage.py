@@ -46,7 +46,8 @@ def is_covered(
         site = missing[0].site
         layers = [tap.layer for tap in missing if tap.site == site and tap.layer is not None]
         where = f" in layers {format_layers(sorted(layers))}" if layers else ""
-        reason = f"the compiled taps lack {site}{where}. Call compile_taps again with it."
+        fix = "Call compile_taps again with it, or name it in a server's --tap- flags."
+        reason = f"the compiled taps lack {site}{where}. {fix}"
     else:
         return True
     warn(f"This block runs eagerly, because {reason}")

@@ -119,12 +119,15 @@ class Blocks:
             self._addresses[key, piece.engine] = addresses
         if not (address := dict(enumerate(self._addresses[key, piece.engine])).get(piece.rank)):
             raise UsageError(f"Worker {piece.rank} has no spool of this block.")
-        where = {"segment": piece.segment, "part": piece.part, "offset": piece.offset}
+        where: dict[str, Any] = {
+            "segment": piece.segment,
+            "part": piece.part,
+            "offset": piece.offset,
+        }
         where["size"] = min(piece.size, messages.PIECE_BYTES)
         # On its own machine an API server reads the files, and the engine loses no time.
         if folder := visible_folder(address):
-            with suppress(OSError):
-                return await asyncio.to_thread(partial(read_part, folder, **where))  # type: ignore[arg-type]
+            return await asyncio.to_thread(read_part, folder, **where)
         found = await self._ask(piece.engine, key, "read", rank=piece.rank, **where)
         return bytes(found[piece.rank])
 

@@ -9,6 +9,7 @@ import errno
 import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,11 @@ def part_path(folder: Path, segment: int, part: str) -> Path:
 
 
 def read_part(folder: Path, segment: int, part: str, offset: int, size: int) -> bytes:
-    with part_path(folder, segment, part).open("rb") as file:
-        file.seek(offset)
+    """Nothing, if the spool has no such bytes."""
+    with suppress(FileNotFoundError), part_path(folder, segment, part).open("rb") as file:
+        file.seek(min(offset, file.seek(0, os.SEEK_END)))
         return file.read(size)
+    return b""
 
 
 def visible_folder(address: dict[str, str]) -> Path | None:

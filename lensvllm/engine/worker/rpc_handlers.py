@@ -21,6 +21,7 @@ from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.discovery.weights import weight_digests
 from lensvllm.engine.protocol import pack, unpack
 from lensvllm.engine.rpc import METHOD
+from lensvllm.engine.worker.cache_zeroing import prepare_worker
 from lensvllm.engine.worker.compiled_taps.block import CompiledBlock
 from lensvllm.engine.worker.compiled_taps.installation import Installation
 from lensvllm.engine.worker.discovery_block import DiscoveryBlock
@@ -110,6 +111,10 @@ def _served(state: _State, name: str, arguments: dict[str, Any]) -> list[Any]:
     """In the core of a server that has lensvllm's routes."""
     state.served = state.served or ServedBlocks(state.owner, state.small_steps)
     return state.served.perform(name, arguments)
+
+
+def _prepare_zeroing(state: _State) -> None:
+    prepare_worker(state.owner)
 
 
 def _start_discovery(state: _State, mark: str) -> None:
@@ -269,6 +274,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _shield,
         _schedule_alone,
         _served,
+        _prepare_zeroing,
         _start_discovery,
         _weights_changed,
         _findings,

@@ -1,4 +1,4 @@
-"""Make expert and pipeline parallelism run on vLLM's CPU build.
+"""Make expert, pipeline and MoE data parallelism run on vLLM's CPU build.
 
 It is a ``worker_cls``, which leaves ``worker_extension_cls`` free for the test.
 """
@@ -22,12 +22,34 @@ def _honour_expert_map():
     CPUUnquantizedExperts.apply = apply_local_experts
 
 
+def _add_uneven_collectives():
+    """Data-parallel MoE layers exchange different numbers of rows, which the CPU's class cannot."""
+    import torch
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def all_gatherv(self, input_, dim=0, sizes=None):
+        if not isinstance(input_, torch.Tensor):
+            return [all_gatherv(self, one, dim, sizes) for one in input_]
+        parts = [None] * self.world_size
+        torch.distributed.all_gather_object(parts, input_, group=self.cpu_group)
+        return torch.cat(parts, dim)
+
+    def reduce_scatterv(self, input_, dim=-1, sizes=None):
+        torch.distributed.all_reduce(total := input_.clone(), group=self.cpu_group)
+        parts = total.split(sizes or total.shape[dim] // self.world_size, dim)
+        return parts[self.rank_in_group].contiguous()
+
+    CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = all_gatherv, reduce_scatterv
+
+
 class ParallelWorker(CPUWorker):
     def load_model(self, *args, **kwargs):
         from vllm.distributed import get_pp_group
 
         if self.parallel_config.enable_expert_parallel:
             _honour_expert_map()
+        if self.parallel_config.data_parallel_size > 1:
+            _add_uneven_collectives()
         super().load_model(*args, **kwargs)
         runner = self.model_runner
         # A GPU allocates this in its warm-up run, which the CPU skips.

@@ -1,0 +1,49 @@
+"""Having vLLM clear each block of the KV cache before a request gets it, as it does for hybrids.
+
+A change that is finite can overflow in a later layer, and leave NaN in the cache. Attention
+multiplies the unused end of a block by 0, so the block's next user would get NaN too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lensvllm.engine.monkeypatch import require
+
+
+def prepare_worker(worker: Any) -> None:
+    """Raise here, where it harms no step, if this runner cannot clear a block."""
+    require(runner := worker.model_runner, "_init_kv_zero_meta")
+    with torch.inference_mode():
+        runner._init_kv_zero_meta()
+        # No request ever gets block 0.
+        if hasattr(runner, "_zero_block_ids"):
+            runner._zero_block_ids([0])
+        else:
+            runner.kv_block_zeroer.zero_block_ids([0])
+
+
+def is_needed(scheduler: Any) -> bool:
+    require(scheduler, "needs_kv_cache_zeroing", "kv_cache_manager.coordinator")
+    return not scheduler.needs_kv_cache_zeroing and bool(_managers(scheduler))
+
+
+def switch_on(scheduler: Any) -> None:
+    """For good, since a spoiled block can lie unused for any time."""
+    for manager in _managers(scheduler):
+        require(manager, "_record_new_block_ids")
+        manager._record_new_block_ids = True
+    scheduler.needs_kv_cache_zeroing = True
+
+
+def _managers(scheduler: Any) -> list[Any]:
+    """Those whose blocks vLLM would clear. Before 0.35, they do not say so themselves."""
+    from vllm.v1.kv_cache_interface import AttentionSpec, CircularBufferSpec
+
+    def is_plain(spec: Any) -> bool:
+        return isinstance(spec, AttentionSpec) and not isinstance(spec, CircularBufferSpec)
+
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return [m for m in managers if getattr(m, "zeroes_new_blocks", is_plain(m.kv_cache_spec))]
