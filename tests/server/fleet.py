@@ -23,7 +23,7 @@ EMBEDDING = Served("llama", options={"runner": "pooling", "convert": "embed"}, f
 
 MOE_035 = MOE.but(runner="0.35", options=_OPTIONS | {"async_scheduling": True})
 MOE_TAPS = MOE.but(flags=WIDE.flags, options=_OPTIONS | {"api_server_count": 2})
-MOE_WIDE = MOE.but(dp=2)
+MOE_WIDE = MOE.but(dp=2, compiled=False)
 MOES = (MOE_035, MOE_TAPS, MOE.but(tp=2), MOE.but(pp=2), MOE_WIDE, MOE_WIDE.but(ep=True))
 
 on_one = pytest.mark.server(MOE, matrix=[MOE_035])

@@ -4,6 +4,8 @@ import asyncio
 import json
 import subprocess
 import sys
+import warnings
+from contextlib import nullcontext
 
 import httpx
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 
 import lensvllm
 from lensvllm import LensWarning, capture
+from lensvllm.errors import UnsupportedError
 from tests.server.fleet import (
     AUTHORIZED,
     CHAT,
@@ -22,6 +25,7 @@ from tests.server.fleet import (
     complete,
     ids,
     on_all,
+    on_moes,
     on_one,
 )
 from tests.support.servers import KEY, NAME
@@ -75,12 +79,24 @@ def test_the_lens_and_inner_sites_match_while_others_are_served(server):
         warns = pytest.warns(LensWarning, match="runs eagerly")
         is_tapped = "--compile-taps" in server.engine.flags
         with (
-            warns if is_tapped else np.errstate(),
+            warns if is_tapped else nullcontext(),
             capture(server.url, api_key=KEY, **options) as trace,
         ):
             complete(server.openai(trace.base_url), ids(90))
             assert trace[0].sizes["position"] == 92
     assert trace.vocabulary.texts(trace.dataset.logit_token.values[:1]) == ["a"]
+    assert_values(trace, server.path)
+
+
+@on_moes
+def test_the_lengths_of_experts_outputs_are_right_or_refused(server):
+    block = capture(server.url, api_key=KEY, sites=["router", "expert_output_norm"])
+    if server.engine.dp > 1:
+        with pytest.raises(UnsupportedError, match="other engines hold part"), block:
+            pass
+        return
+    with warnings.catch_warnings(action="ignore", category=LensWarning), block as trace:
+        complete(server.openai(trace.base_url), ids(9))
     assert_values(trace, server.path)
 
 

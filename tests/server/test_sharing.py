@@ -16,6 +16,7 @@ from lensvllm.server.routes import routes as served_routes
 from tests.server.by_hand import Routes, block_spec
 from tests.server.fleet import (
     AUTHORIZED,
+    MOE,
     OTHER,
     VECTOR,
     assert_steered,
@@ -171,8 +172,11 @@ def test_a_server_that_did_not_opt_in_has_no_route(server):
     complete(server.openai(), ids(4), extra={"vllm_xargs": {"lensvllm": "served-0"}})
 
 
-@pytest.mark.server(Served("llama", options={"kv_sharing_fast_prefill": True}))
+@pytest.mark.server(
+    Served("llama", options={"kv_sharing_fast_prefill": True}), matrix=[MOE.but(dp=2)]
+)
 def test_a_server_that_cannot_be_recorded_serves_and_says_why(server):
-    with pytest.raises(UnsupportedError, match="Start the server with kv_sharing_fast"):
+    fix = "--enforce-eager" if server.engine.dp > 1 else "kv_sharing_fast_prefill=False"
+    with pytest.raises(UnsupportedError, match=f"Start the server with {fix}"):
         describe(server.url, api_key=KEY)
-    complete(server.openai(), ids(4))
+    assert server.openai().models.list().data

@@ -43,6 +43,7 @@ class Served(Engine):
         marks = {f"{name}{vars(self)[name]}": vars(self)[name] > 1 for name in ("dp", "tp", "pp")}
         marks |= {"ep": self.ep, "taps": "--compile-taps" in self.flags, "plain": not self.opts_in}
         marks |= {"pooling": self.options.get("runner") == "pooling", "spawn": self.spawn}
+        marks |= {"eager": not self.compiled}
         return "-".join(["served", Path(self.model).name, self.runner, *filter(marks.get, marks)])
 
     def __hash__(self):
@@ -115,7 +116,7 @@ class Server(Host):
     def _wait_until_healthy(self, deadline):
         while not self.is_healthy():
             if psutil.Process(self.pid).status() == "zombie" or time.monotonic() > deadline:
-                raise HostError("The server did not start", self.log_tail(150))
+                raise HostError("The server did not start", self.log_tail(600))
             time.sleep(0.2)
 
 

@@ -86,6 +86,16 @@ _IN_A_PROCESS: list[Refusal] = [
 ]
 _ON_A_SERVER: list[Refusal] = [
     (
+        lambda config: (
+            _above_one("parallel_config.data_parallel_size")(config)
+            and config.model_config.is_moe
+            and not config.model_config.enforce_eager
+        ),
+        "MoE data parallelism in compiled code: its ranks step together, and one that leaves "
+        "compiled code while the others stay has not been proved",
+        "--enforce-eager, or with tensor and expert parallelism in its place",
+    ),
+    (
         _is_set("parallel_config.local_engines_only"),
         "external or hybrid load balancing, where no API server reaches every engine",
         "vLLM's own balancing: no --data-parallel-external-lb, -hybrid-lb or -rank",

@@ -40,10 +40,10 @@ def switch_on(scheduler: Any) -> None:
 
 def _managers(scheduler: Any) -> list[Any]:
     """Those whose blocks vLLM would clear. Before 0.35, they do not say so themselves."""
-    from vllm.v1.kv_cache_interface import AttentionSpec, CircularBufferSpec
+    from vllm.v1.kv_cache_interface import AttentionSpec
 
     def is_plain(spec: Any) -> bool:
-        return isinstance(spec, AttentionSpec) and not isinstance(spec, CircularBufferSpec)
+        return isinstance(spec, AttentionSpec) and type(spec).__name__ != "CircularBufferSpec"
 
     managers = scheduler.kv_cache_manager.coordinator.single_type_managers
     return [m for m in managers if getattr(m, "zeroes_new_blocks", is_plain(m.kv_cache_spec))]

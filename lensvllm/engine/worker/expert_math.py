@@ -174,6 +174,8 @@ def _problem(layer: Any) -> str | None:
         )
     if config.moe_parallel_config.enable_eplb:
         return "with enable_eplb, experts' weights move between ranks"
+    if config.moe_parallel_config.dp_size > 1:
+        return "with data parallelism, other engines hold part of the experts' weights"
     if layer.apply_router_weight_on_input:
         return "the router's weight scales an expert's input, so it has no unweighted output"
     is_clamped = getattr(layer, "swiglu_limit", None) is not None and activation != "swigluoai"
