@@ -10,7 +10,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 # torch looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup demo test test-fast lint format matrix bench check-install pins
+.PHONY: help setup demo test test-fast lint format matrix matrix-servers bench check-install pins
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
@@ -43,10 +43,15 @@ format: setup ## Fix what ruff can
 matrix: setup ## Measure the support matrix on real engines
 	$(BIN)/python -m tests.matrix $(ARGS)
 
+matrix-servers: setup ## Run the server's tests on vLLM 0.35, and with each kind of parallelism
+	$(MAKE) test ARGS="tests/server --all-servers $(ARGS)"
+
 bench: setup ## Time captures, and the way to disk (ARGS="--models smollm": those captures alone)
 	$(BIN)/python -m benchmarks.capture $(ARGS)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.way_to_disk)
 	$(if $(ARGS),,$(BIN)/python -m benchmarks.shard_libraries)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.server speed)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.server memory)
 
 check-install: setup ## Install as docs/install.md says, in scratch environments, and capture
 	$(BIN)/python -m scripts.check_install $(ARGS)

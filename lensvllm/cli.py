@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import lensvllm
-from lensvllm.errors import LensError
+from lensvllm.errors import LensError, UsageError
 from lensvllm.plan.command_line import layers_flag
 from lensvllm.plan.tokens import TOKENS
+from lensvllm.plan.urls import is_url
 
 _SMALL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -28,11 +30,20 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from lensvllm.engine.client.offline_llm.feeder import build_engine
-    from lensvllm.experiments.check_machine import check_machine
+    is_server = is_url(arguments.model)
+    if arguments.engine if is_server else arguments.api_key or arguments.reference:
+        raise UsageError("--engine is for a model, and --api-key and --reference for a URL.")
+    if is_server:
+        from lensvllm.experiments.check_server import check_server
 
-    llm = build_engine(arguments.model, {"max_model_len": 256} | dict(arguments.engine))
-    results = list(check_machine(llm))
+        key = arguments.api_key or os.environ.get("VLLM_API_KEY") or None
+        results = list(check_server(arguments.model, key, arguments.reference))
+    else:
+        from lensvllm.engine.client.offline_llm.feeder import build_engine
+        from lensvllm.experiments.check_machine import check_machine
+
+        llm = build_engine(arguments.model, {"max_model_len": 256} | dict(arguments.engine))
+        results = list(check_machine(llm))
     print("\n".join(sentence for _, sentence in results))
     return int(not all(passed for passed, _ in results))
 
@@ -207,9 +218,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="check this installation, and say how to mend it")
     doctor.set_defaults(run=_doctor)
 
-    check = commands.add_parser("check", help="prove recording and steering on this machine")
-    check.add_argument("model", nargs="?", default=_SMALL_MOE, help=f"(default: {_SMALL_MOE})")
+    check = commands.add_parser("check", help="prove recording and steering, here or on a server")
+    check.add_argument(
+        "model", nargs="?", default=_SMALL_MOE, help=f"or a server's URL (default: {_SMALL_MOE})"
+    )
     check.add_argument("--engine", help="any argument of vllm.LLM", **_SETTINGS)
+    check.add_argument("--api-key", help="the server's (default: $VLLM_API_KEY)")
+    check.add_argument("--reference", help="a checkpoint for Transformers to hold a server against")
     check.set_defaults(run=_check)
 
     commands.add_parser("serve", help="run vllm serve, for notebooks to record and steer")

@@ -6,10 +6,12 @@ import re
 import pytest
 
 import lensvllm
+from tests.server.fleet import MOE, OTHER, VECTOR
 from tests.support.cache import ROOT
 from tests.support.fleet import ASYNC, LLAMA, MIXTRAL_HERE
 from tests.support.pages import python_blocks
 from tests.support.scripts import run_cells
+from tests.support.servers import KEY, NAME
 from tests.support.truth import PROMPTS, greedy
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -67,6 +69,16 @@ async def test_the_async_page_runs(llm, tmp_path, monkeypatch):
     (cell,) = cells_of("docs/async.md")
     await eval(compile(cell, "<cell>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), made := {})
     assert made["trace"].requests.api_id.tolist() == ["france", "spain"]
+
+
+@pytest.mark.server(MOE)
+def test_the_servers_page_runs(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made = {"key": KEY, "model": NAME, "happy": VECTOR, "formal": OTHER}
+    for cell in cells_of("docs/servers.md"):
+        exec(cell.replace("http://host:8000", server.url), made)
+    assert made["trace"].requests.interventions.tolist() == ["0", ""]
+    assert made["scores"] == made["trace"][0].resid_post_projection.values.tolist()
 
 
 @pytest.mark.engine(MIXTRAL_HERE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -109,6 +109,26 @@ def check(
             "Transformers model."
         )
     facts, config = discover(client), client.config.model_config
+
+    def run(**options: Any) -> tuple[Trace, np.ndarray]:
+        with capture(llm, progress=False, **options) as trace:
+            outputs = run_greedy(client, prompts, max_tokens)
+        return trace, np.concatenate([next_token_logprobs(output) for output in outputs])
+
+    own = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+    reference, loading = (config.model, own) if reference is None else (reference, {})
+    return check_sites(facts, run, reference, sites, tolerance, **loading)
+
+
+def check_sites(
+    facts: ModelFacts,
+    run: Callable[..., tuple[Trace, np.ndarray]],
+    reference: Any,
+    sites: str | Iterable[str] | None = None,
+    tolerance: float | None = None,
+    **loading: Any,
+) -> CheckResult:
+    """``run`` takes ``capture``'s options, and gives a trace and vLLM's log-probabilities."""
     usual = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
     more = [site for site in _named(facts, sites) if site not in usual]
     skipped = {site: problem for site in usual + more if (problem := facts.problem(site))}
@@ -119,20 +139,17 @@ def check(
     if sites is None and ("resid_post", 0) in tapped and ("embed", None) not in tapped:
         # The capture would leave compiled code for it, and prove nothing about the taps.
         skipped["embed"] = "the compiled taps lack it"
-    if reference is None:
-        options = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
-        reference = load_model(config.model, **options)
-    elif isinstance(reference, str | os.PathLike):
-        reference = load_model(reference)
+    if isinstance(reference, str | os.PathLike):
+        reference = load_model(reference, **loading)
     skipped |= _lacking_in(reference, facts, [s for s in usual + more if s not in skipped], more)
     sites = [site for site in usual + more if site not in skipped]
     logit_tokens = _LOGIT_TOKENS if {"logits", "lens_logits"} & set(sites) else None
-    with capture(llm, sites=sites, logit_tokens=logit_tokens, progress=False) as trace:
-        outputs = run_greedy(client, prompts, max_tokens)
+    trace, logprobs = run(sites=sites, logit_tokens=logit_tokens)
     truth = replay(reference, trace, sites=[*sites, "next_logprob"], progress=False)
-    logprobs = np.concatenate([next_token_logprobs(output) for output in outputs])
     logprob_error = float(np.abs(logprobs - truth.dataset["next_logprob"].to_numpy()).max())
-    precision = "quantized" if config.quantization else trace.dataset.attrs["dtype"]
+    precision = (
+        "quantized" if facts.settings.model["quantization"] else trace.dataset.attrs["dtype"]
+    )
     exact = precision == "float32"
     errors = _errors(truth, trace, facts.rules if exact else {})
     tolerance = TOLERANCES[precision] if tolerance is None else tolerance

@@ -165,13 +165,16 @@ class Blocks:
 
     async def _watch(self, key: str) -> None:
         """Keep a block within its lease and its limits, whatever its notebook does."""
-        lapses = 0
+        lapsed_from = None
         try:
-            # A renewal may be queued behind a long step, so one lapse proves nothing.
-            while lapses < 2:
+            while True:
                 await asyncio.sleep(_WATCH_SECONDS)
                 statuses = await self.cores.each("status", key=key, unless_within=_WATCH_SECONDS)
-                lapses = lapses + 1 if statuses[HOME]["has_lapsed"] else 0
+                home = statuses[HOME]
+                # A renewal may be queued behind a long step, so a lapse must be seen twice.
+                if home["renewed"] == lapsed_from:
+                    break
+                lapsed_from = home["renewed"] if home["has_lapsed"] else None
                 await self._enforce(key, statuses)
             _log.warning("A block has lost its lease, and has been removed.")
         except BlockEndedError:

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import msgpack
 
@@ -77,15 +77,17 @@ class ServedModel:
 
     def _examine(self, known: Model | None = None) -> Model:
         client, (facts, *others) = self._clients[0], map(discover, self._clients)
-        if any(_identity(other) != _identity(facts) for other in others):
+        if any(_shared_weights(other) != _shared_weights(facts) for other in others):
             raise UnsupportedError(
                 "The server's data-parallel engines hold different weights, or run them in "
                 "different ways. Give them all one checkpoint, and one kind of device."
             )
-        if known and known.id == _identity(facts):
+        weights = [worker["weights"] for one in (facts, *others) for worker in one.workers]
+        identity = hashlib.sha256(repr((facts.model, weights)).encode()).hexdigest()
+        if known and known.id == identity:
             return known
         reply = ModelReply(
-            _identity(facts),
+            identity,
             facts.model,
             facts.workers,
             facts.settings,
@@ -97,6 +99,6 @@ class ServedModel:
         return Model(reply.id, reply.facts(), msgpack.encode(reply))
 
 
-def _identity(facts: ModelFacts) -> str:
-    weights = [worker["weights"] for worker in facts.workers]
-    return hashlib.sha256(repr((facts.model, weights)).encode()).hexdigest()
+def _shared_weights(facts: ModelFacts) -> list[Any]:
+    """The engines of an MoE each hold a share of the experts, so only their norms compare."""
+    return [one["weights"]["norms"] if facts.is_moe else one["weights"] for one in facts.workers]

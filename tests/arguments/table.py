@@ -152,11 +152,13 @@ USUAL = {
     **dict.fromkeys(("request", "expert", "to", "seed", "n", "context", "min_count"), INDEX),
     **dict.fromkeys(("requests", "source_requests"), several(1, 0)),
     **dict.fromkeys(("above", "below", "tolerance", "scale", "bias"), number(2.0)),
+    # An engine takes none. tests/server has what a server's key and base_url_with can be.
+    "api_key": one(None),
     "by": listed("domain").reading(empty=None),
     "candidates": one(3),
     "direction": DIRECTION,
     "head": several(1, 0),
-    "interventions": several(STEER).reading(empty=()),
+    "interventions": several(STEER).reading(empty=(), empty_dict=()),
     "llm": lazily(lambda world: world.llm),
     "max_tokens": INDEX,
     "mode": one("w"),
@@ -406,8 +408,8 @@ def _in_block(block):
     return lambda world: run
 
 
-def _intervene(llm, interventions=()):
-    with lensvllm.intervene(llm, interventions):
+def _intervene(llm, interventions=(), api_key=None):
+    with lensvllm.intervene(llm, interventions, api_key=api_key):
         return _answer(llm)
 
 
@@ -509,7 +511,11 @@ add(
     needs_engine=True,
     experts=FLAG,
 )
-add("lensvllm.describe", lambda world: lambda llm: repr(lensvllm.describe(llm)), needs_engine=True)
+add(
+    "lensvllm.describe",
+    lambda world: lambda **given: repr(lensvllm.describe(**given)),
+    needs_engine=True,
+)
 add_experiment("unembed", {"vectors": WIDE.example}, vectors=WIDE)
 add_experiment(
     "check",

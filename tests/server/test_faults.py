@@ -13,6 +13,7 @@ import httpx
 import numpy as np
 import openai
 import pytest
+from msgspec import msgpack
 
 import lensvllm
 from lensvllm import Steer, capture, intervene
@@ -78,25 +79,25 @@ def test_what_is_too_large_is_refused(server):
 
 @on_all
 def test_a_notebook_that_falls_behind_holds_up_only_its_own_requests(server):
-    def status(block, length, max_tokens=1, n=1):
+    def status(block, length):
         block.call("lease")
-        body = {"prompt": ids(length), "max_tokens": max_tokens, "n": n, "ignore_eos": True}
+        body = {"prompt": ids(length), "max_tokens": 1}
         return routes.http.post(f"{block.base_url}/completions", json=body).status_code
 
-    # A row takes 16 kB, so the limit is 240 of them.
+    # A row takes 66 kB, so the limit is 61 of them.
     routes = Routes(server)
-    spec = block_spec(server, sites="resid_post", project=np.eye(1024, 128) + 1)
+    spec = block_spec(server, sites="resid_post", project=np.eye(4096, 128) + 1)
     with routes.block(spec) as block:
-        assert [status(block, 200), status(block, 100)] == [200, 429]
+        assert [status(block, 50), status(block, 25)] == [200, 429]
         complete(server.openai(), ids(100))
         news = block.call("sync", block.start)
         cursor = _having_all(block.start, news)
         block.call("sync", cursor)
-        wait_until(lambda: status(block, 100) == 200)
+        wait_until(lambda: status(block, 25) == 200)
         with httpx.stream(
             "POST",
             f"{block.base_url}/completions",
-            json={"prompt": ids(2), "max_tokens": 500, "n": 16, "ignore_eos": True, "stream": True},
+            json={"prompt": ids(2), "max_tokens": 500, "n": 2, "ignore_eos": True, "stream": True},
             headers=AUTHORIZED,
             timeout=60,
         ) as stream:
@@ -107,8 +108,6 @@ def test_a_notebook_that_falls_behind_holds_up_only_its_own_requests(server):
 
 
 def _having_all(cursor, news):
-    from msgspec import msgpack
-
     engines = [
         {
             "steps": 0,

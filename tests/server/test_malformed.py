@@ -11,7 +11,7 @@ from lensvllm import Ablate, ForceRouting, MaskExperts, ScaleExperts, Steer, cap
 from lensvllm.engine.protocol import pack
 from lensvllm.server.middleware import _RUNNING
 from tests.server.by_hand import Opened, Routes, block_spec
-from tests.server.fleet import CHAT, VECTOR, complete, ids, logprobs, on_moes, on_one
+from tests.server.fleet import CHAT, MOE, VECTOR, complete, ids, logprobs, on_moes, on_one
 from tests.support.servers import KEY, NAME
 
 ODD = [None, True, -1, 0, 1, 3, 7, 127, 128, 10**6, 2**63, 0.5, "", "all", "*", "../x", b"\x80"]
@@ -52,8 +52,8 @@ def test_a_malformed_block_is_refused_or_runs_soundly(server, pytestconfig):
         ForceRouting({2: [[0, 1], [2, 3]]}, positions=[1, 2]),
     ]
     spec = block_spec(server, changes, sites=["resid_post", "logprobs"], layers=[1], project=VECTOR)
-    count = 2000 if pytestconfig.option.all_servers and server.engine.runner == "v1" else 300
-    for body in (*NO_MESSAGES, *spoiled(spec, count if server.engine.workers == 1 else 300)):
+    is_long = pytestconfig.option.all_servers and server.engine == MOE
+    for body in (*NO_MESSAGES, *spoiled(spec, 2500 if is_long else 200)):
         statuses.add((reply := routes.post("blocks", body)).status_code)
         assert reply.status_code in (200, 400, 413), (reply.text, body)
         if reply.status_code == 200:

@@ -173,7 +173,8 @@ def test_a_server_that_did_not_opt_in_has_no_route(server):
 
 
 @pytest.mark.server(
-    Served("llama", options={"kv_sharing_fast_prefill": True}), matrix=[MOE.but(dp=2)]
+    Served("llama", options={"kv_sharing_fast_prefill": True}),
+    matrix=[MOE.but(dp=2, compiled=True)],
 )
 def test_a_server_that_cannot_be_recorded_serves_and_says_why(server):
     fix = "--enforce-eager" if server.engine.dp > 1 else "kv_sharing_fast_prefill=False"

@@ -95,11 +95,12 @@ class Server(Host):
             for path in leftovers:
                 Path(path).unlink(missing_ok=True)
 
-    def openai(self, base_url=None, **options):
+    def openai(self, base_url=None):
         import openai
 
-        options = {"api_key": KEY, "max_retries": 0, "timeout": 120} | options
-        return openai.OpenAI(base_url=base_url or f"{self.url}/v1", **options)
+        # Loading certificates would take longer than most requests.
+        options = {"max_retries": 0, "http_client": openai.DefaultHttpxClient(verify=False)}
+        return openai.OpenAI(base_url=base_url or f"{self.url}/v1", api_key=KEY, **options)
 
     def spools(self):
         return list(self.scratch.glob("lensvllm-scratch-*"))

@@ -42,8 +42,10 @@ def _managers(scheduler: Any) -> list[Any]:
     """Those whose blocks vLLM would clear. Before 0.35, they do not say so themselves."""
     from vllm.v1.kv_cache_interface import AttentionSpec
 
-    def is_plain(spec: Any) -> bool:
+    def is_cleared(manager: Any) -> bool:
+        if hasattr(manager, "zeroes_new_blocks"):
+            return bool(manager.zeroes_new_blocks)
+        spec = manager.kv_cache_spec
         return isinstance(spec, AttentionSpec) and type(spec).__name__ != "CircularBufferSpec"
 
-    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
-    return [m for m in managers if getattr(m, "zeroes_new_blocks", is_plain(m.kv_cache_spec))]
+    return list(filter(is_cleared, scheduler.kv_cache_manager.coordinator.single_type_managers))

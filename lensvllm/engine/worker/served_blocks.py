@@ -195,6 +195,7 @@ class ServedBlocks:
         running = (requests[i] for i in block.request_ids if i in requests)
         coming = sum(max(one.num_prompt_tokens - one.num_computed_tokens, 0) for one in running)
         return {
+            "renewed": block.renewed,
             "has_lapsed": time.monotonic() - block.renewed > block.lease_seconds,
             "failure": block.failure,
             "is_overfull": block.log_bytes > 2 * MOST_LOG_BYTES,

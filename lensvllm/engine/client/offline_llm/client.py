@@ -135,6 +135,6 @@ def _require_llm(llm: Any) -> None:
         given = short(llm) if isinstance(llm, str) else f"a {type(llm).__name__}"
         raise WrongTypeError(
             f"lensvllm needs a vllm.LLM, and got {given}. Build one with vllm.LLM(model). "
-            "capture, intervene, describe and check also take the URL of a server, as in "
+            "capture, intervene and describe also take the URL of a server, as in "
             "'http://host:8000'."
         )
