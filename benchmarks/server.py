@@ -98,8 +98,7 @@ def speed(model, layer, rounds):
         return time.perf_counter() - began
 
     with ExitStack() as stack:
-        taps = "--compile-taps", "--tap-layers", str(layer)
-        servers = started(PLAIN, model), started(OURS, model, *taps)
+        servers = started(PLAIN, model), started(OURS, model, "--compile-taps")
         plain, ours = (ready()[0] for ready in list(map(stack.enter_context, servers)))
         with lensvllm.capture(ours, layers=layer) as trace:
             send(trace.base_url, CLIENTS, 32, 4)
@@ -146,7 +145,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.part == "speed":
-        speed("HuggingFaceTB/SmolLM2-135M", 12, arguments.rounds)
+        speed("HuggingFaceTB/SmolLM2-135M-Instruct", 12, arguments.rounds)
     else:
         from tests.support.checkpoints import checkpoint
 

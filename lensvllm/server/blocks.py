@@ -8,7 +8,6 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from msgspec import msgpack, to_builtins
 from lensvllm.engine import server_messages as messages
 from lensvllm.engine.api_server.cores import HOME, Cores
 from lensvllm.engine.protocol import SERVED
-from lensvllm.engine.rpc import as_value, unwrap_each
+from lensvllm.engine.rpc import as_value
 from lensvllm.errors import BlockEndedError, LensError, ServerBusyError, TooLargeError, UsageError
 from lensvllm.plan.arguments import numbers_below
 from lensvllm.recording.planning import check_candidates
@@ -128,8 +127,8 @@ class Blocks:
         # On its own machine an API server reads the files, and the engine loses no time.
         if folder := visible_folder(address):
             return await asyncio.to_thread(read_part, folder, **where)
-        found = await self._ask(piece.engine, key, "read", rank=piece.rank, **where)
-        return bytes(found[piece.rank])
+        read = await self.cores.paced(piece.engine, "read", key=key, rank=piece.rank, **where)
+        return bytes(read)
 
     async def unembed(self, key: str, given: messages.Unembed) -> Any:
         facts, layout = self.model.latest.facts, (await self.plan(key)).offer.layout
@@ -146,8 +145,7 @@ class Blocks:
         if len(targets) > (most := messages.most_vectors(facts, results)):
             raise TooLargeError(f"The head reads at most {most:,} vectors a call. Give fewer.")
         arguments = to_builtins(given, builtin_types=(bytes,))
-        replies = await self.cores.paced(HOME, "workers", operation="unembed", arguments=arguments)
-        return next(filter(None, unwrap_each(replies)))
+        return await self.cores.paced(HOME, "unembed", arguments=arguments)
 
     async def weights_changed(self, key: str) -> bool:
         began = await self.plan(key)
@@ -158,10 +156,6 @@ class Blocks:
 
     async def discard(self, key: str) -> None:
         await self.cores.each("discard", key=key)
-
-    async def _ask(self, rank: int, key: str, operation: str, /, **arguments: Any) -> list[Any]:
-        call = partial(self.cores.paced, key=key, operation=operation, arguments=arguments)
-        return list(await call(rank, "ask"))
 
     async def _watch(self, key: str) -> None:
         """Keep a block within its lease and its limits, whatever its notebook does."""

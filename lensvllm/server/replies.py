@@ -62,22 +62,26 @@ class Reply:
         call = self._call
         if call.failure or not is_last or self._start["status"] != 200:
             return call.failure
-        if not call.admitted and b'"error"' not in self._body:
+        # vLLM refuses a stream with an event, under status 200.
+        if not call.admitted and not (self._is_stream and b'"error"' in self._body):
             return UnsupportedError(
                 "vLLM answered this call by a way that lensvllm does not see, so nothing was "
                 "recorded or changed. Send a plain request."
             )
-        if call.scores is not None and not self._content_type.endswith(("json", "event-stream")):
+        if call.scores is not None and not (self._is_stream or self._has_type("json")):
             return UnsupportedError("Scores need a reply in JSON. Change its encoding_format.")
         return None
 
     @property
-    def _content_type(self) -> str:
-        return Headers(raw=self._start["headers"]).get("content-type", "").partition(";")[0]
+    def _is_stream(self) -> bool:
+        return self._has_type("event-stream")
+
+    def _has_type(self, name: str) -> bool:
+        return name in Headers(raw=self._start["headers"]).get("content-type", "")
 
     def _add_scores(self, field: Any) -> None:
         """To the reply's object, or to that of the stream's last event."""
-        body, is_stream = self._body, self._content_type.endswith("event-stream")
+        body, is_stream = self._body, self._is_stream
         end = len(body)
         if is_stream:
             if (start := body.rfind(b"\n" + _EVENT) + 1) == 0 and not body.startswith(_EVENT):

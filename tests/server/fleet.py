@@ -18,12 +18,23 @@ _LIMITS = ("--lease-seconds", str(LEASE), "--max-blocks=5", "--max-spool-mb", "4
 MOE = Served("mixtral", options=_OPTIONS, flags=_LIMITS)
 WIDE = MOE.but(model="llama", dp=2, compiled=True, flags=(*_LIMITS, "--compile-taps"))
 """Two engines and two API servers."""
-EMBEDDING = Served("llama", options={"runner": "pooling", "convert": "embed"}, flags=_LIMITS)
+_ELSEWHERE = {"worker_extension_cls": "tests.support.shims.elsewhere.Elsewhere"}
+EMBEDDING = Served(
+    "llama", options={"runner": "pooling", "convert": "embed", **_ELSEWHERE}, flags=_LIMITS
+)
+"""Its API server cannot see the spools."""
 
 MOE_035 = MOE.but(runner="0.35", compiled=True, options=_OPTIONS | {"async_scheduling": True})
 MOE_TAPS = MOE.but(compiled=True, flags=WIDE.flags, options=_OPTIONS | {"api_server_count": 2})
 MOE_WIDE = MOE.but(dp=2)
-MOES = (MOE_035, MOE_TAPS, MOE.but(tp=2), MOE.but(pp=2), MOE_WIDE, MOE_WIDE.but(ep=True))
+MOES = (
+    MOE_035,
+    MOE_TAPS,
+    MOE.but(tp=2),
+    MOE.but(pp=2, options=_OPTIONS | _ELSEWHERE),
+    MOE_WIDE,
+    MOE_WIDE.but(ep=True),
+)
 
 on_one = pytest.mark.server(MOE, matrix=[MOE_035])
 on_moes = pytest.mark.server(MOE, matrix=MOES)

@@ -1,6 +1,7 @@
 """``lensvllm serve`` and ``lensvllm check URL``, and what is wrong before a server is reached."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
@@ -48,14 +49,14 @@ def test_a_server_says_which_taps_it_has_and_may_refuse_other_blocks(server):
         complete(server.openai(trace.base_url), ids(9))
     assert not trace.steps.eager.any()
     assert_values(trace, server.path)
-    block = capture(server.url, api_key=KEY, sites="mlp_out", layers=2)
-    with pytest.warns(lensvllm.LensWarning, match="--tap- flags"):
-        if is_strict:
-            pytest.raises(UnsupportedError, block.__enter__).match("--no-eager-blocks")
-            return
-        with block as trace:
-            complete(server.openai(trace.base_url), ids(9))
-    assert trace.steps.eager.all()
+    refused = pytest.raises(UnsupportedError, match="--no-eager-blocks")
+    with (
+        pytest.warns(lensvllm.LensWarning, match="--tap- flags"),
+        refused if is_strict else nullcontext(),
+        capture(server.url, api_key=KEY, sites="mlp_out", layers=2) as trace,
+    ):
+        complete(server.openai(trace.base_url), ids(9))
+    assert is_strict or trace.steps.eager.all()
 
 
 def test_own_flags_go_to_the_environment_and_all_others_to_vllm(monkeypatch):

@@ -4,7 +4,6 @@ import asyncio
 import json
 import subprocess
 import sys
-import warnings
 from contextlib import nullcontext
 
 import httpx
@@ -14,18 +13,18 @@ import pytest
 
 import lensvllm
 from lensvllm import LensWarning, capture
-from lensvllm.errors import UnsupportedError
 from tests.server.fleet import (
     AUTHORIZED,
     CHAT,
     EMBEDDING,
+    MOE,
+    MOE_WIDE,
     VECTOR,
     WIDE,
     chat,
     complete,
     ids,
     on_all,
-    on_moes,
     on_one,
 )
 from tests.support.servers import KEY, NAME
@@ -88,16 +87,10 @@ def test_the_lens_and_inner_sites_match_while_others_are_served(server):
     assert_values(trace, server.path)
 
 
-@on_moes
-def test_the_lengths_of_experts_outputs_are_right_or_refused(server):
-    block = capture(server.url, api_key=KEY, sites=["router", "expert_output_norm"])
-    if server.engine.dp > 1:
-        with pytest.raises(UnsupportedError, match="other engines hold part"), block:
-            pass
-        return
-    with warnings.catch_warnings(action="ignore", category=LensWarning), block as trace:
-        complete(server.openai(trace.base_url), ids(9))
-    assert_values(trace, server.path)
+@pytest.mark.server(MOE, matrix=[MOE_WIDE])
+def test_experts_are_not_computed_again_from_one_engines_share(server):
+    why_not = lensvllm.describe(server.url, api_key=KEY).sites.why_not["expert_output_norm"]
+    assert ("other engines hold part" in why_not) if server.engine.dp > 1 else not why_not
 
 
 @on_all

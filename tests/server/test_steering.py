@@ -1,6 +1,7 @@
 """Changing a real server's answers, held against Transformers with the same changes."""
 
 import json
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
@@ -171,11 +172,12 @@ def test_an_unknown_name_or_a_closed_block_gets_no_answer(server, stream):
 
 @on_all
 def test_leaving_ends_a_running_request_with_an_error(server):
-    with pytest.warns(LensWarning, match="2 unfinished requests"):  # noqa: PT031
-        with capture(server.url, api_key=KEY, interventions=Steer(1, VECTOR)) as trace:
-            complete(client := server.openai(trace.base_url), ids(4))
-            stream = complete(client, ids(4), 500, stream=True, n=2, temperature=1)
-            next(stream)
+    stack = ExitStack()
+    trace = stack.enter_context(capture(server.url, api_key=KEY, interventions=Steer(1, VECTOR)))
+    with pytest.warns(LensWarning, match="2 unfinished requests"), stack:  # noqa: PT031
+        complete(client := server.openai(trace.base_url), ids(4))
+        stream = complete(client, ids(4), 500, stream=True, n=2, temperature=1)
+        next(stream)
     with pytest.raises(openai.APIError, match="block has ended"):
         list(stream)
     assert (len(trace), trace.complete) == (1, True)

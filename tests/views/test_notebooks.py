@@ -5,9 +5,11 @@ import re
 import nbformat
 import pytest
 
+from tests.server.fleet import WIDE
 from tests.support.engines import Unavailable
 from tests.support.hub import fetch
 from tests.support.notebooks import NOTEBOOKS, outputs, printed, run_notebook
+from tests.support.servers import KEY
 
 WITHOUT_ENGINE = """
 import sys
@@ -19,6 +21,19 @@ def test_offline_analysis_needs_no_engine_and_finds_five_experts_that_take_every
     notebook = run_notebook("03_offline_analysis.ipynb", tmp_path, before=WITHOUT_ENGINE)
     assert "Layer 1: experts [8, 13, 19] take 100%" in printed(notebook)
     assert "Layer 2: experts [24, 26] take 100%" in printed(notebook)
+    assert [output for output in outputs(notebook) if output.get("name") == "stderr"] == []
+
+
+@pytest.mark.server(WIDE)
+def test_the_server_notebook_needs_no_engine_of_its_own(server, tmp_path):
+    after = """
+means = scores.groupby("factor").score.mean()
+assert means["-2"] < means["0"] < means["2"], means
+assert trace.requests.mood.tolist() == ["glad", "sad"] * 6
+"""
+    given = {"VLLM_URL": server.url, "VLLM_API_KEY": KEY}
+    options = {"before": WITHOUT_ENGINE, "after": after, "environment": given}
+    notebook = run_notebook("08_server.ipynb", tmp_path, **options)
     assert [output for output in outputs(notebook) if output.get("name") == "stderr"] == []
 
 

@@ -122,6 +122,7 @@ class ServedBlocks:
                 f"The server has {most_blocks} open blocks, which is its limit. Try again when one "
                 "has ended, or start the server with a higher --max-blocks."
             )
+        self._require_awake()
         scheduler, changes = self._core.scheduler, any(s["edits"] for s in start["stages"])
         if changes and cache_zeroing.is_needed(scheduler):
             unwrap_each(self.workers("prepare_zeroing", {}))
@@ -206,8 +207,12 @@ class ServedBlocks:
     def note_backlog(self, key: str, backlog: int) -> None:
         self._known(key).backlog = backlog
 
-    def ask(self, key: str, operation: str, arguments: dict[str, Any]) -> list[Any]:
-        return self._ask(operation, self._known(key), **arguments)
+    def read(self, key: str, rank: int, **where: Any) -> bytes:
+        return bytes(self._ask("read", self._known(key), rank=rank, **where)[rank])
+
+    def unembed(self, arguments: dict[str, Any]) -> Any:
+        self._require_awake()
+        return next(filter(None, unwrap_each(self.workers("unembed", arguments))))
 
     def stop(self, key: str, failure: dict[str, Any] | None = None) -> None:
         """End the block's requests and its changes. What it has recorded can still be read."""
@@ -217,6 +222,11 @@ class ServedBlocks:
         if block := self._blocks.pop(key, None):
             self._stop(block, None)
             self._ask("discard", block)
+
+    def _require_awake(self) -> None:
+        """Asleep, a GPU has no memory behind its weights and its cache."""
+        if self._core.is_sleeping():
+            raise ServerBusyError("The server is asleep or paused. Try again once it runs.")
 
     def _known(self, key: str) -> _Block:
         if key not in self._blocks:
