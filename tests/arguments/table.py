@@ -7,7 +7,7 @@ dict and the lists inside it. Functions of the ``World`` stand for what must be 
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from importlib import import_module
 from operator import attrgetter
@@ -19,6 +19,8 @@ import pandas as pd
 
 import lensvllm
 from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.sites import SITES
+from lensvllm.recording.request_options import Offer
 from lensvllm.views.explorer.panels import PANELS
 from tests.arguments.kinds import FLAG, NO_HUB_NAMES, TEXT, listed, number, one, several, vector
 from tests.release.surface import SAMPLE
@@ -152,7 +154,7 @@ USUAL = {
     **dict.fromkeys(("request", "expert", "to", "seed", "n", "context", "min_count"), INDEX),
     **dict.fromkeys(("requests", "source_requests"), several(1, 0)),
     **dict.fromkeys(("above", "below", "tolerance", "scale", "bias"), number(2.0)),
-    # An engine takes none. tests/server has what a server's key and base_url_with can be.
+    # An engine takes none. tests/server has what a server's key can be.
     "api_key": one(None),
     "by": listed("domain").reading(empty=None),
     "candidates": one(3),
@@ -389,6 +391,27 @@ add_method(
 )
 add("trace.explore().show", lambda world: partial(_show, world), **_FOCUS)
 add_method("trace.widgets.text", **_FOCUS)
+
+
+def _served(world):
+    """As a block on a server leaves it."""
+    trace = lensvllm.open_trace(world.trace.path)
+    layout = replace(trace._snapshot.layout, sites=(SCORES.name,), custom=(SCORES,))
+    trace._base_url = partial(Offer({"a": True, "b": True}, layout).url, "http://127.0.0.1")
+    return trace.base_url_with
+
+
+SCORES = SITES["resid_post"].projected()
+add(
+    "trace.base_url_with",
+    _served,
+    interventions=(
+        several("a", "b").reading(empty=[], empty_dict=[]),
+        number(2.0).inside(lambda factor: {"a": factor}),
+    ),
+    labels=one({"mark": "a"}).with_probes(dict=None).reading(empty_dict=None),
+    scores=FLAG,
+)
 
 # With an engine.
 
@@ -684,6 +707,8 @@ add(
 
 # The same function under another name.
 SAME_AS = {
+    "intervene().base_url_with": "trace.base_url_with",
+    "lensvllm.Intervened.base_url_with": "trace.base_url_with",
     "lensvllm.BatchSensitivity.plot": "batch_sensitivity().plot",
     "lensvllm.Comparison.plot": "compare().plot",
     "lensvllm.Explorer.show": "trace.explore().show",

@@ -1,6 +1,8 @@
 """``lensvllm serve`` and ``lensvllm check URL``, and what is wrong before a server is reached."""
 
 import os
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -57,6 +59,14 @@ def test_a_server_says_which_taps_it_has_and_may_refuse_other_blocks(server):
     ):
         complete(server.openai(trace.base_url), ids(9))
     assert is_strict or trace.steps.eager.all()
+
+
+@pytest.mark.starts_engine
+def test_serve_finds_the_platform_in_a_new_process_and_lists_both_kinds_of_flag():
+    command = [sys.executable, "-m", "lensvllm.cli", "serve", "--help=ParallelConfig"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "--compile-taps" in run.stdout.partition("--tensor-parallel-size")[0] != run.stdout
 
 
 def test_own_flags_go_to_the_environment_and_all_others_to_vllm(monkeypatch):
