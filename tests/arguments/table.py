@@ -537,6 +537,7 @@ add(
 add(
     "lensvllm.describe",
     lambda world: lambda **given: repr(lensvllm.describe(**given)),
+    {"llm": LLM},
     needs_engine=True,
 )
 add_experiment("unembed", {"vectors": WIDE.example}, vectors=WIDE)

@@ -38,7 +38,10 @@ MOES = (
 
 on_one = pytest.mark.server(MOE, matrix=[MOE_035])
 on_moes = pytest.mark.server(MOE, matrix=MOES)
-on_all = pytest.mark.server(MOE, WIDE, matrix=[*MOES, WIDE.but(runner="0.35")])
+_REST = (*MOES, WIDE.but(runner="0.35"))
+on_all = pytest.mark.server(MOE, matrix=[WIDE, *_REST])
+on_both = pytest.mark.server(MOE, WIDE, matrix=_REST)
+"""For what several engines or API servers are likely to break."""
 
 VECTOR, OTHER = np.random.default_rng(0).normal(size=(2, 128)).astype(np.float32)
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The cat sat"}]

@@ -29,6 +29,7 @@ from tests.server.fleet import (
     complete,
     ids,
     on_all,
+    on_both,
     on_one,
     wait_until,
 )
@@ -121,7 +122,7 @@ def _having_all(cursor, news):
     return cursor | {"engines": engines}
 
 
-@on_all
+@on_both
 def test_clients_that_leave_at_random_moments_cost_no_other_request(server):
     rng = random.Random(0)
 

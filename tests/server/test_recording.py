@@ -25,6 +25,7 @@ from tests.server.fleet import (
     complete,
     ids,
     on_all,
+    on_both,
     on_one,
 )
 from tests.support.servers import KEY, NAME
@@ -35,7 +36,7 @@ def text_of(rows, role):
     return "".join(rows.token_text.values[rows.role.values == role])
 
 
-@on_all
+@on_both
 def test_every_kind_of_request_is_recorded_under_its_id(server, tmp_path):
     with capture(server.url, tmp_path / "run.zarr", api_key=KEY) as trace:
         client = server.openai(trace.base_url)
@@ -93,7 +94,7 @@ def test_experts_are_not_computed_again_from_one_engines_share(server):
     assert ("other engines hold part" in why_not) if server.engine.dp > 1 else not why_not
 
 
-@on_all
+@on_both
 def test_a_request_that_has_returned_can_be_read_and_labelled_in_the_block(server):
     with capture(server.url, api_key=KEY, layers=1, sites="resid_post") as trace:
         for count in range(1, 7):
@@ -154,7 +155,7 @@ def test_appending_goes_on_with_the_labels_and_keeps_one_that_does_not_fit(serve
     assert_values(trace, server.path)
 
 
-@on_all
+@on_both
 def test_replies_carry_the_scores_that_are_stored(server):
     def scores_of(reply):
         return reply.model_extra["lensvllm"]["scores"]

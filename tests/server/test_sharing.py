@@ -25,13 +25,14 @@ from tests.server.fleet import (
     ids,
     logprobs,
     on_all,
+    on_both,
     on_one,
 )
 from tests.support.servers import KEY, Served
 from tests.support.truth import assert_values, relative_error
 
 
-@on_all
+@on_both
 @pytest.mark.filterwarnings("ignore:This block runs eagerly")
 def test_three_users_and_a_bystander_share_steps(server):
     prompts = [ids(5 + 7 * n, seed=n) for n in range(3)]

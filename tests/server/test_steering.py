@@ -33,6 +33,7 @@ from tests.server.fleet import (
     ids,
     logprobs,
     on_all,
+    on_both,
     on_moes,
     on_one,
 )
@@ -42,7 +43,7 @@ from tests.support.truth import relative_error
 NAMED = {"happy": Steer(1, VECTOR, 0.5), "calm": [Steer(0, OTHER), Steer(2, OTHER, -1)]}
 
 
-@on_all
+@on_both
 def test_each_request_chooses_its_interventions_and_their_factors(server):
     happy, calm, always = {1: 0.5 * VECTOR}, {0: OTHER, 2: -OTHER}, {3: VECTOR}
     choices = [
@@ -146,7 +147,7 @@ def test_every_kind_of_intervention_but_a_hook_reaches_a_server(server):
     np.testing.assert_array_equal(got["force"].expert_ids, theirs.expert_ids)
 
 
-@on_all
+@on_both
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_unknown_name_or_a_closed_block_gets_no_answer(server, stream):
     def status(url, **more):
@@ -183,7 +184,7 @@ def test_leaving_ends_a_running_request_with_an_error(server):
     assert (len(trace), trace.complete) == (1, True)
 
 
-@on_all
+@on_both
 def test_a_change_that_fails_gives_no_answer_and_harms_no_other_block(server):
     before = logprobs(server.openai(), ids(8))
 
