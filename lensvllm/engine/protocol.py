@@ -16,6 +16,8 @@ _KEY, _TARGETS = "lensvllm", "lensvllm_targets"
 
 SERVED = "served-"
 """How the mark of a server's block begins."""
+MOST_LABELS = 32
+"""Of the names under which a server's clients label one block's requests."""
 ADDED = ("add", "add_normed")
 """The kinds of edit whose values a request can multiply."""
 EditRun = list[int]

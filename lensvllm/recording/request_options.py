@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lensvllm.analysis.rows.labelling import TAKEN_NAMES, check_new_names, layout_names
+from lensvllm.engine.protocol import MOST_LABELS
 from lensvllm.errors import TooLargeError, UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.arguments import flag, is_several, items, number, plain, short, valid_text
 from lensvllm.plan.layout import Layout
 
-MOST_LABELS = 32
 _LONGEST_LABEL, _LONGEST_IN_URL = 1024, 4096
 _LARGEST_FACTOR, _LARGEST_INTEGER = 1e30, 2**53
 _KEYS = ("interventions", "labels", "scores")

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lensvllm.engine.monkeypatch import require, wrap
-from lensvllm.engine.protocol import SERVED, mark_of
+from lensvllm.engine.protocol import MOST_LABELS, SERVED, mark_of
 from lensvllm.engine.rpc import METHOD, as_value, first_fault, unwrap_each
 from lensvllm.engine.worker import cache_zeroing
 from lensvllm.engine.worker.shared_change import SharedChange
@@ -25,7 +25,6 @@ from lensvllm.units import format_bytes
 
 MOST_LOG_BYTES = 64 << 20
 """Of requests and steps that a block's notebook has not read. They lie in memory."""
-_MOST_LABELS = 32
 _STEP_BYTES = 1024
 """About what one worker's measures of a step take."""
 
@@ -302,5 +301,5 @@ def _check_labels(known: dict[str, str], new: dict[str, str]) -> None:
                 f"The label {name!r} holds {known[name]} in this block, and this request gives it "
                 f"{kind}. Send one kind of value under a name."
             )
-    if len(known | new) > _MOST_LABELS:
-        raise UsageError(f"A block takes at most {_MOST_LABELS} names of labels. Send fewer.")
+    if len(known | new) > MOST_LABELS:
+        raise UsageError(f"A block takes at most {MOST_LABELS} names of labels. Send fewer.")
