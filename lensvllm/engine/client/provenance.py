@@ -20,7 +20,7 @@ def engine_settings(client: EngineClient) -> EngineSettings:
     config, model = client.config, client.config.model_config
     parallel, speculation = config.parallel_config, config.speculative_config
     engines = parallel.data_parallel_size
-    return EngineSettings(
+    settings = EngineSettings(
         is_moe=bool(model.is_moe),
         vocabulary_size=int(model.get_vocab_size()),
         generates=model.runner_type == "generate",
@@ -49,6 +49,8 @@ def engine_settings(client: EngineClient) -> EngineSettings:
             "speculation": speculation and str(speculation.method),
         },
     )
+    # Some of vLLM's texts, such as a hub model's revision, are of subclasses of str.
+    return EngineSettings(**json.loads(json.dumps(vars(settings))))
 
 
 def model_provenance(facts: ModelFacts) -> dict[str, Any]:
