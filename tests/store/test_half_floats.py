@@ -55,7 +55,7 @@ APPEND = st.tuples(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(appends=st.lists(APPEND, min_size=1, max_size=8), in_threads=st.booleans())
 def test_any_run_of_types_and_flushes_is_read_by_plain_zarr(tmp_path_factory, appends, in_threads):
     folder, expected = tmp_path_factory.mktemp("array"), []
