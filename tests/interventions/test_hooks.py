@@ -212,7 +212,7 @@ def test_without_vllms_switch_no_worker_unpickles_a_hook(llm, engine, tmp_path, 
     monkeypatch.setenv(*switch.split("="))
     with pytest.raises(LensError, match=f"To allow it: .*{switch}"), intervene(llm, hook):
         pytest.fail("the block was entered")
-    monkeypatch.setattr("lensvllm.engine.client.hook_code.can_take_hooks", lambda *_: True)
+    monkeypatch.setattr("lensvllm.engine.client.hook_code.why_no_hooks", lambda *_: None)
     with pytest.raises(LensError, match="This worker unpickles no code"), intervene(llm, hook):
         pytest.fail("the block was entered")
     monkeypatch.undo()

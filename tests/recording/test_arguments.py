@@ -190,7 +190,7 @@ def test_a_capture_whose_context_manager_is_dropped_says_so(llm):
 
 @pytest.mark.engine(LLAMA)
 def test_what_is_not_an_llm_is_refused_by_name(llm):
-    for wrong in (llm.llm_engine, "http://127.0.0.1:8000", None):
+    for wrong in (llm.llm_engine, "some/model", None):
         with pytest.raises(TypeError, match=r"needs a vllm\.LLM") as error, capture(wrong):
             pass
         assert isinstance(error.value, LensError)
