@@ -14,6 +14,8 @@ from lensvllm.spool.fields import Field
 
 _KEY, _TARGETS = "lensvllm", "lensvllm_targets"
 
+PIECE_BYTES = 16 << 20
+"""The most that one reply of a worker or a server holds."""
 SERVED = "served-"
 """How the mark of a server's block begins."""
 MOST_LABELS = 32

@@ -26,6 +26,13 @@ def lost_engine(error: Exception) -> EngineLostError:
     )
 
 
+def block_failure(error: Exception) -> EngineError:
+    """For an error that nothing expected, where a block's users must hear of it."""
+    failure = EngineError(f"The block failed with {type(error).__name__}: {error}")
+    failure.__cause__ = error
+    return failure
+
+
 def as_value(error: Exception) -> dict[str, Any]:
     frames = {"frames": error.frames} if isinstance(error, HookError) else {}
     return {

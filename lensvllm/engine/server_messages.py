@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from lensvllm import errors
 from lensvllm.engine.discovery.model_facts import EngineSettings, ModelFacts
-from lensvllm.engine.protocol import EditRun, pack, unpack
+from lensvllm.engine.protocol import PIECE_BYTES, EditRun, pack, unpack
 from lensvllm.plan.chat_roles import Conversation
 from lensvllm.plan.tokens import UNBOUNDED
 from lensvllm.spool.fields import Field
@@ -20,7 +20,6 @@ ROOT = "/v1/lensvllm"
 """vLLM's ``--api-key`` guards only the paths that begin with ``/v1``."""
 SECRET_HEADER, VERSION_HEADER = "x-lensvllm-secret", "x-lensvllm-version"
 MOST_BODY_BYTES = 32 << 20
-PIECE_BYTES = 16 << 20
 _MOST_LOGITS = 1 << 25
 
 STATUSES: dict[type, int] = {

@@ -15,7 +15,6 @@ from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.client.token_ids import prompt_ids
-from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.discovery.site_lookup import require_site
 from lensvllm.errors import UsageError, WrongTypeError, each_warning_once, warn
 from lensvllm.experiments.expert_masks import Mask, by_name, found_masks, given_masks, random_masks
@@ -174,7 +173,7 @@ def knock_out(
     seen = np.zeros(len(prompts), bool)
     if isinstance(experts, Trace):
         masks = found_masks(facts, experts, by, per_layer, list(dict.fromkeys(domains)))
-        seen = _in_trace(experts, engine_vocabulary(client.engine), prompts)
+        seen = _in_trace(experts, client.vocabulary, prompts)
     else:
         masks = given_masks(facts, experts)
     shapes = {name: tuple((n, len(ids)) for n, ids in mask.items()) for name, mask in masks.items()}

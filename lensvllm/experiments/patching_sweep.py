@@ -18,7 +18,6 @@ from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.client.token_ids import prompt_ids, single_token
 from lensvllm.engine.client.unembed import read_out
-from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import require_site, resolve_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError, each_warning_once, warn
@@ -140,7 +139,7 @@ def patching_sweep(
     progress = flag(progress, "progress")
     good = prompt_ids(client, clean, "clean", "predict")
     bad = prompt_ids(client, corrupted, "corrupted", "predict")
-    vocabulary = engine_vocabulary(client.engine)
+    vocabulary = client.vocabulary
     texts = vocabulary.texts(good), vocabulary.texts(bad)
     first = _first_difference(good, bad, *texts)
     columns, facts = _positions(positions, len(good)), discover(client)
@@ -207,7 +206,7 @@ class _MetricRunner:
             self.name = f"metric {own}" if own.isidentifier() else "metric"
         else:
             self._tokens, self._metric = _answers(client, answers), lambda pair: pair[0] - pair[1]
-            right, wrong = engine_vocabulary(client.engine).texts(self._tokens)
+            right, wrong = client.vocabulary.texts(self._tokens)
             self.name = f"logit of {right!r} minus {wrong!r}"
 
     def final_streams(self, prompts: list[list[int]], patches: list[Patch]) -> np.ndarray:

@@ -21,6 +21,7 @@ from lensvllm.engine.client.stage_plans import stage_plans
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.monkeypatch import patch
 from lensvllm.engine.protocol import EditRun, StagePlan
+from lensvllm.engine.rpc import block_failure
 from lensvllm.engine.server_messages import BlockSpec
 from lensvllm.errors import LensError, UsageError, warn
 from lensvllm.interventions.plan import InterventionList, InterventionPlan
@@ -156,6 +157,13 @@ class Block:
             if not self.failure:
                 self._sync(failure)
 
+    def sync_or_fail(self) -> None:
+        try:
+            self.sync()
+        except Exception as error:
+            self.sync(block_failure(error))
+        self.raise_failure()
+
     def raise_failure(self) -> None:
         with self.lock:
             if report := self._report():
@@ -173,6 +181,8 @@ class Block:
             offer = Offer(factors_taken(specs), recording.layout if recording else None)
             self.base_url = partial(offer.url, served.url)
             return served
+        if self.interventions.edits:
+            client.ask_core("zero_reused_cache")
         workers = BlockHandle(client, self.mark, plans, changes, files, **options)
         if not options["compiled"]:
             client.limit_steps(self.mark)

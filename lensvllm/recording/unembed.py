@@ -12,7 +12,6 @@ import xarray as xr
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.unembed import read_out
-from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arguments import flag
 from lensvllm.plan.recording import FINAL, Recording
@@ -61,7 +60,7 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 5, norm: bool = True) -
         )
     numbered = ["vector"] if values.ndim == 2 else [f"dim_{i}" for i in range(values.ndim - 1)]
     dims, ids = tuple(getattr(vectors, "dims", [*numbered, ""])[:-1]), found["token_ids"]
-    texts = np.array(engine_vocabulary(client.engine).texts(ids.ravel().tolist()), object)
+    texts = np.array(client.vocabulary.texts(ids.ravel().tolist()), object)
     ranked = {"token_id": ids, "token_text": texts.reshape(ids.shape), "logprob": found["logprobs"]}
     variables = {name: ((*dims, "candidate"), one) for name, one in ranked.items()}
     coordinates = {

@@ -15,7 +15,7 @@ from msgspec import msgpack, to_builtins
 
 from lensvllm.engine import server_messages as messages
 from lensvllm.engine.api_server.cores import HOME, Cores
-from lensvllm.engine.protocol import SERVED
+from lensvllm.engine.protocol import PIECE_BYTES, SERVED
 from lensvllm.engine.rpc import as_value
 from lensvllm.errors import BlockEndedError, LensError, ServerBusyError, TooLargeError, UsageError
 from lensvllm.plan.arguments import numbers_below
@@ -123,7 +123,7 @@ class Blocks:
             "part": piece.part,
             "offset": piece.offset,
         }
-        where["size"] = min(piece.size, messages.PIECE_BYTES)
+        where["size"] = min(piece.size, PIECE_BYTES)
         # On its own machine an API server reads the files, and the engine loses no time.
         if folder := visible_folder(address):
             return await asyncio.to_thread(read_part, folder, **where)

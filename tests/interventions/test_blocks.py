@@ -49,6 +49,15 @@ def test_changed_keys_and_values_serve_no_other_request(llm, engine):
 
 
 @pytest.mark.engine(*MIXTRALS)
+def test_a_change_that_overflows_later_leaves_no_nan_for_the_next_request(llm, engine):
+    huge = [Steer(0, np.full(128, 3e38), site=site) for site in ("resid_mid", "mlp_out")]
+    with intervene(llm, huge):
+        generate(llm, token_prompt(200), 2)
+    (output,) = generate(llm, PROMPT, 4, **REPORTED)
+    assert_logprobs(engine.path, output, [])
+
+
+@pytest.mark.engine(*MIXTRALS)
 def test_decoding_is_steered_on_a_compiled_engine_that_records_only_the_prompt(llm, engine):
     with capture(llm, tokens="last_prompt", interventions=Steer(1, ADDED)) as trace:
         (output,) = generate(llm, PROMPT, 4, **REPORTED)

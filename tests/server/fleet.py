@@ -12,6 +12,7 @@ _OPTIONS = {
     "max_num_batched_tokens": 64,
     "enable_prefix_caching": True,
     "enable_prompt_tokens_details": True,
+    "worker_extension_cls": "tests.support.shims.reweighted.Reweighted",
 }
 _LIMITS = ("--lease-seconds", str(LEASE), "--max-blocks=5", "--max-spool-mb", "4")
 
@@ -23,6 +24,12 @@ EMBEDDING = Served(
     "llama", options={"runner": "pooling", "convert": "embed", **_ELSEWHERE}, flags=_LIMITS
 )
 """Its API server cannot see the spools."""
+_TWO_WAY = {"classifier_from_token": ["a", "b"], "method": "from_2_way_softmax"}
+CLASSIFIER = EMBEDDING.but(
+    options={"runner": "pooling", "convert": "classify", "hf_overrides": _TWO_WAY}
+)
+NAMED = Served("llama", opts_in=False, env={"VLLM_PLUGINS": "lensvllm"})
+"""Started by vLLM's own command."""
 
 MOE_035 = MOE.but(runner="0.35", compiled=True, options=_OPTIONS | {"async_scheduling": True})
 MOE_TAPS = MOE.but(compiled=True, flags=WIDE.flags, options=_OPTIONS | {"api_server_count": 2})

@@ -13,7 +13,7 @@ from lensvllm.cli import main
 from lensvllm.engine.api_server.launch import _allowed_plugins
 from lensvllm.errors import ServerError, UnsupportedError, UsageError
 from lensvllm.server.settings import VARIABLE, Settings, take_own_flags
-from tests.server.fleet import EMBEDDING, MOE, MOES, VECTOR, WIDE, complete, ids, on_one
+from tests.server.fleet import EMBEDDING, MOE, MOES, NAMED, VECTOR, WIDE, complete, ids, on_one
 from tests.support.servers import KEY, Served, free_port
 from tests.support.truth import assert_values
 
@@ -25,7 +25,7 @@ def verdicts(capsys, *words):
     return status, [line.partition(":")[0] for line in capsys.readouterr().out.splitlines()]
 
 
-@pytest.mark.server(MOE, WIDE, EMBEDDING, matrix=MOES)
+@pytest.mark.server(MOE, WIDE, EMBEDDING, matrix=[*MOES, NAMED])
 def test_check_passes_a_sound_server(server, capsys):
     status, found = verdicts(capsys, server.url, "--api-key", KEY, "--reference", server.path)
     first = ["Not checked" if server.engine == EMBEDDING else "Passed"] * 2

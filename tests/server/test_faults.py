@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import httpx
 import numpy as np
@@ -28,6 +29,7 @@ from tests.server.fleet import (
     WIDE,
     complete,
     ids,
+    logprobs,
     on_all,
     on_both,
     on_one,
@@ -193,6 +195,50 @@ with lensvllm.capture({server.url!r}, "run.zarr", api_key={KEY!r}) as trace:
     wait_until(lambda: not server.spools())
     with pytest.raises(openai.APIStatusError, match=r"410.*lost its lease"):
         complete(client, ids(4))
+
+
+def tell_vllm(server, route, **body):
+    httpx.post(
+        f"{server.url}/{route}", json=body, headers=AUTHORIZED, timeout=60
+    ).raise_for_status()
+
+
+@on_one
+def test_weights_that_change_are_noticed_and_the_next_block_has_the_new_ones(server):
+    def record(during=lambda: None):
+        with capture(server.url, api_key=KEY, sites="logprobs") as trace:
+            served = logprobs(server.openai(trace.base_url), ids(6))
+            during()
+        np.testing.assert_allclose(trace.dataset.next_logprob[-3:], served, atol=1e-4)
+        return served
+
+    scale = partial(tell_vllm, server, "collective_rpc", method="scale_final_norm")
+    try:
+        with pytest.warns(lensvllm.LensWarning, match="weights changed inside the block"):
+            before = record(partial(scale, args=["2"]))
+        assert abs(record() - before).max() > 0.1
+    finally:
+        scale(args=["0.5"])
+
+
+@on_one
+def test_a_sleeping_server_says_so_and_takes_blocks_once_it_wakes(server):
+    def cell(lens):
+        with capture(server.url, api_key=KEY, sites=lens) as trace:
+            complete(server.openai(trace.base_url), ids(6))
+            tell_vllm(server, "sleep?level=0")
+        return trace
+
+    try:
+        assert_values(cell("resid_post"), server.path)
+        with pytest.raises(ServerBusyError, match="asleep"):
+            cell("resid_post")
+        tell_vllm(server, "wake_up")
+        with pytest.raises(ServerBusyError, match="asleep"):
+            cell("lens")
+    finally:
+        tell_vllm(server, "wake_up")
+    assert server.spools() == []
 
 
 @pytest.mark.server(EMBEDDING, matrix=[EMBEDDING.but(runner="0.35")])

@@ -16,6 +16,7 @@ from lensvllm import LensWarning, capture
 from tests.server.fleet import (
     AUTHORIZED,
     CHAT,
+    CLASSIFIER,
     EMBEDDING,
     MOE,
     MOE_WIDE,
@@ -216,6 +217,16 @@ def test_embeddings_are_recorded_and_steered(server):
     # The vector drowns the stream, so both prompts give the same embedding.
     assert abs(steered[0] - steered[1]).max() < 1e-3 < abs(plain[0] - plain[1]).max()
     assert [len(one["position"]) for one in reply.model_extra["lensvllm"]["scores"]] == [6, 9]
+
+
+@pytest.mark.server(EMBEDDING, matrix=[CLASSIFIER])
+def test_the_pooling_routes_outside_v1_are_recorded(server):
+    route = "classify" if server.engine == CLASSIFIER else "pooling"
+    with capture(server.url, api_key=KEY) as trace:
+        url, body = f"{trace.base_url.removesuffix('/v1')}/{route}", {"input": ["The cat", "Hi"]}
+        reply = httpx.post(url, json=body, headers=AUTHORIZED, timeout=60).raise_for_status()
+    assert trace.requests.api_id.tolist() == [reply.json()["id"]] * 2
+    assert_values(trace, server.path)
 
 
 @on_one

@@ -28,7 +28,7 @@ class Served(Engine):
 
     flags: further words of the command line.
     dp: the data parallel size. vLLM starts as many API servers.
-    opts_in: with ``False``, the server is vLLM's own.
+    opts_in: with ``False``, the server is started by vLLM's own command.
     """
 
     flags: tuple = ()
@@ -43,7 +43,8 @@ class Served(Engine):
         marks = {f"{name}{vars(self)[name]}": vars(self)[name] > 1 for name in ("dp", "tp", "pp")}
         marks |= {"ep": self.ep, "taps": "--compile-taps" in self.flags, "plain": not self.opts_in}
         marks |= {"pooling": self.options.get("runner") == "pooling", "spawn": self.spawn}
-        marks |= {"eager": not self.compiled}
+        marks |= {"eager": not self.compiled, "named": "VLLM_PLUGINS" in self.env}
+        marks |= {"classify": self.options.get("convert") == "classify"}
         return "-".join(["served", Path(self.model).name, self.runner, *filter(marks.get, marks)])
 
     def __hash__(self):
@@ -64,6 +65,10 @@ class Served(Engine):
             else:
                 words += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
         return [*words, *self.flags]
+
+    def environment(self):
+        """With vLLM's routes for sleeping and for calling workers."""
+        return super().environment() | {"VLLM_SERVER_DEV_MODE": "1"}
 
     def host(self):
         return Server(self)

@@ -24,8 +24,9 @@ from lensvllm.engine.client.output_tracker import OutputTracker, as_request
 from lensvllm.engine.client.request_ledger import LOST
 from lensvllm.engine.monkeypatch import require, wrap
 from lensvllm.engine.protocol import Targets, mark_of, mark_request
+from lensvllm.engine.rpc import block_failure
 from lensvllm.engine.server_messages import Array, Finished, Submitted, status_of
-from lensvllm.errors import EngineError, LensError, UsageError
+from lensvllm.errors import LensError, UsageError
 from lensvllm.store.request import Request
 
 _FIELDS = ("sample", "prompt", "lora", "settings", "api_id")
@@ -204,7 +205,7 @@ class ServedRequests:
         except LensError as error:
             failure = error
         except Exception as error:
-            failure = EngineError(f"The block failed with {type(error).__name__}: {error}")
+            failure = block_failure(error)
         for sequence in ended.sequences:
             sequence.call.failure = sequence.call.failure or failure
         for call, queue, output in ended.outputs:

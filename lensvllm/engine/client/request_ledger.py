@@ -176,6 +176,9 @@ class LedgerOwner(Protocol):
     def sync(self, failure: LensError | None = None) -> None:
         """Hear from the workers, and pass on the requests that have finished by now."""
 
+    def sync_or_fail(self) -> None:
+        """Sync in a thread of its own. Whatever goes wrong fails the block, and is raised."""
+
     def raise_failure(self) -> None:
         """Before the engine is handed a prompt."""
 

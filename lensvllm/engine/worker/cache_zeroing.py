@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lensvllm.engine.monkeypatch import require
+from lensvllm.engine.rpc import METHOD, unwrap_each
 
 
 def prepare_worker(worker: Any) -> None:
@@ -25,15 +26,15 @@ def prepare_worker(worker: Any) -> None:
             runner.kv_block_zeroer.zero_block_ids([0])
 
 
-def is_needed(scheduler: Any) -> bool:
-    require(scheduler, "needs_kv_cache_zeroing", "kv_cache_manager.coordinator")
-    return not scheduler.needs_kv_cache_zeroing and bool(_managers(scheduler))
-
-
-def switch_on(scheduler: Any) -> None:
-    """For good, since a spoiled block can lie unused for any time."""
-    for manager in _managers(scheduler):
+def zero_reused_cache(core: Any) -> None:
+    """In the core. It stays on, since a spoiled block can lie unused for any time."""
+    require(scheduler := core.scheduler, "needs_kv_cache_zeroing", "kv_cache_manager.coordinator")
+    if scheduler.needs_kv_cache_zeroing or not (managers := _managers(scheduler)):
+        return
+    for manager in managers:
         require(manager, "_record_new_block_ids")
+    unwrap_each(core.collective_rpc(METHOD, None, ("prepare_zeroing", {})))
+    for manager in managers:
         manager._record_new_block_ids = True
     scheduler.needs_kv_cache_zeroing = True
 

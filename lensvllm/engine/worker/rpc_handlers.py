@@ -19,9 +19,9 @@ import lensvllm
 from lensvllm.cost.hardware import hardware_name
 from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.discovery.weights import weight_digests
-from lensvllm.engine.protocol import pack, unpack
+from lensvllm.engine.protocol import PIECE_BYTES, pack, unpack
 from lensvllm.engine.rpc import METHOD
-from lensvllm.engine.worker.cache_zeroing import prepare_worker
+from lensvllm.engine.worker.cache_zeroing import prepare_worker, zero_reused_cache
 from lensvllm.engine.worker.compiled_taps.block import CompiledBlock
 from lensvllm.engine.worker.compiled_taps.installation import Installation
 from lensvllm.engine.worker.discovery_block import DiscoveryBlock
@@ -38,7 +38,6 @@ from lensvllm.engine.worker.step_budget import halve_steps
 from lensvllm.engine.worker.unembed import read_out
 from lensvllm.errors import UnsupportedError, UsageError
 
-PIECE_BYTES = 16 << 20
 _STATE = "_lensvllm_state"
 
 
@@ -111,6 +110,10 @@ def _served(state: _State, name: str, arguments: dict[str, Any]) -> list[Any]:
     """In the core of a server that has lensvllm's routes."""
     state.served = state.served or ServedBlocks(state.owner, state.small_steps)
     return state.served.perform(name, arguments)
+
+
+def _zero_reused_cache(state: _State) -> None:
+    zero_reused_cache(state.owner)
 
 
 def _prepare_zeroing(state: _State) -> None:
@@ -274,6 +277,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _shield,
         _schedule_alone,
         _served,
+        _zero_reused_cache,
         _prepare_zeroing,
         _start_discovery,
         _weights_changed,

@@ -17,7 +17,7 @@ import torch
 from lensvllm.engine.monkeypatch import require, wrap
 from lensvllm.engine.protocol import MOST_LABELS, SERVED, mark_of
 from lensvllm.engine.rpc import METHOD, as_value, first_fault, unwrap_each
-from lensvllm.engine.worker import cache_zeroing
+from lensvllm.engine.worker.cache_zeroing import zero_reused_cache
 from lensvllm.engine.worker.shared_change import SharedChange
 from lensvllm.engine.worker.step_budget import halve_steps
 from lensvllm.errors import BlockEndedError, ServerBusyError, UsageError
@@ -122,10 +122,8 @@ class ServedBlocks:
                 "has ended, or start the server with a higher --max-blocks."
             )
         self._require_awake()
-        scheduler, changes = self._core.scheduler, any(s["edits"] for s in start["stages"])
-        if changes and cache_zeroing.is_needed(scheduler):
-            unwrap_each(self.workers("prepare_zeroing", {}))
-            cache_zeroing.switch_on(scheduler)
+        if any(stage["edits"] for stage in start["stages"]):
+            zero_reused_cache(self._core)
         self._blocks[key] = new = _Block(**block)
         new.addresses = self._ask("start", new, **start)
         if self._core.vllm_config.compilation_config.mode and not start["compiled"]:

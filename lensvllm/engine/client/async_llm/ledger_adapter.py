@@ -17,7 +17,7 @@ from lensvllm.engine.client.async_llm.block_thread import BlockThread
 from lensvllm.engine.client.ledger_adapter import LedgerAdapter
 from lensvllm.engine.client.request_ledger import LOST, LedgerOwner
 from lensvllm.engine.monkeypatch import wrap
-from lensvllm.errors import EngineError, LensError, UnsupportedError, UsageError
+from lensvllm.errors import LensError, UnsupportedError, UsageError
 from lensvllm.plan.arguments import require_valid_texts
 
 _LONGEST_GAP, _SHORTEST_GAP = 1.0, 0.02
@@ -137,22 +137,12 @@ class AsyncAdapter(LedgerAdapter):
             self._tell_ledger()
             count = len(self._held)
             try:
-                await asyncio.wrap_future(self._thread.submit(self._sync))
+                await asyncio.wrap_future(self._thread.submit(self._block.sync_or_fail))
             except LensError as error:
                 self._error, count = error, len(self._held)
             self._release(count)
             if self._ledger.running:
                 await asyncio.sleep(_SHORTEST_GAP)
-
-    def _sync(self) -> None:
-        """In the block's thread. Whatever goes wrong, the held requests must hear of it."""
-        try:
-            self._block.sync()
-        except Exception as error:
-            failure = EngineError(f"The block failed with {type(error).__name__}: {error}")
-            failure.__cause__ = error
-            self._block.sync(failure)
-        self._block.raise_failure()
 
     def _release(self, count: int) -> None:
         released, self._held = self._held[:count], self._held[count:]

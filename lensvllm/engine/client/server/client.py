@@ -15,7 +15,7 @@ from lensvllm.engine.client.server.block_handle import ServedBlock
 from lensvllm.engine.client.server.connection import Connection
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import StagePlan
-from lensvllm.errors import EngineError, LensError, postponed_warnings, warn
+from lensvllm.errors import LensError, postponed_warnings, warn
 from lensvllm.plan.vocabulary import Vocabulary
 
 SYNC_SECONDS = 0.5
@@ -66,9 +66,14 @@ class ServerClient:
         return nullcontext()
 
     def weights_changed(self) -> bool:
-        with suppress(LensError):
+        try:
             return bool(self._served.call("weights_changed"))
-        return False
+        except LensError as error:
+            # The block's results are whole by now, so this does not fail it.
+            self._warnings.append(
+                f"It is unknown whether the weights changed in the block. {error}"
+            )
+            return False
 
     def ask(self, operation: str, **arguments: Any) -> list[Any]:
         """Of the workers' operations, a block can call only ``unembed``."""
@@ -107,13 +112,7 @@ class ServerClient:
         postponed_warnings.set(self._warnings)
         with suppress(LensError):
             while not self._is_stopped.wait(SYNC_SECONDS):
-                try:
-                    block.sync()
-                except Exception as error:
-                    failure = EngineError(f"The block failed with {type(error).__name__}: {error}")
-                    failure.__cause__ = error
-                    block.sync(failure)
-                block.raise_failure()
+                block.sync_or_fail()
 
     def _stop(self, block: LedgerOwner) -> int:
         with block.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from contextlib import suppress
@@ -58,13 +59,20 @@ class Connection:
         while True:
             try:
                 reply = self.http.request(method, f"{self.url}{ROOT}/{route}", **options)
-                if reply.status_code not in _PASSING or not patience:
+                is_late = time.monotonic() >= (deadline or math.inf)
+                # A server that is still busy says why.
+                if (
+                    reply.status_code not in _PASSING
+                    or not patience
+                    or (is_late and _is_ours(reply))
+                ):
                     return self._decoded(reply, kind)
                 problem = f"status {reply.status_code}"
             except httpx.RequestError as error:
                 problem = f"{type(error).__name__}: {error}"
+                is_late = time.monotonic() >= (deadline or math.inf)
             deadline = deadline or time.monotonic() + patience
-            if time.monotonic() >= deadline:
+            if is_late or not patience:
                 during = f" for {patience:g} seconds" if patience else ""
                 raise ServerLostError(
                     f"The server at {self.url} has not answered{during} ({problem}). Check that "
@@ -84,7 +92,7 @@ class Connection:
                 f"The server at {self.url} needs its API key. Pass the one that it was started "
                 "with, as api_key=."
             )
-        if VERSION_HEADER in reply.headers and reply.is_error:
+        if _is_ours(reply):
             error = reply.json()["error"]
             report = {"error": error["message"], "kind": error["type"], "traceback": ""}
             return worker_error(report, "The server")
@@ -93,6 +101,11 @@ class Connection:
             f"{reply.status_code} and {short(reply.text)}. Check the URL. Start the server with "
             "lensvllm serve, or with VLLM_PLUGINS=lensvllm vllm serve, without the Rust front end."
         )
+
+
+def _is_ours(reply: httpx.Response) -> bool:
+    """Whether this is an error of lensvllm's routes, and not of vLLM or of a proxy."""
+    return VERSION_HEADER in reply.headers and reply.is_error
 
 
 def _server_url(given: str) -> str:
