@@ -148,7 +148,7 @@ def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:
 
 
 def recorded_layers(snapshot: Snapshot, dim: str) -> tuple[int, ...]:
-    return snapshot.layout.layers if dim == "layer" else snapshot.layout.moe_layers
+    return snapshot.layout.layer_axes[dim]
 
 
 def layer_number(snapshot: Snapshot, dim: str, layer: Any, argument: str = "layer") -> int:
@@ -156,7 +156,7 @@ def layer_number(snapshot: Snapshot, dim: str, layer: Any, argument: str = "laye
     recorded = recorded_layers(snapshot, dim)
     if is_integer(layer := plain(layer)) and layer in recorded:
         return int(layer)
-    kind = "layers" if dim == "layer" else "MoE layers"
+    kind = {"layer": "layers", "moe_layer": "MoE layers"}.get(dim, "that site in layers")
     truth = f"this trace has {kind} {format_layers(recorded)} (-1 is the last of them)."
     if not is_integer(layer):
         raise WrongTypeError(f"{argument}={short(layer)} must be a layer's number: {truth}")

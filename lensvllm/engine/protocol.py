@@ -66,11 +66,28 @@ class Point:
     parts: list[list[int]] | None = None
     """Where ranks hold columns, or the site is a part: [start, stop, ranks that hold the same]."""
     is_partial: bool = False
-    """The site is the sum of the ranks' tensors."""
+    """The first of ``items`` is one rank's part of a sum over the ranks."""
+    method: str = ""
+    """The module's method that the model calls, if it does not call the module."""
+    fills_arguments: bool = False
+    """``items`` are arguments, as the call leaves them."""
+    interleave: int = 0
+    """The size of the heads whose two halves are to be interleaved, as in Transformers."""
+    earlier: list[Point] = field(default_factory=list)
+    """Other terms of the site, from modules that run before this one."""
+
+    @classmethod
+    def from_dict(cls, plain: dict[str, Any]) -> Point:
+        return cls(**{**plain, "earlier": list(map(cls.from_dict, plain["earlier"]))})
 
     @property
     def is_plain(self) -> bool:
-        return self.scale == 1 and self.parts is None and not self.is_partial
+        return self.scale == 1 and not (self.is_shared or self.interleave or self.earlier)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether reading it takes every rank."""
+        return self.parts is not None or any(one.is_partial for one in (self, *self.earlier))
 
     def whole_width(self, ranks: int) -> int:
         if self.parts is None:
@@ -109,7 +126,7 @@ class StagePlan:
     def to_dict(self) -> dict[str, Any]:
         return {
             **vars(self),
-            "taps": [{**vars(tap), "point": tap.point and vars(tap.point)} for tap in self.taps],
+            "taps": list(map(asdict, self.taps)),
             "fields": list(map(asdict, self.fields)),
             "edits": [edit.to_dict() for edit in self.edits],
             "directions": {name: pack(values) for name, values in self.directions.items()},
@@ -117,7 +134,7 @@ class StagePlan:
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> StagePlan:
-        taps = [{**tap, "point": tap["point"] and Point(**tap["point"])} for tap in plain["taps"]]
+        taps = [{**t, "point": t["point"] and Point.from_dict(t["point"])} for t in plain["taps"]]
         return cls(
             plain["ranks"],
             [TappedSite(**tap) for tap in taps],

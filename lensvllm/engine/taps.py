@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lensvllm.engine.protocol import Point
 from lensvllm.engine.rpc import as_value
 
 
@@ -16,6 +17,17 @@ class ModuleTap:
     """Sees the module's arguments."""
     after: Callable[[Any], None] | None = None
     """Sees its output."""
+    method: str = ""
+    """The method to tap, in the place of the module's call."""
+    fills_arguments: bool = False
+    """``after`` sees the arguments, by place and by name, in the place of the output."""
+
+    @classmethod
+    def at(cls, module: Any, point: Point, see: Callable[[Any], None]) -> ModuleTap:
+        """``see`` gets what holds the point's items: the output, or a dict of the arguments."""
+        if point.is_input:
+            return cls(module, lambda args, kw: see(given_items(args, kw)), method=point.method)
+        return cls(module, None, see, point.method, point.fills_arguments)
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,10 @@ class RouterTap:
 
 
 Tap = ModuleTap | RouterTap
+
+
+def given_items(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
 
 
 class TapGuard:

@@ -205,8 +205,10 @@ def _lacking_in(
         except UsageError as error:
             lacking[site] = str(error).split(". ")[0].rstrip(".")
         else:
-            if np.isnan(values[site][0]).any():
-                lacking[site] = "Transformers does not show it in every layer"
+            shown, dim = values[site][0], site_named(site).layer_dim
+            own = list(facts.having(site, range(facts.layer_count))) if dim == "layer" else ...
+            if np.isnan(shown[own]).any():
+                lacking[site] = "Transformers does not show it in every layer that has it"
     return lacking
 
 
@@ -299,7 +301,8 @@ def _judge(
             f"vLLM's own log-probabilities differ from Transformers' too, by up to "
             f"{logprob_error:.2g}, so the two libraries compute different things for this model; "
             "a trace shows what vLLM computes."
-            if logprob_error > 10 * tolerance
+            if logprob_error
+            > (np.clip(error, tolerance, 10 * tolerance) if exact else 10 * tolerance)
             else f"Their log-probabilities differ by only {logprob_error:.2g}, so do not trust "
             "this model's traces, and please report it."
         )

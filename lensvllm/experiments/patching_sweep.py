@@ -19,7 +19,7 @@ from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.client.token_ids import prompt_ids, single_token
 from lensvllm.engine.client.unembed import read_out
 from lensvllm.engine.discovery.model_facts import ModelFacts
-from lensvllm.engine.discovery.site_lookup import require_site, resolve_moe_layers
+from lensvllm.engine.discovery.site_lookup import layers_by_site, require_site, resolve_moe_layers
 from lensvllm.errors import UsageError, WrongTypeError, each_warning_once, warn
 from lensvllm.interventions.classes import Patch
 from lensvllm.interventions.resolve_activations import site_places
@@ -296,5 +296,6 @@ def _places(facts: ModelFacts, site: Any, layers: Layers) -> list[Place]:
     if known and known.is_routing:
         layers = resolve_moe_layers(facts, layers, "layers")
     elif known and known.layer_dim:
-        layers = resolve_layers(layers, facts.layer_count, facts.model, "layers")
+        numbers = resolve_layers(layers, facts.layer_count, facts.model, "layers")
+        layers = layers_by_site(facts, [site], numbers, layers, "change")[site]
     return site_places(facts, site, layers)

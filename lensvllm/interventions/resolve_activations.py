@@ -11,7 +11,12 @@ import numpy as np
 
 from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.engine.discovery.model_facts import ModelFacts
-from lensvllm.engine.discovery.site_lookup import matching_sites, require_site, resolve_moe_layers
+from lensvllm.engine.discovery.site_lookup import (
+    layers_by_site,
+    matching_sites,
+    require_site,
+    resolve_moe_layers,
+)
 from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import Ablate, Hook, Patch, Steer
@@ -19,7 +24,7 @@ from lensvllm.interventions.targets import SourceReader, SourceRows, Target
 from lensvllm.plan import arguments
 from lensvllm.plan.arguments import flag, is_integer, numbers_below, short
 from lensvllm.plan.layers import layers_as_given
-from lensvllm.plan.sites import GROUPS, Place, resolve_sites, site_named
+from lensvllm.plan.sites import GROUPS, LAYER_DIMS, Place, resolve_sites, site_named
 from lensvllm.plan.vectors import as_array, by_layer, directions_by_layer
 from lensvllm.trace import Trace
 
@@ -124,7 +129,10 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
         places: list[Place] = [(name, None) for name in matching_sites(facts, site)]
     else:
         order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
-        held = resolve_moe_layers(facts, layers, "layer") if named.is_routing else order
+        if named.is_routing:
+            held = resolve_moe_layers(facts, layers, "layer")
+        else:
+            held = layers_by_site(facts, [site], order, layers, "change")[site]
         places = [(site, layer) for layer in order if layer in held]
     enters_layer_0 = site == "embed" and is_integer(layers) and layers == 0
     if places[0][1] is None and layers is not None and not enters_layer_0:
@@ -161,7 +169,7 @@ def _vectors(facts: ModelFacts, places: list[Place], given: Any, argument: str) 
 
 def _require_order(layers: Any, given: Any, vectors: np.ndarray) -> None:
     """A matrix goes to the layers in their order. A trace and an xarray name their own."""
-    has_names = isinstance(given, Trace) or {"layer", "moe_layer"} & {*getattr(given, "coords", ())}
+    has_names = isinstance(given, Trace) or {*LAYER_DIMS} & {*getattr(given, "coords", ())}
     if isinstance(layers, set | frozenset) and not has_names and (vectors != vectors[0]).any():
         raise WrongTypeError("With a vector for each layer, give the layers as a list, not a set.")
 
@@ -169,16 +177,16 @@ def _require_order(layers: Any, given: Any, vectors: np.ndarray) -> None:
 def _means(facts: ModelFacts, places: list[Place], given: Any) -> np.ndarray:
     if not isinstance(given, Trace):
         return _vectors(facts, places, given, "mean")
-    rows, means = given.dataset, []
+    snapshot, rows, means = given._snapshot, given.dataset, []
     for site, layer in places:
-        dim = site_named(site).layer_dim
+        dim = (snapshot.layout.site(site) if site in rows else site_named(site)).layer_dim
         if site not in rows or not rows.sizes["token"] or (dim and layer not in rows[dim]):
             raise UsageError(
                 f"The trace given as mean= has no rows of {site}"
                 f"{f' in layer {layer}' if dim else ''}. Capture it with that site and layer."
             )
         means.append(rows[site].sel({dim: layer} if dim else {}).astype(float).mean("token").values)
-    snapshot, at = given._snapshot, {dim: _layers(places)} if dim else {}
+    at = {dim: _layers(places)} if dim else {}
     for site in dict(places):
         if check_first_rows(snapshot, snapshot.rows[site].sel(at), "Ablate's mean"):
             break

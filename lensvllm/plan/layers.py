@@ -24,6 +24,11 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
     return tuple(sorted(layers_as_given(layers, count, model, argument)))
 
 
+def are_numbers(layers: Layers | str) -> bool:
+    """``None``, ``"all"`` and slices pass over layers that lack a site; numbers do not."""
+    return not isinstance(layers, str | slice | None)
+
+
 def lasting_layers(layers: Any, argument: str) -> Any:
     """A generator becomes a list, so that it can be read more than once."""
     if isinstance(layers, Iterator):

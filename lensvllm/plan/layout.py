@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from lensvllm.plan.sites import SITES, Site, site_named
+from lensvllm.plan.sites import OWN_LAYER_DIMS, SITES, Site, site_named
 from lensvllm.plan.tokens import kept_positions
 
 _STORED = ("name", "dims", "meaning", "dtype")
@@ -27,7 +28,7 @@ class Layout:
     widths: dict[str, int] = field(default_factory=dict)
     """The sizes of further dimensions, such as ``head``."""
     coordinates: dict[str, list[Any]] = field(default_factory=dict)
-    """The labels along further dimensions, such as the token ids along ``logit_token``."""
+    """The labels along further dimensions, such as ``logit_token`` or ``attention_layer``."""
     custom: tuple[Site, ...] = ()
     """The variables that the table of sites lacks: modules' outputs, means and projections."""
     pooled: bool = False
@@ -59,14 +60,49 @@ class Layout:
         }
 
     def site(self, name: str) -> Site:
-        return SITES[name] if name in SITES else {s.name: s for s in self.custom}[name]
+        if name not in SITES:
+            return {site.name: site for site in self.custom}[name]
+        if (dim := (site := SITES[name]).own_layer_dim) in self.coordinates:
+            return replace(site, dims=(str(dim), *site.dims[1:]))
+        return site
 
     def each_site(self) -> list[Site]:
         return [self.site(name) for name in self.sites]
 
     def layers_of(self, site: Site) -> tuple[int | None, ...]:
         """The site's layer axis. A site without layers has the one layer ``None``."""
-        return {"layer": self.layers, "moe_layer": self.moe_layers, None: (None,)}[site.layer_dim]
+        return self.layer_axes[site.layer_dim] if site.layer_dim else (None,)
+
+    @property
+    def layer_axes(self) -> dict[str, tuple[int, ...]]:
+        """The layers along each dimension. A site's own axis has some of those of ``layer``."""
+        own = {dim: tuple(some) for dim, some in self.coordinates.items() if dim in OWN_LAYER_DIMS}
+        return {"layer": self.layers, "moe_layer": self.moe_layers, **own}
+
+    def in_layers(self, by_site: Mapping[str, Sequence[int]]) -> Layout:
+        """From the layers of each site that has ``layer``, before any is pooled or projected."""
+        every = tuple(sorted({layer for layers in by_site.values() for layer in layers}))
+        own = {
+            str(SITES[site].own_layer_dim): list(layers)
+            for site, layers in by_site.items()
+            if tuple(layers) != every
+        }
+        return replace(self, layers=every, coordinates=self.coordinates | own)
+
+    def narrowed(self, layers: tuple[int, ...]) -> Layout:
+        """To some of ``layers``. A site that exists in none of them is left out."""
+        coordinates = {
+            dim: [n for n in labels if n in layers] if dim in OWN_LAYER_DIMS else labels
+            for dim, labels in self.coordinates.items()
+        }
+        gone = {dim for dim in OWN_LAYER_DIMS if coordinates.get(dim) == []}
+        return replace(
+            self,
+            sites=tuple(site.name for site in self.each_site() if site.layer_dim not in gone),
+            layers=layers,
+            coordinates={dim: labels for dim, labels in coordinates.items() if dim not in gone},
+            custom=tuple(site for site in self.custom if site.layer_dim not in gone),
+        )
 
     def shape(self, site: str) -> tuple[int, ...]:
         """The shape of one row of a site."""

@@ -15,6 +15,16 @@ from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 Place = tuple[str, int | None]
 """A site, and its layer if it has layers."""
 MOST_NAMES = 1 << 14
+_OWN_LAYER_DIMS = {
+    "attn_out": "mixer_layer",
+    "resid_mid": "mid_layer",
+    "mlp_out": "mlp_layer",
+    **dict.fromkeys("qkvz", "attention_layer"),
+    "mlp_hidden": "dense_layer",
+}
+OWN_LAYER_DIMS = tuple(dict.fromkeys(_OWN_LAYER_DIMS.values()))
+"""The axes of sites that exist in only some of a trace's layers."""
+LAYER_DIMS = ("layer", "moe_layer", *OWN_LAYER_DIMS)
 
 
 class Origin(Enum):
@@ -67,7 +77,12 @@ class Site:
 
     @property
     def layer_dim(self) -> str | None:
-        return next((dim for dim in self.dims if dim in ("layer", "moe_layer")), None)
+        return next((dim for dim in self.dims if dim in LAYER_DIMS), None)
+
+    @property
+    def own_layer_dim(self) -> str | None:
+        """What takes the place of ``layer`` where some layers lack the site."""
+        return _OWN_LAYER_DIMS.get(self.source)
 
     @property
     def vector_dims(self) -> tuple[str, ...]:

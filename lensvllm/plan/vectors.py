@@ -17,6 +17,7 @@ from lensvllm.plan.arguments import (
     valid_text,
     warn_if_shuffled,
 )
+from lensvllm.plan.sites import LAYER_DIMS
 
 MOST_DIRECTIONS = 4096
 _MOST_DIMENSIONS = 8
@@ -79,9 +80,9 @@ def by_layer(
 ) -> np.ndarray:
     """(layer, width), from one vector of ``shape``, or one for each of the layers.
 
-    An xarray's own ``layer`` or ``moe_layer`` coordinate says which is whose.
+    An xarray's own coordinate of layers says which is whose.
     """
-    dim = next((d for d in getattr(given, "dims", ()) if d in ("layer", "moe_layer")), None)
+    dim = next((d for d in getattr(given, "dims", ()) if d in LAYER_DIMS), None)
     if dim is not None and None in layers:
         raise UsageError(
             f"{argument} has a {dim} dimension, and {site} has no layers. Pick one vector with "
@@ -119,7 +120,7 @@ def directions_by_layer(
 
     ``given`` is one direction as for ``by_layer``, a dict of them, or a matrix with one a row.
     """
-    dims = [d for d in getattr(given, "dims", ()) if d not in ("layer", "moe_layer")]
+    dims = [d for d in getattr(given, "dims", ()) if d not in LAYER_DIMS]
     if isinstance(given, Mapping):
         _require_few(len(given), argument)
         named = {valid_text(str(n), f"A name in {argument}"): d for n, d in given.items()}

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from lensvllm.engine.client.stage_plans import why_not_compiled
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.errors import warn
 from lensvllm.interventions.classes import Ablate, BiasRouter, Intervention, MaskExperts, Steer
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import site_named
 
 _COMPILED = (Steer, Ablate, MaskExperts, BiasRouter)
 _stays_eager = ContextVar("stays_eager", default=False)
@@ -40,8 +40,8 @@ def is_covered(
     elif others := [one for one in interventions if not isinstance(one, _COMPILED)]:
         names = ", ".join(kind.__name__ for kind in _COMPILED)
         reason = f"compiled taps cannot apply a {type(others[0]).__name__}, only {names}."
-    elif never := [tap.site for tap in missing if not site_named(tap.site).can_be_compiled]:
-        reason = f"{never[0]} cannot have a compiled tap."
+    elif never := next(filter(None, map(why_not_compiled, missing)), None):
+        reason = never
     elif missing:
         site = missing[0].site
         layers = [tap.layer for tap in missing if tap.site == site and tap.layer is not None]

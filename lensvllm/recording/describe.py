@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +32,13 @@ class Description(Summarized):
     facts: pd.Series
     """The model, its layers, experts and routing rule, the engine, and the bytes a token."""
     sites: pd.DataFrame
-    """For each site: ``available``, ``bytes_per_token`` over all layers, and ``why_not``."""
+    """For each site: ``available``, ``bytes_per_token`` over its layers, and ``why_not``."""
     workers: pd.DataFrame
     """For each rank: its pipeline stage, device and layers."""
     modules: pd.DataFrame
     """Like ``sites``, for each module whose output can be named as one. It is not printed."""
+    layers: pd.DataFrame
+    """For each layer: its ``kind``, such as ``Mamba + MoE``, and the sites that it ``lacks``."""
 
     def _summarize(self) -> Summary:
         sizes, reasons = self._folded()
@@ -82,7 +85,11 @@ def describe(llm: Any, *, api_key: str | None = None) -> Description:
     ).set_index("rank")
     modules = pd.DataFrame([_site(facts, name) for name in facts.modules])
     modules = modules.set_index("site").rename_axis("module")
-    return Description(_summary(client, facts), sites, workers, modules)
+    lacks = [", ".join(s for s in SITES if not facts.having(s, [n])) for n in facts.kinds]
+    layers = pd.DataFrame({"kind": facts.kinds, "lacks": pd.Series(lacks, list(facts.kinds))})
+    return Description(
+        _summary(client, facts), sites, workers, modules, layers.rename_axis("layer")
+    )
 
 
 def _size(facts: ModelFacts, site: str | None) -> int:
@@ -110,11 +117,19 @@ def _tapped(facts: ModelFacts) -> str:
     return "; ".join(f"{site} {format_layers(own)}".rstrip() for site, own in layers.items())
 
 
+def _by_layers(values: Mapping[int, object]) -> str:
+    layers = defaultdict(list)
+    for layer, value in sorted(values.items()):
+        layers[str(value)].append(layer)
+    return "; ".join(
+        text if len(layers) == 1 else f"layers {format_layers(some)}: {text}"
+        for text, some in layers.items()
+    )
+
+
 def _summary(client: AnyClient, facts: ModelFacts) -> pd.Series:
     model, run = model_provenance(facts), run_provenance(facts)
-    parallel, rules = run["parallel"], defaultdict(list)
-    for layer, rule in sorted(facts.rules.items()):
-        rules[str(rule)].append(layer)
+    parallel = run["parallel"]
     try:
         size = f"{format_bytes(_size(facts, None))} with the default sites"
     except UsageError:
@@ -123,12 +138,10 @@ def _summary(client: AnyClient, facts: ModelFacts) -> pd.Series:
         "model": f"{facts.model} ({run['engine']['model_class']})",
         "dtype": ", ".join(filter(None, (model["dtype"], model["quantization"]))),
         "layers": f"{facts.layer_count}, of width {facts.hidden}",
+        "kinds": _by_layers(facts.kinds),
         "MoE layers": format_layers(sorted(facts.rules)),
         "experts": ", ".join(sorted({str(rule.experts) for rule in facts.rules.values()})),
-        "routing": "; ".join(
-            rule if len(rules) == 1 else f"layers {format_layers(layers)}: {rule}"
-            for rule, layers in rules.items()
-        ),
+        "routing": _by_layers(facts.rules),
         "engine": f"vLLM {run['versions']['vllm']}, model runner {run['engine']['runner']}",
         "workers": f"{len(facts.workers)}: tensor parallel {parallel['tensor']}, pipeline "
         f"parallel {parallel['pipeline']}{', expert parallel' if parallel['expert'] else ''}",

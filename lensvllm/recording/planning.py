@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import (
+    layers_by_site,
     list_moe_layers,
     matching_sites,
     require_site,
@@ -38,22 +38,21 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
     numbers = resolve_layers(options.layers, facts.layer_count, facts.model, "layers")
     routed = _moe_layers(facts, options.moe_layers, numbers)
     sites = _sites(facts, options, routed)
-    by_dim: dict[str | None, Sequence[int | None]] = {"layer": numbers, "moe_layer": routed}
     dims = {site: site_named(site).layer_dim for site in sites}
-    for site, dim in dims.items():
-        require_site(facts, site, by_dim.get(dim, (None,)))
+    layered = [site for site in sites if dims[site] == "layer"]
+    by_site = layers_by_site(facts, layered, numbers, options.layers, "record")
+    for site in (site for site in sites if site not in layered):
+        require_site(facts, site, routed if dims[site] else (None,))
     if "moe_layer" not in dims.values() and options.moe_layers is not None:
         raise UsageError(
             f"moe_layers={short(options.moe_layers)} is given, but no routing site is. Add "
             "'router' to sites, or leave moe_layers out."
         )
-    layout = Layout(sites, facts.hidden, numbers, tokens=options.tokens)
-    if "layer" not in dims.values():
-        layout = replace(layout, layers=())
+    layout = Layout(sites, facts.hidden, tokens=options.tokens).in_layers(by_site)
     if "moe_layer" in dims.values():
         layout = _with_routing(facts, layout, routed, options.layers)
     layout = _with_tokens(facts, _with_widths(facts, layout), options)
-    attention = {n: facts.attention(n) for n in numbers if {"q", "k"} & set(sites)}
+    attention = {n: facts.attention(n) for n in by_site.get("q", by_site.get("k", ()))}
     plain = Recording(layout, attention=attention)
     return _reduced(plain, options.pool, options.project)
 
@@ -103,7 +102,8 @@ def _with_widths(facts: ModelFacts, layout: Layout) -> Layout:
             custom.append(site := module_site(name, width, facts.hidden))
             widths |= {dim: width for dim in site.dims if dim != "hidden"}
         elif not {"head_dim", "neuron"}.isdisjoint(dims := SITES[name].vector_dims):
-            if len(shapes := {facts.shape(name, layer) for layer in layout.layers}) > 1:
+            layers = layout.layers_of(layout.site(name))
+            if len(shapes := {facts.shape(name, layer) for layer in layers}) > 1:
                 raise UnsupportedError(
                     f"The layers of {facts.model} differ in the shape of {name}: "
                     f"{sorted(shapes)}. Choose layers of one kind with layers=."
@@ -129,7 +129,7 @@ def _with_tokens(facts: ModelFacts, layout: Layout, options: CaptureOptions) -> 
     owner = f"the token ids of {facts.model} are"
     asked = integers(options.logit_tokens, "logit_tokens")
     ids = numbers_below(asked, facts.vocabulary_size, "logit_tokens", owner)
-    return replace(layout, coordinates={"logit_token": list(dict.fromkeys(ids))})
+    return replace(layout, coordinates=layout.coordinates | {"logit_token": [*dict.fromkeys(ids)]})
 
 
 def check_candidates(facts: ModelFacts, candidates: Any) -> int:
@@ -161,13 +161,13 @@ def _reduced(recording: Recording, pool: str | None, project: Any) -> Recording:
 def _projected(recording: Recording, project: Any) -> Recording:
     layout = recording.layout
     sites = [site for site in layout.each_site() if not (site.is_read_out or site.is_at_router)]
-    kinds = {(site.layer_dim, site.vector_dims) for site in sites}
+    kinds = {(site_named(site.source).layer_dim, site.vector_dims) for site in sites}
     if len(kinds) != 1:
         raise UsageError(
             "project= needs activation sites of one shape, and sites has "
             f"{', '.join(site.name for site in sites) or 'none'}. Capture each shape on its own."
         )
-    layers, vector_dims = layout.layers_of(sites[0]), sites[0].vector_dims
+    layers, vector_dims = layout.layers_of(site_named(sites[0].source)), sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
     names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
     projections = {site.name: site.projected() for site in sites}

@@ -72,6 +72,9 @@ def _routing(
     """One layer's raw scores, and the ids and weights that its experts were handed."""
     ids = [a for a in experts.inputs[1:] if a.dtype.kind == "i" and a.shape[:-1] == (tokens,)]
     floats = [a for a in experts.inputs[1:] if a.dtype.kind == "f"]
+    if not ids and (sparse := _sparse_weights(gate, count, tokens)):
+        gate = Call([], [a for a in gate.outputs if a is not sparse[0]])
+        ids, floats = [sparse[1]], [np.take_along_axis(*sparse, 1)]
     if len(ids) != 1 or [a.shape for a in floats] != [ids[0].shape]:
         raise unsupported(model, "its experts are not handed one set of ids and weights")
     scores = [a for a in gate.outputs if a.dtype.kind == "f" and a.size == tokens * count]
@@ -85,3 +88,12 @@ def _routing(
         np.take_along_axis(ids[0], order, 1),
         np.take_along_axis(floats[0], order, 1),
     )
+
+
+def _sparse_weights(gate: Call, count: int, tokens: int) -> tuple[np.ndarray, np.ndarray] | None:
+    """Llama 4 runs every expert, with weights that are 0 but for the chosen. Those and the ids."""
+    for weights in (a for a in gate.outputs if a.shape == (tokens, count)):
+        used = np.count_nonzero(weights, axis=1)
+        if (used == used[0]).all() and 0 < used[0] < count:
+            return weights, weights.nonzero()[1].reshape(tokens, -1)
+    return None

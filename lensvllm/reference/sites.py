@@ -67,8 +67,11 @@ def reference_sites(
         others = set(asked) - {"embed", "resid_post", *ROUTER, *READ_OUT}
         inner = InnerSites(model, layers, others, hooks)
         tokens = torch.as_tensor(ids, device=model.device)
+        # PaliGemma would count from 1, which turns its queries and keys and changes nothing else.
+        positions = {"position_ids": torch.arange(len(ids), device=model.device)[None]}
+        more = positions if model.config.model_type == "paligemma" else {}
         try:
-            logits = model(input_ids=tokens[None], use_cache=False).logits[0].float()
+            logits = model(input_ids=tokens[None], use_cache=False, **more).logits[0].float()
         except (ValueError, TypeError, RuntimeError) as error:
             raise unsupported(model, f"its forward pass fails ({error})") from error
         logprobs = logits[:-1].gather(1, tokens[1:, None])[:, 0] - logits[:-1].logsumexp(1)

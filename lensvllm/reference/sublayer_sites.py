@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -16,19 +17,10 @@ import numpy as np
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.plan.sites import SITES, Origin, site_named
 from lensvllm.reference.hooks import Call, arrays, once, unsupported, watch
-from lensvllm.reference.routing import expert_count
+from lensvllm.reference.parts import LayerParts, Sum
 
 _ADDITIONS = ("attn_out", "resid_mid", "mlp_out")
 _BY_HEAD = ("q", "k", "v", "z")
-# For each part of a layer, the first of these names that the layer has.
-_PARTS = {
-    "attn_out": ("self_attention.dense", "self_attn", "attn", "attention"),
-    "resid_mid": ("pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"),
-    "mlp_out": ("post_feedforward_layernorm", "mlp.dense_4h_to_h", "mlp", "block_sparse_moe"),
-    "mlp_hidden": ("mlp.down_proj", "mlp.c_proj", "mlp.dense_4h_to_h", "mlp.fc2"),
-    "shared_expert_out": ("mlp.shared_expert", "mlp.shared_experts", "mlp.shared_mlp"),
-    "shared_gate": ("mlp.shared_expert_gate",),
-}
 _TOLERANCE = {"torch.float32": 1e-4, "torch.float64": 1e-4}
 _ROUNDED = 5e-2
 
@@ -40,21 +32,20 @@ class InnerSites:
         self, model: Any, layers: list[Any], wanted: Collection[str], hooks: ExitStack
     ) -> None:
         self._model, self._layers, self._wanted = model, layers, sorted(wanted)
-        self._calls: dict[tuple[str, int | None], list[Call]] = {}
-        parts = {site for site in wanted if site in _PARTS}
-        parts |= set(_ADDITIONS) if parts & set(_ADDITIONS) else set()
-        parts |= {"shared_gate"} if "shared_expert_out" in parts else set()
-        for number, layer in enumerate(layers):
-            for part in parts:
-                if (module := _part(layer, part)) is not None:
-                    self._calls[part, number] = watch(module, hooks, keep=1)
+        self._parts = [LayerParts(layer) for layer in layers]
+        self._calls: dict[Any, list[Call]] = {}
+        """By module, by the name of one that is a site, or for attention by layer."""
+        for parts, site in product(self._parts, wanted):
+            for module in _needed(parts, site):
+                if module not in self._calls:
+                    self._calls[module] = watch(module, hooks, keep=1)
         modules = dict(model.named_modules())
         for name in (name for name in wanted if site_named(name).origin is Origin.MODULE):
             if name not in modules:
                 raise UsageError(
                     f"{type(model).__name__} has no module {name!r}.{did_you_mean(name, modules)}"
                 )
-            self._calls[name, None] = watch(modules[name], hooks, keep=1)
+            self._calls[name] = watch(modules[name], hooks, keep=1)
         if not set(_BY_HEAD).isdisjoint(wanted):
             self._watch_attention(hooks)
 
@@ -63,7 +54,7 @@ class InnerSites:
         found = {}
         for site in self._wanted:
             if site_named(site).origin is Origin.MODULE:
-                outputs = once(self._model, self._calls[site, None]).outputs
+                outputs = once(self._model, self._calls[site]).outputs
                 found[site] = outputs[0].reshape(len(stream), -1)
                 continue
             numbers = moe_layers if SITES[site].is_routing else range(len(self._layers))
@@ -78,38 +69,41 @@ class InnerSites:
 
     def _value(self, site: str, number: int, stream: np.ndarray) -> np.ndarray | None:
         if site in _BY_HEAD:
-            if ("attention", number) not in self._calls:
+            if number not in self._calls:
                 return None
-            call = once(self._model, self._calls["attention", number])
+            call = once(self._model, self._calls[number])
             if site == "z":
                 return call.outputs[0][0]
             return call.inputs[_BY_HEAD.index(site)][0].swapaxes(0, 1)
         if site in _ADDITIONS:
             return self._additions(number, stream[:, number], stream[:, number + 1]).get(site)
-        rows = self._rows(site, number, len(stream))
-        if site == "shared_expert_out" and rows is not None:
-            gate = self._rows("shared_gate", number, len(stream))
-            return rows if gate is None else rows / (1 + np.exp(-gate))
-        return rows
-
-    def _rows(self, part: str, number: int, tokens: int) -> np.ndarray | None:
-        if (part, number) not in self._calls:
+        modules, tokens = _needed(self._parts[number], site), len(stream)
+        if not modules or not self._calls[modules[0]]:
             return None
-        call = once(self._model, self._calls[part, number])
-        is_input = part in ("resid_mid", "mlp_hidden")
+        rows, *gate = (self._rows(one, tokens, site == "mlp_hidden") for one in modules)
+        return rows / (1 + np.exp(-gate[0])) if gate else rows
+
+    def _rows(self, module: Any, tokens: int, is_input: bool = False) -> np.ndarray:
+        call = once(self._model, self._calls[module])
         return (call.inputs if is_input else call.outputs)[0].reshape(tokens, -1)
 
     def _additions(self, number: int, before: np.ndarray, after: np.ndarray) -> dict[str, Any]:
         """Only those that add up: a name alone may mislead."""
-        attention, middle, mlp = (self._rows(part, number, len(before)) for part in _ADDITIONS)
-        if attention is None or mlp is None:
+        parts, tokens = self._parts[number], len(before)
+
+        def total(terms: Sum) -> Any:
+            return sum(self._rows(module, tokens) * scale for module, scale in terms.items())
+
+        ways = product(parts.additions("attn_out"), parts.additions("mlp_out"))
+        errors = [(np.linalg.norm(before + total(a) + total(m) - after), a, m) for a, m in ways]
+        _, mixer, mlp = min(errors, key=lambda way: way[0])
+        if not self._equal(before + total(mixer) + total(mlp), after):
             return {}
-        multiplier = getattr(self._layers[number], "residual_multiplier", 1.0)
-        found = {"attn_out": attention * multiplier, "mlp_out": mlp * multiplier}
-        if not self._equal(before + found["attn_out"] + found["mlp_out"], after):
-            return {}
-        is_between = middle is not None and self._equal(before + found["attn_out"], middle)
-        return found | ({"resid_mid": middle} if is_between else {})
+        found = {site: total(own) for site, own in (("attn_out", mixer), ("mlp_out", mlp)) if own}
+        for module in parts.readers("resid_mid") if mixer and mlp else ():
+            if self._equal(before + found["attn_out"], middle := self._rows(module, tokens, True)):
+                return found | {"resid_mid": middle}
+        return found
 
     def _equal(self, ours: np.ndarray, theirs: np.ndarray) -> bool:
         tolerance = _TOLERANCE.get(str(self._model.dtype), _ROUNDED)
@@ -126,7 +120,10 @@ class InnerSites:
             output = function(module, *args, **kwargs)
             if module in owners:
                 call = Call(list(arrays(args[:3])), list(arrays(output[0])))
-                self._calls.setdefault(("attention", owners[module]), []).append(call)
+                if kwargs.get("scaling") == 1:
+                    # OPT scales its queries beforehand.
+                    call.inputs[0] /= getattr(module, "scaling", 1)
+                self._calls.setdefault(owners[module], []).append(call)
             return output
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -135,11 +132,11 @@ class InnerSites:
         hooks.enter_context(mock.patch.object(ALL_ATTENTION_FUNCTIONS, "get_interface", watched))
 
 
-def _part(layer: Any, part: str) -> Any:
-    modules = dict(layer.named_modules())
-    if part == "mlp_hidden" and any(map(expert_count, modules.values())):
-        return None
-    # With a norm on each side of each block, this one follows attention instead of leading the MLP.
-    if part == "attn_out" and "post_feedforward_layernorm" in modules:
-        return modules.get("post_attention_layernorm")
-    return next((modules[name] for name in _PARTS[part] if name in modules), None)
+def _needed(parts: LayerParts, site: str) -> list[Any]:
+    """The modules to watch for a site."""
+    if site in _ADDITIONS:
+        sums = [*parts.additions("attn_out"), *parts.additions("mlp_out")]
+        return [*(module for terms in sums for module in terms), *parts.readers("resid_mid")]
+    if site == "shared_expert_out":
+        return parts.shared_expert()
+    return parts.readers(site) if site == "mlp_hidden" else []

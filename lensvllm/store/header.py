@@ -48,7 +48,7 @@ class Header:
         attributes = {
             "runs": [],
             **self.provenance,
-            "lensvllm_format": schema.FORMAT,
+            "lensvllm_format": schema.format_of(self.layout),
             "trace_id": uuid.uuid4().hex,
             "layout": self.layout.to_dict(),
             "complete": False,

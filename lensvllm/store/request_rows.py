@@ -19,6 +19,7 @@ import xarray as xr
 from xarray.core import indexing
 from xarray.indexes import PandasIndex
 
+from lensvllm.plan.sites import OWN_LAYER_DIMS
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.lazy import LazyArray
 from lensvllm.store.schema import CHUNK_BYTES
@@ -30,10 +31,9 @@ class RequestRows:
         self._stored, self._whole, self._block_rows = stored, whole, block_rows
         self._sites, self._coordinates = set(whole.data_vars), set(whole.coords)
         self._indexes = dict(whole.xindexes)
-        layout = stored.manifest.layout
         self._layers: dict[Hashable, np.ndarray] = {
             dim: np.searchsorted(recorded, whole[dim])
-            for dim, recorded in (("layer", layout.layers), ("moe_layer", layout.moe_layers))
+            for dim, recorded in stored.manifest.layout.layer_axes.items()
             if dim in whole.coords
         }
 
@@ -69,7 +69,7 @@ class RequestRows:
         parts = [_cut(rows, self._block_rows)]
         for dim, size in zip(like.dims[1:], like.shape[1:], strict=True):
             parts.append([self._layers.get(dim, range(size))])
-        if like.dims[1:2] == ("layer",):
+        if like.ndim > 1 and like.dims[1] in ("layer", *OWN_LAYER_DIMS):
             # Small layers share a task, since a task costs more than reading one of them.
             layer_bytes = len(rows) * like.dtype.itemsize * math.prod(like.shape[2:])
             parts[1] = _cut(parts[1][0], max(CHUNK_BYTES // max(layer_bytes, 1), 1))

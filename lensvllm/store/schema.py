@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from lensvllm.plan.layout import Layout
-from lensvllm.plan.sites import SITES
+from lensvllm.plan.sites import LAYER_DIMS, OWN_LAYER_DIMS, SITES
 
-FORMAT = 1
-"""Raised only when an old reader would misread a new store; additions leave it as it is."""
+FORMAT = 2
+"""The latest. See ``format_of``."""
 
 CHUNK_BYTES = 1 << 20
 SHARD_BYTES = 32 << 20
@@ -92,7 +92,7 @@ REQUIRED_COLUMNS = (
 )
 """A store that lacks one of these is damaged. Any other column that it lacks reads as fill."""
 ROOT_NAMES = (
-    *(*SITES, *ROW_COORDINATES, "layer", "moe_layer", "expert", "slot", *_NUMBERED),
+    *(*SITES, *ROW_COORDINATES, *LAYER_DIMS, "expert", "slot", *_NUMBERED),
     *("direction", "logit_token", "requests", "steps", "workers", "vocabulary", "routing"),
     *("projection", "interventions"),
 )
@@ -147,6 +147,11 @@ class ArraySpec:
             "codecs": codecs,
             "attributes": self.attributes,
         }
+
+
+def format_of(layout: Layout) -> int:
+    """The first format whose readers would not misread such a store."""
+    return 1 if layout.coordinates.keys().isdisjoint(OWN_LAYER_DIMS) else 2
 
 
 def fill_value(dtype: str) -> Any:

@@ -14,6 +14,7 @@ from xarray.core import indexing
 
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import RoutingRule
+from lensvllm.plan.sites import OWN_LAYER_DIMS, site_named
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store import schema
 from lensvllm.store.arrays import StoredArrays
@@ -124,11 +125,8 @@ class Snapshot:
     @cached_property
     def layout(self) -> Layout:
         whole = self.stored.manifest.layout
-        return replace(
-            whole,
-            layers=self.layers or whole.layers,
-            moe_layers=self.moe_layers or whole.moe_layers,
-        )
+        layout = whole.narrowed(self.layers) if self.layers else whole
+        return replace(layout, moe_layers=self.moe_layers or whole.moe_layers)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -143,10 +141,15 @@ class Snapshot:
     @cached_property
     def directions(self) -> np.ndarray | None:
         """See ``Header.directions``."""
-        directions = read_directions(self.stored)
+        is_projected = any(site.is_projected for site in self.layout.custom)
+        directions = read_directions(self.stored) if is_projected else None
         if directions is None or len(directions) == 1:
             return directions
-        return directions[np.isin(self.stored.manifest.layout.layers, self.layout.layers)]
+        dim = next(site_named(s.source).layer_dim for s in self.layout.custom if s.is_projected)
+        whole, own = (
+            one.layer_axes[str(dim)] for one in (self.stored.manifest.layout, self.layout)
+        )
+        return directions[np.isin(whole, own)]
 
     @property
     def labels(self) -> dict[str, Label]:
@@ -193,7 +196,7 @@ class Snapshot:
     @cached_property
     def rows(self) -> xr.Dataset:
         """The rows without dask: indexing is free, and ``.values`` reads just what is indexed."""
-        variables, coordinates = {}, {}
+        variables, coordinates, whole = {}, {}, self.stored.manifest.layout
         columns = {path: node for path, node in self.stored.columns.items() if "/" not in path}
         for name in {**columns, **self.stored.manifest.arrays("")}:
             document = self.stored.document(name)
@@ -201,19 +204,19 @@ class Snapshot:
             attributes = {k: v for k, v in document["attributes"].items() if k != "coordinates"}
             selected = self.row_numbers if dims[0] == "token" else None
             lazy = LazyArray(self.stored, name, Grid.of(document).dtype).at(selected)
-            if name in self.layout.sites:
+            if name in whole.sites:
                 variables[name] = xr.Variable(dims, lazy, attributes)
             elif dims != [name]:
                 coordinates[name] = xr.Variable(dims, indexing.MemoryCachedArray(lazy), attributes)
         labels = {name: self._label_coordinate(name) for name in self.labels}
         dataset = xr.Dataset(
             {site: variables[site] for site in self.layout.sites},
-            coordinates | labels | schema.index_coordinates(self.stored.manifest.layout),
+            coordinates | labels | schema.index_coordinates(whole),
             self.attributes,
         )
-        for dim, numbers in (("layer", self.layers), ("moe_layer", self.moe_layers)):
-            if numbers is not None:
-                dataset = dataset.sel({dim: list(numbers)})
+        for dim, recorded in whole.layer_axes.items():
+            if (kept := self.layout.layer_axes.get(dim)) != recorded:
+                dataset = dataset.sel({dim: list(kept)}) if kept else dataset.drop_vars(dim)
         return dataset
 
     def request_rows(self, index: int) -> xr.Dataset:
@@ -244,6 +247,7 @@ class Snapshot:
 
     def chunked(self, rows: xr.Dataset) -> xr.Dataset:
         chunks: dict[Any, int] = {"token": self.block_rows, "layer": 1}
+        chunks |= dict.fromkeys(OWN_LAYER_DIMS, 1)
         return rows.assign(
             {
                 site: rows[site].variable.chunk({d: chunks.get(d, -1) for d in rows[site].dims})

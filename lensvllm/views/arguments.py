@@ -9,6 +9,7 @@ import xarray as xr
 from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.vectors import vectors
 from lensvllm.errors import UsageError
+from lensvllm.plan.sites import LAYER_DIMS
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.captions import row_count
 
@@ -57,5 +58,5 @@ def vector_layers(snapshot: Snapshot, site: str, view: str, layered: bool = True
 
 
 def by_layer(found: Labelled) -> Labelled:
-    """A measure whose layers are called ``layer``, even those of an MoE block's site."""
-    return found.rename(moe_layer="layer") if "moe_layer" in found.coords else found
+    """A measure whose layers are called ``layer``, even those of a site's own axis."""
+    return found.rename({dim: "layer" for dim in LAYER_DIMS[1:] if dim in found.coords})

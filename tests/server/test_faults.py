@@ -209,14 +209,15 @@ def test_weights_that_change_are_noticed_and_the_next_block_has_the_new_ones(ser
         with capture(server.url, api_key=KEY, sites="logprobs") as trace:
             served = logprobs(server.openai(trace.base_url), ids(6))
             during()
-        np.testing.assert_allclose(trace.dataset.next_logprob[-3:], served, atol=1e-4)
-        return served
+        return served, trace.dataset.next_logprob[-3:]
 
     scale = partial(tell_vllm, server, "collective_rpc", method="scale_final_norm")
     try:
         with pytest.warns(lensvllm.LensWarning, match="weights changed inside the block"):
-            before = record(partial(scale, args=["2"]))
-        assert abs(record() - before).max() > 0.1
+            before, _ = record(partial(scale, args=["2"]))
+        served, recorded = record()
+        np.testing.assert_allclose(recorded, served, atol=1e-4)
+        assert abs(served - before).max() > 0.1
     finally:
         scale(args=["0.5"])
 

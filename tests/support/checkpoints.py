@@ -9,6 +9,7 @@ llama_gptq          GPTQ: int4 weights in groups, activations untouched.
 llama_gptq_plain    The same rounded weights as floats, as its reference.
 """
 
+import copy
 import functools
 import hashlib
 import importlib.metadata
@@ -36,17 +37,25 @@ Researchers record activations from every layer, then compare them with an indep
 """
 LORA_RANK, LORA_ALPHA = 8, 16
 GPTQ_GROUP = 32
+_MOST_PARAMETERS = 100_000_000
 _RECIPES = RECIPES | EXTRA_RECIPES
 
 
 def checkpoint(name):
     """The folder of the checkpoint ``name``."""
     if name in _RECIPES:
-        recipe, fill = _RECIPES[name], functools.partial(_build, name)
-    elif name in _DERIVED:
-        recipe, fill = RECIPES["llama"], _DERIVED[name]
-    else:
+        return checkpoint_of(name, _RECIPES[name])
+    if name not in _DERIVED:
         raise KeyError(f"No tiny checkpoint is named {name!r}, only {[*_RECIPES, *_DERIVED]}.")
+    return _cached(name, RECIPES["llama"], _DERIVED[name])
+
+
+def checkpoint_of(name, recipe):
+    """``recipe`` is a model type and its settings."""
+    return _cached(name, recipe, functools.partial(_build, *recipe))
+
+
+def _cached(name, recipe, fill):
     inputs = repr(recipe) + Path(__file__).read_text() + importlib.metadata.version("transformers")
     return cached_folder(f"{name}-{hashlib.sha256(inputs.encode()).hexdigest()[:10]}", fill)
 
@@ -103,21 +112,24 @@ def _randomize(model):
         tensor.data.copy_(value)
 
 
-def _build(name, folder):
+def _build(model_type, settings, folder):
     import torch
     import transformers
 
-    model_type, settings = _RECIPES[name]
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
     multimodal = "vision_config" in settings
     auto = "AutoModelForImageTextToText" if multimodal else "AutoModelForCausalLM"
+    with torch.device("meta"):
+        size = getattr(transformers, auto).from_config(copy.deepcopy(config)).num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"it has {size:,} parameters even so")
     with torch.random.fork_rng(devices=[]):
         model = getattr(transformers, auto).from_config(config, dtype=torch.float32)
     _randomize(model)
     model.save_pretrained(folder)
     tokenizer = _tokenizer()
     tokenizer.save_pretrained(folder)
-    if multimodal:
+    if model_type == "llava":
         _nest_vision_tower(folder / "model.safetensors")
         images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
         transformers.LlavaProcessor(

@@ -136,7 +136,10 @@ class Engine:
         }
         if self.workers > 1 and installed()[1]:
             arguments["worker_cls"] = "tests.support.shims.parallel.ParallelWorker"
-        if self.model.startswith("deepseek_") and installed()[1] and not self.compiled:
+        is_gated_delta = Path(self.model).name.startswith(("qwen3_5", "qwen3_next", "minicpmv4"))
+        if is_gated_delta and self.dtype == "float32" and installed()[1]:
+            arguments["worker_cls"] = "tests.support.shims.gated_delta.Float32Worker"
+        if self.model.startswith(("deepseek_", "lfm2")) and installed()[1] and not self.compiled:
             # The CPU's rotary kernel is wrong on the (token, head, size) views of this attention.
             arguments["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
         if self.runner != "v1" and installed()[1]:

@@ -119,6 +119,17 @@ def unpatch(worker):
         patches.undo()
 
 
+def average_partial_sums(worker):
+    """Make ``shims/partial_sums.py`` a model whose norms read the mean of the ranks' parts."""
+    from tests.support.shims.partial_sums import _forward_fused
+
+    def averaged(norm, hidden, residual):
+        return _forward_fused(norm, hidden / 2, residual)
+
+    patch(worker, "tests.support.shims.partial_sums._forward_fused", averaged)
+    forget_model(worker)
+
+
 def hide_spool(worker, folder):
     """Spool under a path that leads elsewhere in any other process, as on another host."""
     patch(worker, "LENSVLLM_SPOOL_DIR", "/proc/self/cwd/spool")

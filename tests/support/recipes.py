@@ -134,8 +134,57 @@ RECIPES = {
     ),
 }
 
-# Checkpoints that stand for no family, so the tests of every family leave them out.
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 32, "mamba_chunk_size": 16}
+_ALTERNATING = {"layer_types": ["linear_attention", "full_attention"] * 2}
+LINEAR_ATTENTION = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, **_ALTERNATING}
+
+# Checkpoints for one test file each, so the tests of every family leave them out.
 EXTRA_RECIPES = {
+    # One for each way of building a layer. The sweep has the other families.
+    "nemotron_h": (
+        "nemotron_h",
+        {key: value for key, value in _DENSE.items() if key != "num_hidden_layers"}
+        | {"hybrid_override_pattern": "M-*-", "head_dim": 32, "n_groups": 2}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 64, "ssm_state_size": 32, "chunk_size": 16},
+    ),
+    "granite4": (
+        "granitemoehybrid",
+        _MOE
+        | _MAMBA
+        | _ALTERNATING
+        | {"shared_intermediate_size": 64, "residual_multiplier": 0.6}
+        | {"attention_multiplier": 0.125, "position_embedding_type": "nope"},
+    ),
+    "falcon_h1": (
+        "falcon_h1",
+        _DENSE
+        | _MAMBA
+        | {
+            "mamba_d_ssm": 256,
+            "head_dim": 32,
+            "mamba_rms_norm": True,
+            "mamba_norm_before_gate": False,
+        }
+        | {"attention_out_multiplier": 0.7, "ssm_out_multiplier": 0.4, "ssm_in_multiplier": 0.9},
+    ),
+    "lfm2": (
+        "lfm2",
+        _DENSE
+        | {
+            "full_attn_idxs": [1, 3],
+            "tie_word_embeddings": True,
+            "conv_dim": 128,
+            "block_dim": 128,
+            "block_ff_dim": 256,
+        },
+    ),
+    "qwen3_5": ("qwen3_5_text", _DENSE | LINEAR_ATTENTION | {"head_dim": 256}),
+    "llama4": (
+        "llama4_text",
+        _MOE
+        | {"head_dim": 32, "intermediate_size_mlp": 256, "num_local_experts": 8}
+        | {"num_experts_per_tok": 1, "interleave_moe_layer_step": 2},
+    ),
     # Deep enough for the layer 12 of the docstrings' examples.
     "deep_moe": (
         "qwen3_moe",

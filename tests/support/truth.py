@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from lensvllm.plan.attention import AttentionRule
-from lensvllm.plan.sites import READ_OUT
+from lensvllm.plan.sites import OWN_LAYER_DIMS, READ_OUT
 from lensvllm.reference import load_model, reference_sites
 
 TOLERANCE = 1e-4
@@ -85,8 +85,8 @@ def assert_request_values(rows, ids, path):
     )
     for site in rows.data_vars:
         expected, values = truth[site][at], rows[site].values
-        if "layer" in rows[site].dims:
-            expected = expected[:, rows.layer.values]
+        for dim in {"layer", *OWN_LAYER_DIMS} & set(rows[site].dims):
+            expected = expected[:, rows[dim].values]
         if "moe_layer" in rows[site].dims:
             expected = expected[:, np.searchsorted(truth["moe_layer"], rows.moe_layer.values)]
         assert values.shape == expected.shape, site
@@ -131,7 +131,9 @@ def assert_likeliest(model, ids, start):
 
 
 def assert_adds_up(rows, tolerance=TOLERANCE):
-    stream = rows.embed + (rows.attn_out + rows.mlp_out).cumsum("layer")
+    added = (one.rename({one.dims[1]: "layer"}) for one in (rows.attn_out, rows.mlp_out))
+    added = sum(one.reindex(layer=rows.layer, fill_value=0) for one in added)
+    stream = rows.embed + added.cumsum("layer")
     stream = stream.transpose(*rows.resid_post.dims)
     assert relative_error(stream.values, rows.resid_post.values).max() < tolerance
 

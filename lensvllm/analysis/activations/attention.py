@@ -20,13 +20,18 @@ _BLOCK_CELLS = 1 << 20
 _PICTURE_TOKEN = re.compile(r"(image|img|video|vision)\w*_token_(id|index)")
 
 
+def attention_layers(snapshot: Snapshot) -> tuple[int, ...]:
+    return arguments.recorded_layers(snapshot, str(snapshot.layout.site("q").layer_dim))
+
+
 def attention(
     snapshot: Snapshot, request: int, layer: int, head: Any = None, positions: slice | None = None
 ) -> xr.DataArray:
     """See ``Trace.attention``."""
     arguments.require(snapshot, "attention()", *NEEDED)
     request = arguments.request_number(snapshot, request)
-    layer = arguments.layer_number(snapshot, "layer", arguments.plain(layer))
+    dim = str(snapshot.layout.site("q").layer_dim)
+    layer = arguments.layer_number(snapshot, dim, arguments.plain(layer))
     rule, heads = _rule(snapshot, layer), head_numbers(snapshot, head)
     ids = snapshot.token_ids(request)
     _refuse_pictures(snapshot, request, ids)
@@ -39,8 +44,8 @@ def attention(
     asked, advice = f"attention({request}, {layer})", "Ask for less with head= or positions=."
     arguments.require_room(asked, [len(heads), len(queries), len(keys)], advice)
     arguments.require_room(asked, [len(keys), len(shared), sizes["head_dim"]], advice)
-    q, stored = rows["q"].sel(layer=layer, head=heads).values, snapshot.stored
-    k = stored.read("k", (key_rows, stored.manifest.layout.layers.index(layer), shared))
+    q, stored = rows["q"].sel({dim: layer, "head": heads}).values, snapshot.stored
+    k = stored.read("k", (key_rows, stored.manifest.layout.layer_axes[dim].index(layer), shared))
     weights = np.empty((len(heads), len(queries), len(keys)), np.float32)
     step = max(_BLOCK_CELLS // len(keys), 1)
     for place, number in enumerate(heads):

@@ -17,14 +17,14 @@ from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import GROUPS, SITES, site_names
+from lensvllm.plan.sites import GROUPS, LAYER_DIMS, OWN_LAYER_DIMS, SITES, site_names
 from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 from lensvllm.store.schema import rows_within
 from lensvllm.store.snapshot import Snapshot
 
 RANKED = ("top_token_ids", "lens_token_ids")
 OF_THE_NEXT_TOKEN = ("next_logprob", "lens_logprob", "lens_rank")
-_LABELLED = ("layer", "moe_layer", "candidate", "logit_token", "direction")
+_LABELLED = (*LAYER_DIMS, "candidate", "logit_token", "direction")
 """Dimensions along which two traces may have recorded different parts."""
 _RUN_CELLS = 1 << 20
 _SMALLEST = float(np.finfo(np.float32).tiny)
@@ -40,7 +40,7 @@ class SharedSites:
 
     def layer_dim(self, site: str) -> str | None:
         dims = self.rows[0].variables[site].dims
-        return next((dim for dim in ("layer", "moe_layer") if dim in dims), None)
+        return next((dim for dim in LAYER_DIMS if dim in dims), None)
 
     def layers(self, site: str) -> list[Any]:
         """The columns of a site's errors: its layers, or a lone ``None``."""
@@ -49,15 +49,16 @@ class SharedSites:
 
 
 def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
+    first, second = _on_the_axes_of(a, b), _on_the_axes_of(b, a)
     common: dict[Any, Any] = {
-        dim: a.rows.indexes[dim].intersection(b.rows.indexes[dim]).tolist()
+        dim: first.indexes[dim].intersection(second.indexes[dim]).tolist()
         for dim in _LABELLED
-        if dim in a.rows.indexes and dim in b.rows.indexes
+        if dim in first.indexes and dim in second.indexes
     }
     both = [
         site
         for site in a.layout.sites
-        if site in b.layout.sites and all(common.get(dim, True) for dim in a.rows[site].dims)
+        if site in b.layout.sites and all(common.get(dim, True) for dim in first[site].dims)
     ]
     holdings = f"a holds {_holding(a)}; b holds {_holding(b)}"
     if not both:
@@ -66,7 +67,7 @@ def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
             "same sites= and layers=, or make b with lensvllm.replay(model, a)."
         )
     sites = both if asked is None else _chosen(asked, both, holdings)
-    rows = a.rows.sel(common), b.rows.sel(common)
+    rows = first.sel(common), second.sel(common)
     for site in sites:
         _require_alike(a, b, site, *(one[site] for one in rows))
     every = dict.fromkeys((*a.layout.sites, *b.layout.sites))
@@ -163,6 +164,15 @@ def _by_size(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _relative(np.sort(a, -1), np.sort(b, -1))
 
 
+def _on_the_axes_of(snapshot: Snapshot, other: Snapshot) -> xr.Dataset:
+    """The rows, with a site on its own axis of layers if the other trace has it so."""
+    rows = snapshot.rows
+    for site in snapshot.layout.each_site():
+        if site.layer_dim == "layer" and (dim := site.own_layer_dim) in other.layout.layer_axes:
+            rows = rows.assign({site.name: rows[site.name].rename(layer=dim)})
+    return rows
+
+
 def _chosen(asked: Any, both: list[str], holdings: str) -> list[str]:
     names = site_names(asked)
     if not names or not all(isinstance(name, str) for name in names):
@@ -205,7 +215,9 @@ def _directions(snapshot: Snapshot, site: xr.DataArray) -> np.ndarray:
     dim = str(site.dims[1])
     if len(directions) == 1:
         return directions
-    return directions[np.isin(recorded_layers(snapshot, dim), site[dim])]
+    return directions[
+        np.isin(recorded_layers(snapshot, "layer" if dim in OWN_LAYER_DIMS else dim), site[dim])
+    ]
 
 
 def _holding(snapshot: Snapshot) -> str:

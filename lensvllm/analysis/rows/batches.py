@@ -130,7 +130,7 @@ def _layer_key(snapshot: Snapshot, site: str, layer: Any) -> tuple[Any, ...]:
             )
         return ()
     recorded, whole = recorded_layers(snapshot, dim), snapshot.stored.manifest.layout
-    stored = whole.layers if dim == "layer" else whole.moe_layers
+    stored = whole.layer_axes[dim]
     if layer is None and len(recorded) > 1:
         raise UsageError(
             f"batches({site!r}) needs layer=: this trace has layers {format_layers(recorded)}. "

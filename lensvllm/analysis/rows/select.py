@@ -198,6 +198,8 @@ def _with_layers(snapshot: Snapshot, conditions: dict[str, Any]) -> Snapshot:
                 f"{listed(snapshot.layout.sites)}, with no {dim} dimension.{hint}"
             )
         changes[f"{dim}s"] = tuple(layer_numbers(snapshot, dim, conditions.pop(dim), dim))
+    for dim in conditions.keys() & snapshot.layout.layer_axes.keys():
+        raise UsageError(f"Give layer= in the place of {dim}=. It narrows every site.")
     return replace(snapshot, **changes) if changes else snapshot
 
 

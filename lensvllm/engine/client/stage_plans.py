@@ -36,16 +36,26 @@ def tap_plans(facts: ModelFacts, recording: Recording) -> list[StagePlan]:
     for plan in stage_plans(facts, recording):
         places: dict[Place, None] = {}
         for tap in plan.taps:
-            if not site_named(tap.site).can_be_compiled:
+            if problem := why_not_compiled(tap):
                 possible = ", ".join(name for name, site in SITES.items() if site.can_be_compiled)
                 raise UnsupportedError(
-                    f"{tap.site} cannot have a compiled tap. Choose from {possible}. A block that "
-                    "needs other sites runs eagerly."
+                    f"{problem} Choose other sites, from {possible}. A block that needs this one "
+                    "runs eagerly."
                 )
             places |= dict.fromkeys(_needed_to_change(facts, tap.site, tap.layer))
         taps = [TappedSite(*place, facts.point(*place)) for place in places]
         plans.append(StagePlan(plan.ranks, taps))
     return plans
+
+
+def why_not_compiled(tap: TappedSite) -> str | None:
+    """Why it cannot be a compiled tap, as a sentence."""
+    if not site_named(tap.site).can_be_compiled:
+        return f"{tap.site} cannot have a compiled tap."
+    if tap.point and (tap.point.earlier or tap.point.is_shared):
+        terms = "several modules' outputs" if tap.point.earlier else "tensor-parallel ranks' parts"
+        return f"{tap} cannot have a compiled tap: in this engine it is a sum of {terms}."
+    return None
 
 
 def _needed_to_change(facts: ModelFacts, site: str, layer: int | None) -> list[Place]:
@@ -71,8 +81,11 @@ def _plan(
         fields.append(Field(site.name, len(held), width, dtype))
         if site.is_projected:
             assert recording.directions is not None
-            shape = len(layers), *recording.directions.shape[1:]
-            directions[site.name] = np.broadcast_to(recording.directions, shape)[held]
+            every = recording.layout.layers_of(site_named(site.source))
+            by_layer = np.broadcast_to(
+                recording.directions, (len(every), *recording.directions.shape[1:])
+            )
+            directions[site.name] = by_layer[[every.index(layers[place]) for place in held]]
     own_edits = [edit for edit in edits if facts.stage_of(edit.site, edit.layer) == stage]
     for edit in own_edits:
         for needed in _needed_to_change(facts, edit.site, edit.layer):
@@ -108,5 +121,5 @@ def _carrier(facts: ModelFacts, site: Site, layers: list[int | None]) -> str:
     if site.origin is Origin.MODULE or site.is_projected or site.is_pooled:
         return "float32"
     points = [facts.point(site.source, layer) for layer in layers]
-    is_as_computed = all(point is not None and point.scale == 1 for point in points)
+    is_as_computed = all(point and point.scale == 1 and not point.earlier for point in points)
     return facts.stream_dtype if is_as_computed else "float32"

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from lensvllm.engine.discovery.structure import sketch
+from lensvllm.engine.discovery.layer_calls import Call
+from lensvllm.engine.discovery.structure import class_names, sketch
 from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
 
@@ -18,28 +19,28 @@ _ROUNDED = 0.1
 """Half precision, and a quantized cache, come this close."""
 
 
-def attention_findings(
-    module: Any, name: str, inputs: dict[Any, torch.Tensor], outputs: dict[Any, torch.Tensor]
-) -> dict[str, Any] | str:
+def attention_findings(call: Call, is_reordered: bool) -> dict[str, Any] | str:
     """A point for each of q, k, v and z, and the ``attention`` rule; or why there are none."""
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    if any("MLA" in kind for kind in kinds):
+    module: Any = call.module
+    kinds, inputs = class_names(module), call.inputs
+    if any("MLA" in kind or "Latent" in kind for kind in kinds):
         return "it uses latent attention (MLA), which never forms keys and values by head"
     if "Attention" not in kinds:
-        return f"it mixes tokens with {type(module).__name__}, not with attention"
+        return f"its {type(module).__name__} does not show queries, keys and values"
     if module.kv_sharing_target_layer_name is not None:
         return "it reads another layer's keys and values"
     items = {site: next(k for k in keys if k in inputs) for site, keys in _ARGUMENTS.items()}
-    rows = {site: inputs[item] for site, item in items.items()} | {"z": outputs[0]}
-    if rows["z"].shape != rows["q"].shape or rows["v"].shape != rows["k"].shape:
+    rows = {site: inputs[item] for site, item in items.items()} | {"z": call.outputs[0]}
+    is_alike = rows["z"].shape == rows["q"].shape and rows["v"].shape == rows["k"].shape
+    # vLLM may pad each head's values with zeros, to the size of its keys.
+    if not is_alike or not rows["v"][:, module.head_size - 1 :: module.head_size].any():
         return "its values and keys differ in size"
-    found: dict[str, Any] = {
-        site: {
-            "point": asdict(Point(name, [items.get(site, 0)], tensor.shape[1], site != "z")),
-            "sketch": sketch(tensor),
-        }
-        for site, tensor in rows.items()
-    }
+    found: dict[str, Any] = {}
+    for site, tensor in rows.items():
+        point = Point(call.name, [items.get(site, 0)], tensor.shape[1], site != "z")
+        if is_reordered and site in ("q", "k"):
+            point = replace(point, interleave=module.head_size)
+        found[site] = {"point": asdict(point), "sketch": sketch(tensor)}
     return found | {"head_dim": module.head_size, "attention": asdict(_rule(module, kinds, rows))}
 
 

@@ -10,7 +10,7 @@ import torch
 from lensvllm.engine.discovery.modules_by_name import ModuleSiteFinder
 from lensvllm.engine.discovery.residual_stream import StreamFinder
 from lensvllm.engine.discovery.routers import LogitsSource, RouterFinder
-from lensvllm.engine.discovery.structure import ModelStructure
+from lensvllm.engine.discovery.structure import ModelStructure, MoELayer
 from lensvllm.engine.discovery.sublayer_sites import LayerSiteFinder
 from lensvllm.engine.taps import Tap, TapGuard
 from lensvllm.plan.routing import RoutingRule
@@ -63,6 +63,7 @@ class DiscoveredModel:
             "model_class": type(self.structure.model).__name__,
             "layer_count": self.structure.layer_count,
             "hidden": self.structure.hidden,
+            "may_have_experts": self.structure.may_have_experts,
             "stream": self._stream_findings,
             "has_final_norm": self.final_norm is not None,
             "final_norm": next(norms, None),
@@ -72,10 +73,19 @@ class DiscoveredModel:
     def details(self) -> dict[str, Any]:
         """What only the sites inside layers need. It is larger, so it is asked for apart."""
         shared = {
-            n: self._modules.shared_expert(one[0]) for n, one in self.structure.experts.items()
+            n: self._modules.shared_expert(one[0]) or self._shared_beside(n, one[0])
+            for n, one in self.structure.experts.items()
         }
         layers = [
             {**found, "number": number, "shared_expert": shared.get(number)}
             for number, found in self._layers.findings.items()
         ]
         return {"layers": layers, "modules": self._modules.findings}
+
+    def _shared_beside(self, layer: int, experts: MoELayer) -> str | None:
+        """The one MLP whose output the layer itself adds to that of the experts."""
+        if isinstance(found := self._layers.findings[layer]["mlp_out"], str):
+            return None
+        names = [term["module"] for term in (found["point"], *found["point"]["earlier"])]
+        others = [n for n in names if experts.runner not in self.structure.modules[n].modules()]
+        return others[0] if len(names) == 2 and len(others) == 1 else None

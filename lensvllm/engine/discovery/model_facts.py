@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from lensvllm.engine.discovery.sites_across_ranks import Found, StageLocator
 from lensvllm.engine.protocol import Point
@@ -18,6 +16,16 @@ from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.sites import ROUTER, SITES, Origin, Place, site_named
 
 Findings = dict[str, Any]
+
+_UNPROVEN = (
+    "nothing that its last layer returns reproduces the model's own final hidden state, so its "
+    "residual stream is not understood"
+)
+_SEVERAL = "its layers do not return one vector a token, as when a model has several streams"
+_SPLIT = (
+    "ranks hold different parts of the stream, which are not one partial sum and a whole residual; "
+    "use pipeline_parallel_size in the place of tensor_parallel_size"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class ModelFacts:
     rules: dict[int, RoutingRule] = field(default_factory=dict, init=False)
     _first_experts: dict[int, list[int]] = field(default_factory=dict, init=False)
     _items: dict[int, list[int]] = field(default_factory=dict, init=False)
+    _partial_layers: set[int] = field(default_factory=set, init=False)
+    """Those whose first item is one rank's part of a sum."""
     _problems: dict[tuple[str, int | None], str] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -69,6 +79,12 @@ class ModelFacts:
             for ranks in self.stages
             for layer in ranks[0]["stream"]["layers"]
         }
+        self.kinds: dict[int, str] = {
+            layer["number"]: layer["kind"]
+            for ranks in self.stages
+            for layer in ranks[0]["stream"]["layers"]
+        }
+        """What each layer is made of, such as ``Mamba + MoE``."""
         # vLLM's layers return the stream in two halves. By its name a layer gives their sum.
         self._layer_modules = {name: number for number, (_, name) in self._layers.items()}
         if first["stream"]["embed_argument"] is None:
@@ -78,7 +94,8 @@ class ModelFacts:
 
     @property
     def is_moe(self) -> bool:
-        return self.settings.is_moe or bool(self.rules)
+        has_unfused = self.settings.is_moe and any(w["may_have_experts"] for w in self.workers)
+        return has_unfused or bool(self.rules)
 
     @property
     def vocabulary_size(self) -> int:
@@ -102,7 +119,7 @@ class ModelFacts:
         return {name: stage for stage, locator in locators for name in locator.module_names}
 
     def problem(self, site: str, layers: Sequence[int | None] | None = None) -> str | None:
-        """Why a site cannot be had in one of the given layers, or in any."""
+        """Why a site cannot be had in one of the given layers, or of those that have it."""
         if site in self._layer_modules:
             return self.problem("resid_post", (self._layer_modules[site],))
         origin = site_named(site).origin
@@ -121,11 +138,19 @@ class ModelFacts:
         if problem:
             return problem
         every = self.rules if SITES[site].is_routing else self._layers
-        for layer in every if layers is None else layers:
+        if layers is None:
+            layers = self.having(site, every) or list(every)
+        for layer in layers:
             if problem := self._problem_in(site, layer):
                 is_general = all(self._problem_in(site, other) == problem for other in every)
                 return f"in {'every layer' if is_general else f'layer {layer}'}, {problem}"
         return None
+
+    def having(self, site: str, layers: Iterable[int]) -> tuple[int, ...]:
+        """Those of the layers in which the site exists, whether or not it can be had there."""
+        if site_named(site).own_layer_dim is None:
+            return tuple(layers)
+        return tuple(n for n in layers if not self._locators[self._layers[n][0]].lacks(site, n))
 
     def layers_with(self, site: str) -> list[int]:
         """Where a site that has layers can be had."""
@@ -148,7 +173,8 @@ class ModelFacts:
         if named.origin is Origin.STREAM:
             assert layer is not None
             items: list[Any] = self._items[layer]
-            return Point(self._layers[layer][1], items, self.hidden, scale=self.stream_scale)
+            whole = Point(self._layers[layer][1], items, self.hidden, scale=self.stream_scale)
+            return replace(whole, is_partial=layer in self._partial_layers)
         found = self._find(site, layer)
         assert isinstance(found, Point), found
         return found
@@ -231,14 +257,13 @@ class ModelFacts:
     def _judge_stream(self) -> None:
         layers = [layer for ranks in self.stages for layer in ranks[0]["stream"]["layers"]]
         if layers[-1]["proven"] is None:
-            self._problems["resid_post", None] = (
-                "nothing that its last layer returns reproduces the model's own final hidden "
-                "state, so its residual stream is not understood"
-            )
+            problem = _SPLIT if layers[-1]["partial"] else _UNPROVEN
+            self._problems["resid_post", None] = problem if layers[-1]["items"] else _SEVERAL
         proofs = defaultdict(set)
         for layer in layers:
             if layer["proven"] is not None:
                 proofs[layer["class"], tuple(layer["items"])].add(tuple(layer["proven"]))
+        summing = {(one["class"], *one["partial"]) for one in layers if one["proven"] is not None}
         for layer in layers:
             number, of_its_kind = layer["number"], proofs[layer["class"], tuple(layer["items"])]
             if layer["calls"] != 1:
@@ -249,14 +274,15 @@ class ModelFacts:
                 self._items[number] = list(next(iter(of_its_kind)))
             else:
                 self._problems["resid_post", number] = "its output does not show the stream"
-        for first, *peers in self.stages:
-            for peer in peers:
-                for own, other in zip(*(w["stream"]["layers"] for w in (first, peer)), strict=True):
-                    if not _agree(own["fingerprint"], other["fingerprint"]):
-                        self._problems["resid_post", own["number"]] = (
-                            "ranks hold partial sums or shards of the stream, not the whole; "
-                            "use pipeline_parallel_size in the place of tensor_parallel_size"
-                        )
+            if partial := [
+                item for item in self._items.get(number, ()) if item in layer["partial"]
+            ]:
+                self._items[number] = sorted(self._items[number], key=partial.__contains__)[::-1]
+                self._partial_layers.add(number)
+            if layer["partial"] and (
+                (layer["class"], *layer["partial"]) not in summing or partial[1:]
+            ):
+                self._problems["resid_post", number] = _SPLIT
 
     def _judge_routers(self) -> None:
         for router in (router for ranks in self.stages for router in ranks[0]["routers"]):
@@ -275,11 +301,6 @@ class ModelFacts:
             for site in ROUTER:
                 self._problems[site, None] = (
                     "its experts do not run in vLLM's fused MoE layer, where routers are tapped"
-                    if self.settings.is_moe
+                    if self.is_moe
                     else "it is a dense model, with no routers"
                 )
-
-
-def _agree(own: list[float], other: list[float]) -> bool:
-    # All-reduce may round differently on each rank; a partial sum differs far more.
-    return len(own) == len(other) and np.allclose(own, other, rtol=1e-2, equal_nan=True)

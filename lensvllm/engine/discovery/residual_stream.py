@@ -2,7 +2,8 @@
 
 A layer may return the stream, or two tensors whose sum it is, or the stream and a leftover.
 Nothing in a signature tells these apart, but the next norm does: only the true stream, run
-through that norm again, gives what the norm gave in the model.
+through that norm again, gives what the norm gave in the model. A tensor in which the ranks differ
+is tried as a partial sum.
 """
 
 from __future__ import annotations
@@ -11,10 +12,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 
+from lensvllm.engine.discovery.layer_kinds import LayerKind
+from lensvllm.engine.discovery.rank_sums import summed
 from lensvllm.engine.discovery.structure import ModelStructure, as_items, as_rows, is_norm
 from lensvllm.engine.taps import ModuleTap, Tap, TapGuard
 
@@ -35,6 +39,8 @@ class StreamFinder:
         self._guard = guard
         self._inputs: dict[int | str, torch.Tensor] = {}
         self._outputs: dict[int, list[dict[int, torch.Tensor]]] = defaultdict(list)
+        self._partial: dict[int, list[int]] = defaultdict(list)
+        """By layer: the outputs in which the ranks differ. ``_outputs`` has their sums."""
         self._readers: dict[int, list[_Reader]] = defaultdict(list)
         self._first_residuals: list[torch.Tensor] = []
         self._latest: int | None = None
@@ -43,12 +49,13 @@ class StreamFinder:
         structure, guarded = self._structure, self._guard.guarded
         for number, layer in structure.layers.items():
             before = guarded(self._see_inputs) if number == 0 else None
-            yield ModuleTap(layer, before, guarded(partial(self._see_layer, number)))
+            after = guarded(partial(self._see_layer, number), is_collective=True)
+            yield ModuleTap(layer, before, after)
         for norm in filter(is_norm, structure.model.modules()):
             yield ModuleTap(
                 norm, guarded(self._see_residual), guarded(partial(self._see_reader, norm))
             )
-        yield ModuleTap(structure.model, after=guarded(partial(self._see_reader, _as_it_is)))
+        yield ModuleTap(structure.model, after=guarded(self._see_output))
 
     def findings(self) -> dict[str, Any]:
         """Plain data, which the client joins with the other workers'."""
@@ -80,8 +87,20 @@ class StreamFinder:
         self._inputs = self._streams([*enumerate(args), *kwargs.items()])
 
     def _see_layer(self, number: int, output: Any) -> None:
-        self._outputs[number].append(self._streams(enumerate(as_items(output))))
+        own = self._streams(enumerate(as_items(output)))
+        whole, differs = summed(list(own.values()))
+        self._outputs[number].append(dict(zip(own, whole, strict=True)))
+        self._partial[number] = list(compress(own, differs))
         self._latest = number
+
+    def _see_output(self, output: Any) -> None:
+        self._see_reader(_as_it_is, output)
+        # A kernel that fuses an all-reduce with the final norm only borrows that norm's weights.
+        if self._latest == self._structure.layer_count - 1:
+            called = {reader.function for reader in self._readers[self._latest]}
+            for norm in self._structure.norms_beside_layers:
+                if norm not in called:
+                    self._see_reader(norm, output)
 
     def _see_residual(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._latest is None:
@@ -109,7 +128,8 @@ class StreamFinder:
             "items": list(tensors),
             "proven": proven,
             "lengths": _lengths([tensors[item] for item in proven or tensors]),
-            "fingerprint": [x for t in tensors.values() for x in _fingerprint(t)],
+            "partial": self._partial[number],
+            "kind": str(LayerKind.of(self._structure, number)),
         }
 
     def _proven_by(self, reader: _Reader, number: int) -> list[int] | None:
@@ -172,8 +192,3 @@ def _lengths(parts: list[torch.Tensor]) -> list[float]:
         return [0.0, 0.0]
     lengths = torch.stack([part.float() for part in parts]).sum(0).norm(dim=-1)
     return [float(lengths[0]), float(lengths[1:].median())]
-
-
-def _fingerprint(tensor: torch.Tensor) -> list[float]:
-    """A few sums over each row, enough to tell a rank's partial result from the whole."""
-    return [x for part in tensor.float().chunk(4, -1) for x in part.abs().sum(-1).tolist()]

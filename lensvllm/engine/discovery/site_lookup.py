@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
 from lensvllm.plan.arguments import short
-from lensvllm.plan.layers import Layers, format_layers, resolve_layers
+from lensvllm.plan.layers import Layers, are_numbers, format_layers, resolve_layers
 from lensvllm.plan.sites import ROUTER, Origin, site_named
 
 
@@ -39,16 +39,26 @@ def matching_sites(facts: ModelFacts, pattern: str) -> list[str]:
     return names
 
 
+def layers_by_site(
+    facts: ModelFacts, sites: Sequence[str], layers: Sequence[int], asked: Layers, verb: str
+) -> dict[str, tuple[int, ...]]:
+    """For each site, those of the ``layers`` that have it. Each site needs one at least."""
+    found = {site: facts.having(site, layers) for site in sites}
+    bare = [layer for layer in layers if not any(layer in own for own in found.values())]
+    for site, own in found.items():
+        require_site(facts, site, [*(own or layers), *bare * are_numbers(asked)], verb)
+    return found
+
+
 def list_moe_layers(facts: ModelFacts) -> str:
     return f"the MoE layers of {facts.model} are {format_layers(sorted(facts.rules))}."
 
 
 def resolve_moe_layers(facts: ModelFacts, asked: Layers | str, argument: str) -> tuple[int, ...]:
-    """``None``, ``"all"`` and slices pass over dense layers; numbers must not name one."""
     if not facts.rules:
         require_site(facts, "expert_ids", ())
     numbers = resolve_layers(asked, facts.layer_count, facts.model, argument)
     routed = tuple(layer for layer in numbers if layer in facts.rules)
-    if not routed or (routed != numbers and not isinstance(asked, str | slice | None)):
+    if not routed or (routed != numbers and are_numbers(asked)):
         raise UsageError(f"{argument}={short(asked)} names a dense layer: {list_moe_layers(facts)}")
     return routed

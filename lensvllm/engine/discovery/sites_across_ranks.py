@@ -44,14 +44,16 @@ class StageLocator:
             return self._module(name, is_partial=True)
         if problem := next((rank[site] for rank in seen if isinstance(rank[site], str)), None):
             return problem
-        point = Point(**seen[0][site]["point"])
+        point = Point.from_dict(seen[0][site]["point"])
         if SITES[site].origin is Origin.ADDITION:
-            if seen[0]["stream_items"] != stream_items:
+            if set(seen[0]["stream_items"]) != set(stream_items or ()):
                 return "its parts do not add up to the residual stream"
-            scale = point.scale * self._stream_scale
-            return replace(point, scale=1.0 if np.isclose(scale, 1) else scale)
+            return self._in_stream_units(point)
         copies = _copies([rank[site]["sketch"] for rank in seen])
         return point if copies == len(seen) else replace(point, parts=[[0, point.width, copies]])
+
+    def lacks(self, site: str, layer: int) -> bool:
+        return site in self._layers[layer][0]["lacks"]
 
     def head_dim(self, layer: int) -> int:
         return int(self._layers[layer][0]["head_dim"])
@@ -72,6 +74,10 @@ class StageLocator:
             return whole
         start, stop, copies = self._ranks[0]["modules"][owner]["parts"][place]
         return replace(whole, parts=[[start, stop, copies if whole.parts else len(self._ranks)]])
+
+    def _in_stream_units(self, point: Point) -> Point:
+        scale, earlier = point.scale * self._stream_scale, map(self._in_stream_units, point.earlier)
+        return replace(point, scale=1.0 if np.isclose(scale, 1) else scale, earlier=list(earlier))
 
     def _module(self, name: str, is_partial: bool = False) -> Found:
         seen = [rank["modules"].get(name) for rank in self._ranks]

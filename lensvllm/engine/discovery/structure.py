@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from lensvllm.errors import UnsupportedError
+
+_OF_EXPERTS = re.compile(r"expert|moe|router|\bgate\.")
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class ModelStructure:
     modules: dict[str, nn.Module]
     """Every module that this stage holds, by name."""
     mixers: list[nn.Module]
-    """What mixes tokens: vLLM's attention and Mamba modules."""
+    """What mixes tokens: vLLM's attention, linear attention, Mamba and convolution modules."""
 
     @classmethod
     def of(cls, worker: Any) -> ModelStructure:
@@ -69,6 +72,36 @@ class ModelStructure:
         hidden = config.model_config.get_hidden_size()
         return cls(model, count, hidden, layers, experts, modules, mixers)
 
+    @property
+    def may_have_experts(self) -> bool:
+        """A config can say MoE of a dense model, as Nemotron-H's defaults do."""
+        names = (name for layer in self.layers.values() for name, _ in layer.named_parameters())
+        return any(map(_OF_EXPERTS.search, names))
+
+    @property
+    def reorders_heads(self) -> bool:
+        """Whether vLLM has moved each head's even channels of q and k before the odd ones."""
+        return any(hasattr(one, "permute_qk_weight_for_rotary") for one in self.modules.values())
+
+    @property
+    def norms_beside_layers(self) -> list[nn.Module]:
+        layer = next(iter(self.layers.values()))
+        holders = (one for one in self.model.modules() if _holds_in_a_list(one, layer))
+        return [child for holder in holders for child in holder.children() if is_norm(child)]
+
+    def mixers_in(self, module: nn.Module) -> list[nn.Module]:
+        inside = set(module.modules())
+        return [mixer for mixer in self.mixers if mixer in inside]
+
+    def is_mlp(self, child: nn.Module) -> bool:
+        """Whether a layer's child is an MLP, an MoE block, or one projection of either."""
+        has_weights = any(map(is_linear, child.modules())) or bool(_experts_in(child))
+        return has_weights and not self.mixers_in(child)
+
+
+def class_names(module: nn.Module) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
+
 
 def is_norm(module: nn.Module) -> bool:
     is_named_so = any("norm" in kind.__name__.lower() for kind in type(module).__mro__)
@@ -76,12 +109,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    kinds = {kind.__name__ for kind in type(module).__mro__}
-    return not kinds.isdisjoint({"LinearBase", "Linear", "BaseLinearLayerWithLoRA"})
-
-
-def given_items(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    return {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
+    return not class_names(module).isdisjoint({"LinearBase", "Linear", "BaseLinearLayerWithLoRA"})
 
 
 def as_items(output: Any) -> tuple[Any, ...]:
@@ -109,6 +137,10 @@ def sketch(rows: torch.Tensor) -> list[float]:
     """A few sums that agree between ranks only if their rows do."""
     parts = rows[-4:].float().chunk(4, -1)
     return list(torch.cat([part.sum(-1) for part in parts]).tolist())
+
+
+def _holds_in_a_list(module: nn.Module, layer: nn.Module) -> bool:
+    return any(layer in child.children() for child in module.children())
 
 
 def _experts_in(layer: nn.Module) -> list[MoELayer]:

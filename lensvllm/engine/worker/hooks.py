@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lensvllm.engine.monkeypatch import wrap
-from lensvllm.engine.taps import ModuleTap, RouterTap, Tap
+from lensvllm.engine.taps import ModuleTap, RouterTap, Tap, given_items
 
 
 def hook(undo: ExitStack, tap: Tap, guarded: Callable[[Any], Any] = lambda call: call) -> None:
@@ -20,18 +20,20 @@ def hook(undo: ExitStack, tap: Tap, guarded: Callable[[Any], Any] = lambda call:
 
 def _hook_module(undo: ExitStack, tap: ModuleTap) -> None:
     module, before, after = tap.module, tap.before, tap.after
-    if hasattr(module, "do_not_compile") or hasattr(module, "impl"):
-        # vLLM's compile decorator calls forward() itself, so that torch's hooks never fire. Its
-        # Transformers back end does the same to attention.
+    # vLLM's compile decorator calls forward() itself, so that torch's hooks never fire. Its
+    # Transformers back end does the same to attention.
+    skips_hooks = hasattr(module, "do_not_compile") or hasattr(module, "impl")
+    if skips_hooks or tap.method or tap.fills_arguments:
+
         def forward(original: Any, *args: Any, **kwargs: Any) -> Any:
             if before:
                 before(args, kwargs)
             output = original(*args, **kwargs)
             if after:
-                after(output)
+                after(given_items(args, kwargs) if tap.fills_arguments else output)
             return output
 
-        wrap(undo, module, "forward", forward)
+        wrap(undo, module, tap.method or "forward", forward)
         return
     if before:
         hook = module.register_forward_pre_hook(lambda _, a, k: before(a, k), with_kwargs=True)

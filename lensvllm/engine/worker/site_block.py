@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lensvllm.engine.discovery.model import DiscoveredModel
-from lensvllm.engine.discovery.structure import as_items, given_items
+from lensvllm.engine.discovery.structure import as_items
 from lensvllm.engine.protocol import Point, StagePlan, TappedSite
 from lensvllm.engine.taps import ModuleTap, RouterTap, Tap
 from lensvllm.engine.worker.block import WorkerBlock
@@ -78,16 +78,22 @@ class SiteBlock(WorkerBlock):
 
     def taps(self) -> Iterator[Tap]:
         routed: dict[int, dict[str, int]] = defaultdict(dict)
-        places: dict[tuple[str, bool], dict[int, Point]] = defaultdict(dict)
+        places: dict[tuple[Any, ...], dict[int, SiteAccess]] = defaultdict(dict)
         for number, tap in enumerate(self._sites):
-            if tap.point is None:
+            if (point := tap.point) is None:
                 assert tap.layer is not None
                 routed[tap.layer][tap.site] = number
             else:
-                places[tap.point.module, tap.point.is_input][number] = tap.point
-        for (name, is_input), points in places.items():
-            for see in self._callbacks(points):
-                yield _module_tap(self.structure.modules[name], is_input, see)
+                place = point.module, point.method, point.is_input, point.fills_arguments
+                places[place][number] = SiteAccess(point, self._ranks, self.device)
+        for accesses in places.values():
+            point = next(iter(accesses.values())).point
+            yield from (self._tap(point, see) for see in self._callbacks(accesses))
+        # These come last, so that they see a term as any change to its module has left it.
+        for access in (access for accesses in places.values() for access in accesses.values()):
+            for number, term in enumerate(access.point.earlier):
+                keep = partial(self._keep_term, access, number)
+                yield self._tap(term, self.guarded(keep, is_collective=True))
         for layer in {*routed, *(self.observer.moe_layers if self.observer else ())}:
             yield from self._router_taps(layer, routed[layer])
         if self.observer:
@@ -146,10 +152,15 @@ class SiteBlock(WorkerBlock):
                 requests = self.schedule.requests
                 self.scores.keep(i for i in own if i and requests[i].targets.wants_scores)
 
-    def _callbacks(self, points: dict[int, Point]) -> list[Any]:
+    def _tap(self, point: Point, see: Any) -> ModuleTap:
+        return ModuleTap.at(self.structure.modules[point.module], point, see)
+
+    def _keep_term(self, access: SiteAccess, number: int, given: Any) -> None:
+        access.keep_term(number, _items(given), self.padded_rows)
+
+    def _callbacks(self, accesses: dict[int, SiteAccess]) -> list[Any]:
         """What sees the taps of one module's input or output."""
-        accesses = {n: SiteAccess(point, self._ranks, self.device) for n, point in points.items()}
-        if any(self.editor.changes(self._sites[number]) for number in points):
+        if any(self.editor.changes(self._sites[number]) for number in accesses):
             # One tensor can have two names, so none is recorded until all are changed.
             return [self.guarded(partial(self._see, accesses), is_collective=True)]
         return [
@@ -175,7 +186,7 @@ class SiteBlock(WorkerBlock):
         self._fired[number] += 1
 
     def _see(self, accesses: dict[int, SiteAccess], given: Any) -> None:
-        items = given if isinstance(given, dict) else as_items(given)
+        items = _items(given)
         views = [
             (self._sites[n], a, a.tensors(items, self.padded_rows)) for n, a in accesses.items()
         ]
@@ -195,7 +206,7 @@ class SiteBlock(WorkerBlock):
         source, see_logits = self._model.logits_source(layer), None
         if (number := numbers.pop("router_logits", None)) is not None:
             point = Point("the router", [source[1] if source else 0], rule.experts)
-            (see_logits,) = self._callbacks({number: point})
+            (see_logits,) = self._callbacks({number: SiteAccess(point, self._ranks, self.device)})
             if source:
                 yield ModuleTap(source[0], after=see_logits)
         taps = {site: self._sites[number] for site, number in numbers.items()}
@@ -228,10 +239,8 @@ class SiteBlock(WorkerBlock):
         yield RouterTap(experts.runner, None if source else see_logits, see)
 
 
-def _module_tap(module: Any, is_input: bool, see: Any) -> ModuleTap:
-    if is_input:
-        return ModuleTap(module, lambda args, kwargs: see(given_items(args, kwargs)))
-    return ModuleTap(module, after=see)
+def _items(given: Any) -> Any:
+    return given if isinstance(given, dict) else as_items(given)
 
 
 def _refuse_unseen_changes(model: DiscoveredModel, plan: StagePlan, editor: Editor) -> None:
@@ -258,4 +267,4 @@ def _is_shared_work(tap: TappedSite) -> bool:
     """Whether recording it takes every rank."""
     if tap.point is None:
         return tap.site == "expert_output_norm"
-    return bool(tap.slots) and (tap.point.parts is not None or tap.point.is_partial)
+    return bool(tap.slots) and tap.point.is_shared

@@ -17,7 +17,7 @@ from lensvllm.errors import UsageError, warn
 from lensvllm.experiments.replay.on_vllm import Replayed, Values
 from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.plan.arguments import integers
-from lensvllm.plan.layers import format_layers, resolve_layers
+from lensvllm.plan.layers import are_numbers, format_layers, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 from lensvllm.plan.sites import SITES, Origin, module_site, site_named, with_logit_sites
@@ -102,11 +102,14 @@ class TransformersBackend:
         modules = (name for name in self._sites if site_named(name).origin is Origin.MODULE)
         custom = tuple(module_site(name, trial[name].shape[1], hidden) for name in modules)
         layout = Layout(tuple(self._sites), hidden, layers, custom=custom)
-        sizes = {
-            dim: size
-            for site in self._sites
-            for dim, size in zip(layout.site(site).dims, trial[site].shape[1:], strict=True)
-        }
+        sizes: dict[str, int] = {}
+        for site in self._sites:
+            for dim, size in zip(layout.site(site).dims, trial[site].shape[1:], strict=True):
+                if sizes.setdefault(dim, size) != size:
+                    raise UsageError(
+                        f"In {self._name}, {site} has another {dim} than the sites before it. "
+                        "Replay it on its own, with sites=."
+                    )
         if "moe_layer" in sizes:
             experts, top_k = (trial[site].shape[-1] for site in ("router_logits", "expert_ids"))
             routed = self._moe_layers(layers, count)
@@ -115,21 +118,22 @@ class TransformersBackend:
             ids = list(dict.fromkeys(integers(options.logit_tokens, "logit_tokens")))
             layout = replace(layout, coordinates={"logit_token": ids})
         widths = {dim: size for dim, size in sizes.items() if dim not in layout.sizes}
-        self._layout = replace(layout, widths=widths, layers=layers if "layer" in sizes else ())
-        for site in (site for site in self._sites if layout.site(site).layer_dim == "layer"):
-            absent = np.isnan(self._chosen(trial, site)).swapaxes(0, 1).reshape(len(layers), -1)
-            if lacking := np.array(layers)[absent.all(1)].tolist():
+        layered = (site for site in self._sites if layout.site(site).layer_dim == "layer")
+        by_site = {site: _layers_with(trial[site], layers) for site in layered}
+        bare = [layer for layer in layers if not any(layer in own for own in by_site.values())]
+        for site, own in by_site.items():
+            if lacking := bare * are_numbers(options.layers) if own else layers:
                 raise UsageError(
                     f"Transformers shows no {site} in layers {format_layers(lacking)} of "
                     f"{self._name}. Choose other layers= or sites=."
                 )
-        return self._layout
+        return replace(layout, widths=widths).in_layers(by_site)
 
     def _moe_layers(self, layers: tuple[int, ...], count: int) -> tuple[int, ...]:
         asked = self._plan.options.moe_layers
         named = layers if asked is None else resolve_layers(asked, count, self._name, "moe_layers")
         routed = tuple(layer for layer in named if layer in self._routed)
-        if not routed or (routed != named and not isinstance(asked, str | slice | None)):
+        if not routed or (routed != named and are_numbers(asked)):
             raise UsageError(
                 f"Cannot record routing in layers {format_layers(named)}: the MoE layers of "
                 f"{self._name} are {format_layers(self._routed)}. Choose those with moe_layers=."
@@ -141,7 +145,7 @@ class TransformersBackend:
         if (dim := layout.site(site).layer_dim) is None:
             return found[site]
         routed = [self._routed.index(layer) for layer in layout.moe_layers]
-        return found[site][:, list(layout.layers) if dim == "layer" else routed]
+        return found[site][:, routed if dim == "moe_layer" else list(layout.layer_axes[dim])]
 
     def _rule(self, layer: int, trial: Values) -> RoutingRule:
         """The original's rule with this model's own bias, if that reproduces its choices."""
@@ -182,9 +186,14 @@ class TransformersBackend:
         # How queries and keys make a pattern follows from the config, and only engines report it.
         original = self._plan.snapshot.attributes
         rules = original.get("attention", {})
-        if original.get("model") == self._name and {*map(str, self._layout.layers)} <= {*rules}:
+        layers = self._layout.layers_of(self._layout.site("q"))
+        if original.get("model") == self._name and {*map(str, layers)} <= {*rules}:
             provenance["attention"] = rules
         return provenance
+
+
+def _layers_with(values: np.ndarray, layers: tuple[int, ...]) -> list[int]:
+    return [layer for layer in layers if not np.isnan(values[:, layer]).all()]
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def attention(
     >>> trace.plot.attention(0, layer=12, head=3, positions=slice(-8, None))
     """
     require_site(snapshot, patterns.NEEDED, "attention")
-    colours, layers = resolve_theme(theme), snapshot.layout.layers
+    colours, layers = resolve_theme(theme), patterns.attention_layers(snapshot)
     heads = patterns.head_numbers(snapshot, head)
     is_alone = len(heads) == 1
     window = TokenWindow.of(

@@ -125,7 +125,7 @@ def _activations(passages: Passages, site: str, by: By, theme: str) -> tuple[str
     # The figure itself says where first tokens hold the peaks.
     with warnings.catch_warnings(action="ignore", category=LensWarning):
         figures = [plot.outlier_channels(site=site, theme=theme)]
-    if len(layout.layers) > 1:
+    if len(layout.layers_of(layout.site(site))) > 1:
         figures.insert(0, plot.norms(site=site, theme=theme))
         figures.append(plot.layer_similarity(site=site, theme=theme))
     try:

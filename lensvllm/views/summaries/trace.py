@@ -8,6 +8,7 @@ from lensvllm.analysis.activations import attention, logit_lens
 from lensvllm.analysis.arguments import is_activation
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.routing import MASKED
+from lensvllm.plan.sites import OWN_LAYER_DIMS
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.waiting import WaitingArrays
 from lensvllm.units import format_bytes
@@ -56,6 +57,11 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
         + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),
         "layers": format_layers(layout.layers) if layout.layers else "",
+        **{
+            dim: format_layers(some)
+            for dim, some in layout.layer_axes.items()
+            if dim in OWN_LAYER_DIMS
+        },
         "routing": routing_rules(snapshot) if layout.moe_layers else "",
         "along": shorten(", ".join(map(str, layout.coordinates.get("direction", ()))), 80),
     }

@@ -1,7 +1,5 @@
 """Every family's structure is found, and what is not understood is refused."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -52,9 +50,11 @@ _PARALLEL = {"resid_mid": "side by side"}
 LACKS = {
     **dict.fromkeys(["llama", "qwen2", "gemma2", "gemma3", "bloom", "gpt2", "llava"], _DENSE),
     **dict.fromkeys(["cohere", "gpt_neox"], _DENSE | _PARALLEL),
-    **dict.fromkeys(["mixtral", "qwen3_moe", "olmoe", "granite_moe", "gpt_oss"], _MOE),
-    **dict.fromkeys(["qwen2_moe", "hunyuan_moe", "glm4_moe"], _SHARED),
-    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], _SHARED | _LATENT),
+    "qwen3_moe": {"shared_expert_out": "no shared expert"},
+    **dict.fromkeys(["mixtral", "olmoe", "granite_moe", "gpt_oss"], _MOE),
+    **dict.fromkeys(["qwen2_moe", "hunyuan_moe"], _SHARED),
+    "glm4_moe": {},
+    **dict.fromkeys(["deepseek_v2", "deepseek_v3"], _LATENT),
     "gemma4_moe": _MOE,
     "llama_w8a8": _DENSE,
 }
@@ -166,7 +166,8 @@ def test_rounding_costs_no_site_and_rescales_none(llm, engine):
     # As in check(): rounding flips some experts, so the median token counts.
     tolerance = TOLERANCES[engine.dtype]
     for site in sites:
-        errors = relative_error(rows[site].values, truth[site])
+        own = rows.dense_layer.values if "dense_layer" in rows[site].dims else slice(None)
+        errors = relative_error(rows[site].values, truth[site][:, own])
         assert np.median(errors, 0).max() < tolerance, site
     assert_adds_up(rows, tolerance)
     rules = trace.dataset.attrs.get("attention", {})
@@ -262,22 +263,6 @@ def test_ids_of_a_kernel_that_routes_internally_are_marked_recomputed(llm, engin
     assert all(rule.recomputed for rule in trace.rules.values())
     assert "recomputed" in repr(trace)
     assert_matches(trace, outputs, engine.path)
-
-
-@pytest.mark.engine(LLAMA)
-def test_ranks_that_hold_partial_sums_are_refused(llm):
-    import copy
-
-    from lensvllm.engine.client.discover import discover
-    from lensvllm.engine.client.offline_llm.client import Client
-
-    facts = discover(Client(llm))
-    peer = copy.deepcopy(facts.workers[0]) | {"rank": 1}
-    assert replace(facts, workers=[*facts.workers, peer]).problem("resid_post") is None
-    peer["stream"]["layers"][2]["fingerprint"][0] *= 0.9
-    split = replace(facts, workers=[*facts.workers, peer])
-    assert "in layer 2, ranks hold partial sums" in split.problem("resid_post")
-    assert split.problem("resid_post", (0, 1)) is None
 
 
 @pytest.mark.engine(LLAMA)

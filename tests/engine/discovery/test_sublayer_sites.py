@@ -48,10 +48,10 @@ def test_a_chunked_prefill_on_a_compiled_engine_gives_every_row(llm, engine):
 def test_mlp_hidden_of_a_mixed_model_is_offered_in_its_dense_layers(llm, engine):
     dense = 1 if engine.model == "qwen3_moe" else 0
     with pytest.raises(LensError, match=f"mixture of experts.* layers that have it: {dense}\\."):
-        capture(llm, sites="mlp_hidden").__enter__()
-    assert describe(llm).sites.why_not["mlp_hidden"].endswith(f"that have it are {dense}")
-    with capture(llm, sites="mlp_hidden", layers=dense) as trace:
+        capture(llm, sites="mlp_hidden", layers=[0, 1]).__enter__()
+    with capture(llm, sites="mlp_hidden") as trace:
         outputs = generate(llm)
+    assert trace.dataset.layer.values.tolist() == [dense]
     assert_matches(trace, outputs, engine.path)
 
 

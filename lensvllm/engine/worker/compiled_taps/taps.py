@@ -35,7 +35,7 @@ class CompiledTaps:
         self.numbers: dict[Place, int] = {}
         """A router's ids and weights share a tap."""
         self._kinds: list[RowsTap | ChoiceTap] = []
-        self._at_modules: dict[tuple[Any, bool], tuple[int, list[int | str]]] = {}
+        self._at_modules: dict[tuple[Any, bool], tuple[int, Point]] = {}
         self._at_routers: dict[Any, tuple[int | None, int]] = {}
         for site in sites:
             if point := site.point:
@@ -55,11 +55,8 @@ class CompiledTaps:
 
     def operator_taps(self) -> Iterator[Tap]:
         """What goes on the model. The compiler traces these, and finds only the operator."""
-        for (module, is_input), (number, items) in self._at_modules.items():
-            if is_input:
-                yield ModuleTap(module, before=partial(_call_on_arguments, number, items))
-            else:
-                yield ModuleTap(module, after=partial(_call_on_output, number, items))
+        for (module, _), (number, point) in self._at_modules.items():
+            yield ModuleTap.at(module, point, partial(_call_on_items, number, point.items))
         for runner, (logits, choice) in self._at_routers.items():
             see_logits = None if logits is None else partial(call_tap, logits)
             yield RouterTap(runner, see_logits, partial(_call_on_choice, choice))
@@ -69,8 +66,8 @@ class CompiledTaps:
         found: dict[int, list[Callback]] = defaultdict(list)
         for tap in taps:
             if isinstance(tap, ModuleTap):
-                number, items = self._at_modules[tap.module, tap.before is not None]
-                found[number].append(partial(_pass_to_module_tap, tap, items))
+                number, point = self._at_modules[tap.module, tap.before is not None]
+                found[number].append(partial(_pass_to_module_tap, tap, point.items))
                 continue
             logits, choice = self._at_routers[tap.runner]
             if tap.see_logits and logits is not None:
@@ -91,10 +88,10 @@ class CompiledTaps:
         return self.numbers[place]
 
     def _place(self, number: int, module: Any, point: Point) -> None:
-        assert point.parts is None
-        assert not point.is_partial
+        assert not point.is_shared
+        assert not point.earlier
         assert (module, point.is_input) not in self._at_modules
-        self._at_modules[module, point.is_input] = number, point.items
+        self._at_modules[module, point.is_input] = number, point
 
     def _add_router(
         self, model: DiscoveredModel, layer: int, has_logits: bool, device: torch.device
@@ -112,13 +109,9 @@ class CompiledTaps:
         self._at_routers[runner] = None if source else logits, number
 
 
-def _call_on_arguments(number: int, items: Any, args: Any, kwargs: Any) -> None:
-    call_tap(number, *[kwargs[item] if isinstance(item, str) else args[item] for item in items])
-
-
-def _call_on_output(number: int, items: Any, output: Any) -> None:
-    outputs = (output,) if isinstance(output, torch.Tensor) else output
-    call_tap(number, *[outputs[item] for item in items])
+def _call_on_items(number: int, items: Any, given: Any) -> None:
+    given = (given,) if isinstance(given, torch.Tensor) else given
+    call_tap(number, *[given[item] for item in items])
 
 
 def _call_on_choice(number: int, weights: torch.Tensor, ids: torch.Tensor, hidden: Any) -> None:

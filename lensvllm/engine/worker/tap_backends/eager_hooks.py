@@ -21,6 +21,8 @@ from lensvllm.engine.worker.fused_kernels import FusedKernels
 from lensvllm.engine.worker.hooks import hook
 from lensvllm.engine.worker.model_runners import Batch, Runner
 
+_SHARDS_LARGE_STEPS = "use_residual_sequence_parallel"
+
 
 class EagerHooks:
     def __init__(self, worker: Any, runner: Runner) -> None:
@@ -35,6 +37,8 @@ class EagerHooks:
         # of a step. FlexAttention alone must stay compiled, or it builds whole attention maps.
         backends = (type(getattr(layer, "impl", None)).__name__ for layer in modules)
         self._hold_compiler = compiled and not any("Flex" in name for name in backends)
+        # These divide a large step's rows between the ranks, which no short request shows.
+        self._sharding = [m for m in modules if getattr(m, _SHARDS_LARGE_STEPS, False)]
         self._hooks = ExitStack()
         self._hooked: set[WorkerBlock] = set()
 
@@ -68,6 +72,8 @@ class EagerHooks:
             patch(undo, module, "do_not_compile", True)
         for module in self._stock:
             patch(undo, module, "_compiled_call_impl", None)
+        for module in self._sharding:
+            patch(undo, module, _SHARDS_LARGE_STEPS, False)
         if self._kernels:
             self._kernels.switch_on(undo)
         if self._hold_compiler:

@@ -36,7 +36,7 @@ def attention(state: State) -> str:
         return ""
     passages, snapshot = state.passages, state.snapshot
     request, position = passages.address(state.row)
-    layers, token = snapshot.layout.layers, {"token": [request, position]}
+    layers, token = patterns.attention_layers(snapshot), {"token": [request, position]}
     layer = state.layer_among(layers)
     index = layers.index(layer)
     pager = " ".join(
