@@ -10,7 +10,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 # torch looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup demo test test-fast lint format matrix matrix-servers bench check-install pins
+.PHONY: help setup demo test test-fast lint format matrix sweep matrix-servers bench check-install pins
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
@@ -40,8 +40,12 @@ format: setup ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-matrix: setup ## Measure the support matrix on real engines
+matrix: setup ## Measure the support matrix on real engines, and without ARGS the sweep too
 	$(BIN)/python -m tests.matrix $(ARGS)
+	$(if $(ARGS),,$(MAKE) sweep)
+
+sweep: setup ## Check a tiny model of each of vLLM's architectures (ARGS=--resume)
+	$(BIN)/python -m tests.matrix.sweep $(ARGS)
 
 matrix-servers: setup ## Run the server's tests on vLLM 0.35, and with each kind of parallelism
 	$(MAKE) test ARGS="tests/server --all-servers $(ARGS)"

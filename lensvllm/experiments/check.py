@@ -37,6 +37,10 @@ PROMPTS = (
     "Twelve times twelve is",
 )
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "quantized": 1e-1}
+_TF32 = (
+    "On a GPU, Triton rounds float32 products to 10 bits, which alone gives an error near 3e-3. "
+    "Set TRITON_F32_DEFAULT=ieee, build the LLM again, and check once more."
+)
 _TIE = 1e-5
 _GARBAGE, _FLIPS = 0.7, 0.03
 """An error that rounding cannot cause, and the share of rows that flipped experts may give it."""
@@ -161,6 +165,8 @@ def check_sites(
         layers = pd.DataFrame(index=pd.RangeIndex(facts.layer_count, name="layer"))
         return CheckResult(False, layers, np.nan, tolerance, logprob_error, verdict)
     result = _judge(errors, facts.layer_count, exact, tolerance, logprob_error)
+    if exact and not result and facts.workers[0]["rounds_float32"]:
+        result = replace(result, summary=f"{result.summary} {_TF32}")
     omissions = "".join(f"\nNot compared: {site}, since {why}." for site, why in skipped.items())
     return replace(result, summary=f"{result.summary} Compared: {', '.join(sites)}.{omissions}")
 

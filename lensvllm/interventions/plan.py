@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.hook_code import hook_code
+from lensvllm.engine.client.request_ledger import Roles
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import EditRun
 from lensvllm.engine.server_messages import InterventionSpec
@@ -18,6 +18,7 @@ from lensvllm.errors import UsageError, WrongTypeError, warn
 from lensvllm.interventions import classes as kinds
 from lensvllm.interventions import resolve_activations, resolve_experts
 from lensvllm.interventions.classes import Intervention
+from lensvllm.interventions.deepstack import unpatched_additions
 from lensvllm.interventions.first_tokens import check_attention_sink
 from lensvllm.interventions.hook_digest import hook_digest
 from lensvllm.interventions.resolve_activations import Resolved
@@ -119,6 +120,7 @@ class InterventionPlan:
         self._missed: Counter[int] = Counter()
         self._last: int | None = None
         self._saw_misfit = False
+        self._unpatched = unpatched_additions(facts, given, self.edits)
 
     def __bool__(self) -> bool:
         return bool(self._given)
@@ -143,18 +145,22 @@ class InterventionPlan:
             intervention_spec(self._given.names.get(n), r) for n, r in enumerate(self._resolved)
         ]
 
-    def runs(
-        self, request: int, prompt_ids: np.ndarray, chosen: Container[int] | None = None
-    ) -> list[EditRun]:
-        numbers = sorted([*self._for_request.get(None, ()), *self._for_request.get(request, ())])
-        numbers = [number for number in numbers if chosen is None or number in chosen]
-        for number in () if self._saw_misfit else numbers:
-            if misfit := self._resolved[number].target.misfit(request, prompt_ids):
+    def runs(self, number: int, request: Request, roles: Roles | None) -> list[EditRun]:
+        chosen = sorted([*self._for_request.get(None, ()), *self._for_request.get(number, ())])
+        self.warn_of_misfits(number, request, chosen)
+        targets = {n: self._resolved[n].target for n in chosen}
+        if roles and any(target.goes_by_role for target in targets.values()):
+            request = replace(request, **roles(request.prompt_ids, 1))
+        return [run for n, target in targets.items() for run in target.runs(n, number, request)]
+
+    def warn_of_misfits(self, number: int, request: Request, chosen: Iterable[int]) -> None:
+        """Once a block. ``chosen`` are the interventions that the request gets."""
+        for n in () if self._saw_misfit else chosen:
+            misfit = self._resolved[n].target.misfit(number, request.prompt_ids)
+            if misfit := misfit or (request.media and self._unpatched.get(n)):
                 self._saw_misfit = True
-                warn(f"Intervention {number}, {misfit}")
+                warn(f"Intervention {n}, {misfit}")
                 break
-        runs = (self._resolved[n].target.runs(n, request, len(prompt_ids)) for n in numbers)
-        return [run for some in runs for run in some]
 
     def note_finished(self, number: int, request: Request) -> None:
         self._last = number

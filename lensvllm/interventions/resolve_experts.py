@@ -146,9 +146,11 @@ def _per_expert(
 def _require_control(facts: ModelFacts, layer: int, name: str, needs_rule: bool) -> None:
     rule = facts.rules[layer]
     if rule.recomputed:
+        # For MXFP4, Triton's kernel is one of those.
+        kernel = "marlin" if "mxfp4" in (facts.settings.model["quantization"] or "") else "triton"
         raise UnsupportedError(
             f"{name} cannot reach layer {layer} of {facts.model}, whose fused kernel routes "
-            "internally. Build the LLM with kernel_config={'moe_backend': 'triton'}."
+            f"internally. Build the LLM with kernel_config={{'moe_backend': '{kernel}'}}."
         )
     if needs_rule and rule.scoring == UNKNOWN:
         raise UnsupportedError(

@@ -17,7 +17,7 @@ from lensvllm.interventions import resolve_experts
 from lensvllm.interventions.classes import MaskExperts, ScaleExperts
 from lensvllm.interventions.resolve_activations import Resolved, site_places
 from lensvllm.interventions.targets import Share, Target
-from lensvllm.plan.positions import check_positions
+from lensvllm.plan.positions import KINDS, check_positions
 
 MOST_EDITS, MOST_RUNS = 1024, 1024
 """A worker goes through them in every step."""
@@ -79,7 +79,9 @@ def target_from(spec: TargetSpec) -> Target:
     named, sources = spec.positions, spec.source_positions
     given = slice(named.start, named.stop, named.step) if isinstance(named, Slice) else named
     share = Share(spec.first, spec.count, None if sources is None else np.array(sources, np.int64))
-    return Target(spec.kind, None, check_positions(given, "positions"), lambda request: share)
+    return Target(
+        spec.kind, None, check_positions(given, "positions", kinds=KINDS), lambda request: share
+    )
 
 
 def edits_from(facts: ModelFacts, specs: list[InterventionSpec]) -> list[Edit]:

@@ -14,14 +14,20 @@ from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import ForceRouting, Intervention, Patch
 from lensvllm.plan.arguments import integers, is_several, short
+from lensvllm.plan.chat_roles import UNKNOWN
+from lensvllm.plan.media import MODALITIES, modalities
 from lensvllm.plan.positions import (
+    KINDS,
+    ROLES,
     Checked,
     CheckedByRequest,
     check_by_request,
     is_open,
     position_runs,
+    runs_where,
 )
 from lensvllm.plan.tokens import UNBOUNDED
+from lensvllm.store.request import Request
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace
 
@@ -65,14 +71,22 @@ class Target:
             requests = requests or list(positions)
         return cls(type(intervention).__name__, requests, positions)
 
-    def runs(self, number: int, request: int, prompt_length: int) -> list[EditRun]:
-        """``number`` is the intervention's place in its list."""
+    @property
+    def goes_by_role(self) -> bool:
+        named = self.positions.values() if isinstance(self.positions, dict) else [self.positions]
+        return any(one in ROLES for one in named)
+
+    def runs(self, number: int, request: int, given: Request) -> list[EditRun]:
+        """``number`` is the intervention's place in its list.
+
+        If it ``goes_by_role``, ``given`` has the roles of its prompt and of one token more.
+        """
         share, named = self.share_of(request), _of_request(self.positions, request)
         if share.positions is not None:
             breaks = np.flatnonzero(np.diff(share.positions) != 1) + 1
             spans = [range(p[0], p[-1] + 1) for p in np.split(share.positions, breaks) if len(p)]
         else:
-            spans = position_runs(named, prompt_length)
+            spans = _spans(named, given)
             if share.count is not None and is_open(spans):
                 spans = [spans[0][: share.count]]
             if share.count is not None and (count := sum(map(len, spans))) != share.count:
@@ -86,6 +100,20 @@ class Target:
             runs.append([number, span.start, span.stop, span.step, row, step])
             row += len(span) * step
         return runs
+
+
+def _spans(named: Checked, request: Request) -> list[range]:
+    length = len(request.prompt_ids)
+    if named in MODALITIES:
+        return runs_where(modalities(request.media, length + 1) == named)
+    if named not in ROLES:
+        return position_runs(named, length)
+    if request.roles is None or UNKNOWN in request.roles:
+        raise UsageError(
+            f"positions={named!r} needs the roles of a chat, and this request has none: it is a "
+            "plain prompt, has an image, or its template rewrites messages. Give numbers."
+        )
+    return runs_where(request.roles == named)
 
 
 def _of_request(positions: CheckedByRequest, request: Any) -> Checked:
@@ -287,7 +315,12 @@ class SourceRows:
         places = np.arange(span.start, span.stop)
         held = self._reader.read(self.snapshot, "position", {}, places, self._span).astype(np.int64)
         wanted = held
-        if named != "all":
+        if named in KINDS:
+            # From the store, since a label may have the column's name.
+            numbers, column = self.snapshot.row_numbers, "role" if named in ROLES else "modality"
+            rows = places if numbers is None else numbers[places]
+            wanted = held[self.snapshot.stored.read(column, (rows,)) == named]
+        elif named != "all":
             runs = position_runs(named, int(self.snapshot.requests.prompt_tokens[request]))
             if is_open(runs):
                 runs = [range(runs[0].start, held.max(initial=-1) + 1, runs[0].step)]

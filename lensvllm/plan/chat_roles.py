@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,6 +68,14 @@ def roles_of(
     """The ``roles`` and ``turns`` of a ``Request``."""
     roles, turns = align_roles(conversation, template, vocabulary.pieces(prompt_ids), output_length)
     return {"roles": roles, "turns": turns}
+
+
+def roles_from_ids(
+    vocabulary: Vocabulary, conversation: Conversation, template_ids: list[int] | None
+) -> Callable[[np.ndarray, int], dict[str, Any]]:
+    """``roles_of`` for one chat, whose template is given as tokens."""
+    template = b"".join(vocabulary.pieces(template_ids)) if template_ids else None
+    return partial(roles_of, vocabulary, conversation, template)
 
 
 def align_roles(

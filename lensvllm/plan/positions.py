@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
 from lensvllm.plan.arguments import integer, integer_slice, integers, short
+from lensvllm.plan.media import MODALITIES
 from lensvllm.plan.tokens import TOKENS, UNBOUNDED, candidate_positions
 
 Positions = str | int | slice | Iterable[int] | None
@@ -15,6 +18,9 @@ Checked = str | slice | list[int]
 CheckedByRequest = Checked | dict[int, Checked]
 
 _WORDS = tuple(word for word in TOKENS if word != "last")
+ROLES = ("system", "user", "assistant", "tool")
+KINDS = (*MODALITIES, *ROLES)
+"""The words for rows that a prompt's length does not locate."""
 
 
 def check_by_request(positions: Any, argument: str, ordered: bool = False) -> CheckedByRequest:
@@ -36,7 +42,7 @@ def check_by_request(positions: Any, argument: str, ordered: bool = False) -> Ch
                 ".tolist(), or give each request its own, by the index, with .to_dict()."
             )
     if not isinstance(positions, Mapping):
-        return check_positions(positions, argument, ordered)
+        return check_positions(positions, argument, ordered, KINDS)
     if not positions:
         raise UsageError(f"{argument} is empty. Name at least one request, or leave it out.")
     by_request = {}
@@ -46,21 +52,23 @@ def check_by_request(positions: Any, argument: str, ordered: bool = False) -> Ch
             raise WrongTypeError(
                 f"{argument}[{request}] is None. Give 'all', or leave that request out."
             )
-        by_request[request] = check_positions(own, f"{argument}[{request}]", ordered)
+        by_request[request] = check_positions(own, f"{argument}[{request}]", ordered, KINDS)
     return by_request
 
 
-def check_positions(positions: Any, argument: str, ordered: bool = False) -> Checked:
+def check_positions(
+    positions: Any, argument: str, ordered: bool = False, kinds: tuple[str, ...] = ()
+) -> Checked:
     """``ordered`` refuses a set, for positions that are paired with others."""
     if positions is None:
         return "all"
     if isinstance(positions, str):
-        if positions not in _WORDS:
+        if positions not in (words := _WORDS + kinds):
             hint = " Which row is the last is not known in time." if positions == "last" else ""
             raise UsageError(
                 f"{argument}={short(positions)} names no rows.{hint}"
-                f"{did_you_mean(positions, _WORDS)} Give numbers, a slice, or one of "
-                f"{', '.join(map(repr, _WORDS))}."
+                f"{did_you_mean(positions, words)} Give numbers, a slice, or one of "
+                f"{', '.join(map(repr, words))}."
             )
         return positions
     if not isinstance(positions, slice):
@@ -94,6 +102,18 @@ def position_runs(positions: Checked, prompt_length: int) -> list[range]:
         stop = prompt_length if start < 0 else UNBOUNDED
     start, stop = (max(end + prompt_length, 0) if end < 0 else end for end in (start, stop))
     return [range(start, stop, positions.step or 1)]
+
+
+def runs_where(is_meant: np.ndarray) -> list[range]:
+    """From a truth value for each token of a prompt, and a last one for all that are generated.
+
+    >>> runs_where(np.array([False, True, True, False, False]))
+    [range(1, 3)]
+    """
+    edges = np.flatnonzero(np.diff(is_meant, prepend=False, append=False)).tolist()
+    edges = [UNBOUNDED if edge == len(is_meant) else edge for edge in edges]
+    # An empty run lets the block report that the request had none of the positions.
+    return list(map(range, edges[::2], edges[1::2])) or [range(0)]
 
 
 def is_open(runs: list[range]) -> bool:

@@ -21,6 +21,7 @@ _OWN_LAYER_DIMS = {
     "mlp_out": "mlp_layer",
     **dict.fromkeys("qkvz", "attention_layer"),
     "mlp_hidden": "dense_layer",
+    "deepstack": "deepstack_layer",
 }
 OWN_LAYER_DIMS = tuple(dict.fromkeys(_OWN_LAYER_DIMS.values()))
 """The axes of sites that exist in only some of a trace's layers."""
@@ -129,6 +130,9 @@ _lens_top = partial(_lens, top_k=TopK("lens_token_ids", "lens_probs"))
 _TABLE = (
     Site("embed", ("hidden",), "What enters layer 0, scaling included", origin=Origin.EMBEDDING),
     Site("resid_post", _HIDDEN, "The residual stream leaving the layer", origin=Origin.STREAM),
+    _inner(
+        "deepstack", _HIDDEN, "The image features that are added to the stream before the layer"
+    ),
     _addition("attn_out", _HIDDEN, "What attention adds to the stream"),
     _addition("resid_mid", _HIDDEN, "The residual stream between attention and the MLP"),
     _addition("mlp_out", _HIDDEN, "What the MLP or MoE block adds to the stream"),

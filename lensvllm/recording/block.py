@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, Self
@@ -14,7 +14,7 @@ from lensvllm.engine.client.block_handle import BlockHandle
 from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
 from lensvllm.engine.client.interrupts import deferred_interrupt
-from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise
+from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise, Roles
 from lensvllm.engine.client.server.block_handle import ServedBlock
 from lensvllm.engine.client.server.client import ServerClient
 from lensvllm.engine.client.stage_plans import stage_plans
@@ -137,14 +137,14 @@ class Block:
             # These point back at the block, and a cycle would keep a deleted LLM in memory.
             self._abort, self._sinks, self._revise = lambda: 0, (), None
 
-    def admit(self, request: Request, chosen: Container[int] | None = None) -> list[EditRun]:
-        for sink in self._sinks:
-            sink.admit(request)
-        if not self._saw_doubled_bos:
-            self._saw_doubled_bos = warn_of_doubled_bos(
-                request.prompt_ids, self.client.bos_token_id
-            )
-        return self.interventions.runs(self.ledger.next_number, request.prompt_ids, chosen)
+    def admit(self, request: Request, roles: Roles | None = None) -> list[EditRun]:
+        self._check(request)
+        return self.interventions.runs(self.ledger.next_number, request, roles)
+
+    def note_served(self, request: Request, runs: list[EditRun]) -> None:
+        self._check(request)
+        chosen = dict.fromkeys(run[0] for run in runs)
+        self.interventions.warn_of_misfits(self.ledger.next_number, request, chosen)
 
     def after_step(self, failure: LensError | None) -> None:
         if failure or not self.ledger.running or time.monotonic() - self._synced > SYNC_SECONDS:
@@ -168,6 +168,14 @@ class Block:
         with self.lock:
             if report := self._report():
                 raise report
+
+    def _check(self, request: Request) -> None:
+        for sink in self._sinks:
+            sink.admit(request)
+        if not self._saw_doubled_bos:
+            self._saw_doubled_bos = warn_of_doubled_bos(
+                request.prompt_ids, self.client.bos_token_id
+            )
 
     def _start(
         self, plans: list[StagePlan], options: dict[str, Any], changes: ExitStack, files: ExitStack

@@ -73,7 +73,8 @@ def describe(llm: Any, *, api_key: str | None = None) -> Description:
     """
     client = connect(llm, api_key)
     facts = model_facts(client)
-    sites = pd.DataFrame([_site(facts, site) for site in SITES]).set_index("site")
+    names = [site for site in SITES if site != "deepstack" or facts.deepstack_layers]
+    sites = pd.DataFrame([_site(facts, site) for site in names]).set_index("site")
     workers = pd.DataFrame(
         {
             "rank": worker["rank"],
@@ -85,7 +86,7 @@ def describe(llm: Any, *, api_key: str | None = None) -> Description:
     ).set_index("rank")
     modules = pd.DataFrame([_site(facts, name) for name in facts.modules])
     modules = modules.set_index("site").rename_axis("module")
-    lacks = [", ".join(s for s in SITES if not facts.having(s, [n])) for n in facts.kinds]
+    lacks = [", ".join(s for s in names if not facts.having(s, [n])) for n in facts.kinds]
     layers = pd.DataFrame({"kind": facts.kinds, "lacks": pd.Series(lacks, list(facts.kinds))})
     return Description(
         _summary(client, facts), sites, workers, modules, layers.rename_axis("layer")

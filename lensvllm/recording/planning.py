@@ -37,7 +37,7 @@ MOST_MODULES = 512
 def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
     numbers = resolve_layers(options.layers, facts.layer_count, facts.model, "layers")
     routed = _moe_layers(facts, options.moe_layers, numbers)
-    sites = _sites(facts, options, routed)
+    sites = _sites(facts, options, numbers, routed)
     dims = {site: site_named(site).layer_dim for site in sites}
     layered = [site for site in sites if dims[site] == "layer"]
     by_site = layers_by_site(facts, layered, numbers, options.layers, "record")
@@ -57,7 +57,9 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
     return _reduced(plain, options.pool, options.project)
 
 
-def _sites(facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...]) -> tuple[str, ...]:
+def _sites(
+    facts: ModelFacts, options: CaptureOptions, layers: tuple[int, ...], routed: tuple[int, ...]
+) -> tuple[str, ...]:
     if options.sites is not None:
         asked = list(options.sites)
     else:
@@ -66,6 +68,9 @@ def _sites(facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...]) 
         with_router = facts.is_moe and bool(routed or not facts.rules) and not is_reduced
         asked = ["resid_post", *(ROUTER if with_router else ())]
     asked = with_logit_sites(asked, options.logit_tokens)
+    # Without it, the additions would not add up to the stream.
+    if {"attn_out", "mlp_out"} <= set(asked) and set(layers) & set(facts.deepstack_layers):
+        asked.append("deepstack")
     patterns = (name for name in asked if site_named(name).origin is Origin.MODULE)
     modules = [name for pattern in patterns for name in matching_sites(facts, pattern)]
     if len(modules) > MOST_MODULES:

@@ -64,7 +64,7 @@ def reference_sites(
         # A layer's other tensors are masks and attention maps, which grow with the length squared.
         calls = [watch(layer, hooks, keep=1) for layer in layers]
         routers = Routers(model, layers if routing else [], hooks)
-        others = set(asked) - {"embed", "resid_post", *ROUTER, *READ_OUT}
+        others = set(asked) - {"embed", "resid_post", "deepstack", *ROUTER, *READ_OUT}
         inner = InnerSites(model, layers, others, hooks)
         tokens = torch.as_tensor(ids, device=model.device)
         # PaliGemma would count from 1, which turns its queries and keys and changes nothing else.
@@ -88,8 +88,19 @@ def reference_sites(
     }
     if "moe_layer" not in found and not {*ROUTER, "shared_expert_out"}.isdisjoint(asked):
         raise unsupported(model, "it has no routers")
+    if "deepstack" in asked:
+        given = np.stack([once(model, one).inputs[0][0] for one in calls], axis=1)
+        found["deepstack"] = given - stream[:, :-1]
+        found["deepstack"][:, [n not in _deepstack_layers(model) for n in range(len(layers))]] = (
+            np.nan
+        )
     found |= inner.sites(stream, found.get("moe_layer", ()))
     return found | predictions.sites(logits, layers[-1], found["resid_post"], ids)
+
+
+def _deepstack_layers(model: Any) -> range:
+    vision = getattr(model.config, "vision_config", None)
+    return range(1, len(getattr(vision, "deepstack_visual_indexes", ())) + 1)
 
 
 def _require_room(model: Any, length: int) -> None:

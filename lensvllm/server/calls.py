@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.engine.api_server.chat_templates import Rendered
 from lensvllm.engine.api_server.requests import Call
 from lensvllm.engine.protocol import Targets, unpack
 from lensvllm.engine.server_messages import MOST_BODY_BYTES
 from lensvllm.errors import EngineError, TooLargeError
+from lensvllm.interventions.served import MOST_RUNS
+from lensvllm.plan.chat_roles import roles_from_ids
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.recording.request_options import RequestOptions
@@ -36,25 +39,37 @@ class BlockCall(Call):
         """``separator`` is what vLLM puts between the reply's id and each prompt's place."""
         super().__init__()
         self.key, self.mark, self.label_kinds = key, plan.mark, options.label_kinds
-        self.records, self.settles = plan.layout is not None, bool(plan.targets) or options.scores
+        self._records, self.settles = plan.layout is not None, bool(plan.targets) or options.scores
+        self._goes_by_role = any(target.goes_by_role for *_, target in plan.rows)
+        self.needs_chats = self._records or self._goes_by_role
         self.scores: list[dict[str, Any]] | None = [] if options.scores else None
         self._plan, self._options, self._separator = plan, options, separator
         self._vocabulary, self._most_bytes = vocabulary, spool_bytes
         self._entry_bytes = self._spool_bytes = self._score_count = 0
 
-    def prepare(self, request: Request, salt: str | None) -> tuple[Request, Targets, str | None]:
+    def prepare(
+        self, request: Request, salt: str | None, chat: Rendered | None
+    ) -> tuple[Request, Targets, str | None]:
         require_storable(request.settings, request.sample)
-        chosen, length, runs, factors = self._options.interventions, len(request.prompt_ids), [], []
+        chosen, runs, factors = self._options.interventions, [], []
+        if chat and self._goes_by_role:
+            roles = roles_from_ids(self._vocabulary, chat.conversation, chat.template_ids)
+            request = replace(request, **roles(request.prompt_ids, 1))
         for number, name, target in self._plan.rows:
             factor = 1.0 if name is None or chosen is None else chosen.get(name)
             if factor is not None:
-                runs += target.runs(number, 0, length)
+                runs += target.runs(number, 0, request)
                 factors += [(number, factor)] * (factor != 1)
+            if len(runs) > MOST_RUNS:
+                raise TooLargeError(
+                    f"In this prompt, the interventions change over {MOST_RUNS:,} runs of "
+                    "positions, which is the limit. Choose fewer, or send a shorter prompt."
+                )
         # Equal changes at equal positions give equal keys and values. A recording needs every row.
         changes = ascii((runs, factors, salt)).encode()
         shared = hmac.new(self.mark.encode(), changes, "sha256").hexdigest()
         targets = Targets(-1, runs, factors, self._options.scores)
-        return self._as_stored(request), targets, None if self.records else shared
+        return self._as_stored(request), targets, None if self._records else shared
 
     def reserve(self, request: Request, entry: bytes) -> int:
         size = len(request.prompt_ids) * self._plan.prompt_row_bytes

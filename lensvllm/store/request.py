@@ -12,6 +12,7 @@ import numpy as np
 
 from lensvllm.errors import UsageError
 from lensvllm.plan.arguments import is_integer, short
+from lensvllm.plan.media import TEXT, Medium, modalities
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.schema import REQUEST_COLUMNS, fill_value
 
@@ -59,6 +60,7 @@ class Request:
     """From ``collect``: a hash of the prompt as it was given."""
     api_id: str = ""
     """The id that an async engine's caller gave it."""
+    media: list[Medium] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
@@ -98,7 +100,11 @@ def request_columns(
     ids = all_ids[places]
     roles, turns = np.empty(len(kept), object), np.full(len(kept), -1)
     roles[:] = "unknown"
+    modality = np.empty(len(kept), object)
+    modality[:] = TEXT
     for one, (start, end) in zip(requests, pairwise(accumulate(counts, initial=0)), strict=True):
+        if one.media:
+            modality[start:end] = modalities(one.media, one.rows)[kept[start:end]]
         if one.roles is not None:
             roles[start:end] = one.roles[kept[start:end]]
         if one.turns is not None:
@@ -114,6 +120,7 @@ def request_columns(
         "step": steps,
         "role": roles,
         "turn": turns,
+        "modality": modality,
         "requests/token_ids": all_ids,
         **{f"requests/{name}": values for name, values in lines.items()},
     }
@@ -135,6 +142,7 @@ def _table(requests: Sequence[Request], vocabulary: Vocabulary) -> dict[str, lis
         "prompt_tokens": [len(one.prompt_ids) for one in requests],
         "output_tokens": [len(one.output_ids) for one in requests],
         "interventions": [",".join(map(str, one.interventions)) for one in requests],
+        "media": [_JSON.encode(one.media) for one in requests],
         "settings": [_JSON.encode(one.settings) for one in requests],
     }
 

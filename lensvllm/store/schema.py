@@ -35,6 +35,7 @@ ROW_COORDINATES = {
     "step": ("int64", "The engine step that computed the row"),
     "role": ("string", "The role of the token's chat message, 'template' or 'unknown'"),
     "turn": ("int32", "The number of the token's chat message, or -1"),
+    "modality": ("string", "What gave the row its embedding: 'text', 'image', 'video' or 'audio'"),
 }
 REQUEST_COLUMNS = {
     "request": "int64",
@@ -56,7 +57,10 @@ REQUEST_COLUMNS = {
     "interventions": "string",
     "settings": "string",
     "api_id": "string",
+    "media": "string",
 }
+ADDED_COLUMNS = frozenset({"api_id", "modality", "media"})
+"""Those that release 0.1.0 lacked. Programs may use their names for labels."""
 STEP_COLUMNS = {
     "step": "int64",
     "tokens": "int32",

@@ -177,8 +177,8 @@ def test_an_interrupted_replay_keeps_whole_labelled_requests(llm, engine, tmp_pa
 
 
 @pytest.mark.engine(Engine("llava"))
-def test_a_prompt_with_an_image_is_refused(llm, engine):
+def test_the_image_token_without_an_image_is_plain_text(llm, engine):
     with capture(llm) as trace:
         generate(llm, {"prompt_token_ids": [30, 3, 3, 3, 3, 40]}, 1)
-    with pytest.raises(LensError, match="has an image"):
-        replay(llm, trace)
+    assert set(trace.dataset.modality.values) == {"text"}
+    assert_values(replay(llm, trace), engine.path)

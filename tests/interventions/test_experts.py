@@ -182,6 +182,13 @@ def test_under_an_unknown_rule_only_what_needs_no_rule_is_allowed(llm):
     np.testing.assert_allclose(again.dataset.resid_post, source.dataset.resid_post, atol=1e-4)
 
 
+def routes_internally(name):
+    """Whether vLLM's first choice of a kernel for MXFP4 does, under that ``moe_backend``."""
+    from vllm.model_executor.layers.fused_moe.oracle import mxfp4
+
+    return mxfp4.backend_to_kernel_cls(mxfp4.map_mxfp4_backend(name)[0])[0].is_monolithic()
+
+
 @pytest.mark.engine(MIXTRAL)
 def test_a_kernel_that_routes_internally_takes_changed_logits_only(llm, engine, monkeypatch):
     route_inside_the_kernel(llm, monkeypatch)
@@ -192,5 +199,10 @@ def test_a_kernel_that_routes_internally_takes_changed_logits_only(llm, engine, 
         for refused in (ScaleExperts({1: [0]}, 0), ForceRouting(source)):
             with pytest.raises(LensError, match="routes internally"), intervene(llm, refused):
                 pytest.fail("the block was entered")
+        for quantization, kernel in ((None, "triton"), ("gpt_oss_mxfp4", "marlin")):
+            monkeypatch.setattr(llm.model_config, "quantization", quantization)
+            with pytest.raises(LensError, match=f"'{kernel}'"), intervene(llm, refused):
+                pytest.fail("the block was entered")
+        assert [routes_internally(name) for name in ("triton", "marlin")] == [True, False]
     finally:
         learn_again(llm)

@@ -27,6 +27,19 @@ SPECULATING = Engine(
     "mixtral",
     options={"speculative_config": _NGRAM | {"prompt_lookup_min": 1}, "disable_log_stats": False},
 )
+DRAFTING = [
+    Engine(
+        model,
+        options={
+            "speculative_config": {"method": method, "model": draft, "num_speculative_tokens": 3},
+            "disable_log_stats": False,
+        },
+    )
+    for model, method, draft in [
+        ("llama", "eagle", "llama_eagle"),
+        ("mixtral", "draft_model", "llama_draft"),
+    ]
+]
 ADAPTED = Engine("llama", options={"enable_lora": True, "enable_prompt_embeds": True})
 POOLING = Engine("llama", options={"runner": "pooling", "convert": "embed"})
 OVERLAPPED = Engine("mixtral", runner="v2", options={"async_scheduling": True})
@@ -132,14 +145,14 @@ def test_preempted_requests_have_each_position_once(llm, engine, tokens):
     assert_values(trace, engine.path)
 
 
-@pytest.mark.engine(SPECULATING)
+@pytest.mark.engine(SPECULATING, *DRAFTING)
 @pytest.mark.parametrize("tokens", ["all", "last"])
 def test_speculation_leaves_accepted_tokens_only(llm, engine, tokens):
     names = "spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens"
     before = np.array([metric(llm, name) for name in names])
     with capture(llm, tokens=tokens) as trace:
         # With so few tokens to choose from, even a random model repeats itself.
-        outputs = generate(llm, ["the cat saw " * 5, *PROMPTS], 40, allowed_token_ids=[70, 71, 72])
+        outputs = generate(llm, ["the cat saw " * 5, *PROMPTS], 40, allowed_token_ids=[0, 71, 72])
     accepted, drafted = np.array([metric(llm, name) for name in names]) - before
     assert 0 < accepted < drafted
     if tokens == "all":

@@ -125,7 +125,7 @@ def test_it_takes_labels_and_reads_under_a_schema_with_more_columns(archive, sto
         trace.verify()
         for one in (trace, trace.save(tmp_path / "copy", progress=False)):
             assert_as_released(stores.trace_digests(one), archive)
-            assert one.select(split="test", modality=FILL["modality"]).requests.index == [1]
+            assert one.select(split="test", sensor=FILL["sensor"]).requests.index == [1]
             assert one.steps.watts_0.isna().all()
 
 
@@ -198,7 +198,7 @@ def test_collect_resumes_it(llm, engine, store, tmp_path):
 def test_collect_resumes_it_with_more_columns(llm, engine, store, tmp_path, monkeypatch):
     def with_more(requests, *others):
         columns = request_columns(requests, *others)
-        more = {"modality": np.full(len(columns["position"]), GIVEN["modality"], object)}
+        more = {"sensor": np.full(len(columns["position"]), GIVEN["sensor"], object)}
         return (
             columns | more | {"requests/images": np.full(len(requests), GIVEN["requests/images"])}
         )
@@ -206,8 +206,8 @@ def test_collect_resumes_it_with_more_columns(llm, engine, store, tmp_path, monk
     monkeypatch.setattr("lensvllm.store.request_writer.request_columns", with_more)
     with later_schema():
         old, trace = assert_resumes(llm, engine, store, tmp_path)
-    assert trace.select(modality="").requests.index.tolist() == old.requests.index.tolist()
-    assert trace.select(modality="text", images=2).requests.index[0] == len(old)
+    assert trace.select(sensor="").requests.index.tolist() == old.requests.index.tolist()
+    assert trace.select(sensor="text", images=2).requests.index[0] == len(old)
     # The workers report neither of these, so they hold their fill values in every step.
     assert not trace.steps.shared.any()
     assert trace.steps.watts_0.isna().all()

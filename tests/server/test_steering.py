@@ -68,6 +68,20 @@ def test_each_request_chooses_its_interventions_and_their_factors(server):
 
 
 @on_all
+def test_a_role_is_steered_as_in_a_trace_of_its_rows(server):
+    with capture(server.url, api_key=KEY, layers=0) as trace:
+        chat(server.openai(trace.base_url), max_tokens=1)
+    added = np.outer(trace.dataset.role == "user", VECTOR).astype(np.float32)
+    with intervene(server.url, Steer(1, VECTOR, positions="user"), api_key=KEY) as block:
+        reply = chat(client := server.openai(block.base_url), max_tokens=1, logprobs=True)
+        with pytest.raises(openai.BadRequestError, match="needs the roles of a chat"):
+            complete(client, ids(4))
+    sequence = reply.prompt_token_ids + reply.choices[0].token_ids
+    steered, plain = (by_transformers(server.path, sequence, a)[1][-1] for a in ({1: added}, {}))
+    assert abs(reply.choices[0].logprobs.content[0].logprob - steered) < 1e-4 < abs(steered - plain)
+
+
+@on_one
 def test_the_trace_holds_what_each_request_got(server):
     with capture(server.url, api_key=KEY, sites="resid_post", interventions=NAMED) as trace:
         client = server.openai(trace.base_url)

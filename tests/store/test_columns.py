@@ -19,9 +19,9 @@ def write(store, numbers, mode="w-"):
     with writer(store, mode) as out:
         for number in numbers:
             values = {path: np.array([number * path.endswith("/step")]) for path in tables}
-            if "modality" in schema.ROW_COORDINATES:
+            if "sensor" in schema.ROW_COORDINATES:
                 values |= {path: np.array([value]) for path, value in GIVEN.items()}
-                values["modality"] = values["modality"].repeat(len(text(number)))
+                values["sensor"] = values["sensor"].repeat(len(text(number)))
             out.append(values)
             add(out, [number])
         out.commit(complete=True)
@@ -36,13 +36,13 @@ def write_later(*arguments):
 def expected(numbers, given):
     """The added columns of these requests, if only those in ``given`` were written with them."""
     columns = {path: [(GIVEN if n in given else FILL)[path] for n in numbers] for path in GIVEN}
-    return columns | {"modality": np.repeat(columns["modality"], [len(text(n)) for n in numbers])}
+    return columns | {"sensor": np.repeat(columns["sensor"], [len(text(n)) for n in numbers])}
 
 
 def assert_reads(trace, numbers, given):
     assert_holds(trace, numbers)
     trace.verify()
-    read = [trace.dataset.modality, trace.requests.images, trace.steps.shared, trace.steps.watts_0]
+    read = [trace.dataset.sensor, trace.requests.images, trace.steps.shared, trace.steps.watts_0]
     for values, truth in zip(read, expected(numbers, given).values(), strict=True):
         np.testing.assert_array_equal(np.asarray(values), truth)
     assert [values.dtype for values in read[1:]] == ["int32", "bool", "float32"]
@@ -55,7 +55,7 @@ def assert_stores(store, numbers, given):
         assert xr.open_zarr(store, group=group)[name].values.tolist() == pytest.approx(
             list(truth), nan_ok=True
         )
-    assert "modality" in xr.open_zarr(store).coords
+    assert "sensor" in xr.open_zarr(store).coords
     assert_reads(open_trace(store), numbers, given)
 
 
@@ -65,7 +65,7 @@ def test_a_column_that_the_store_lacks_reads_as_its_fill_value(tmp_path):
     with later_schema():
         trace = open_trace(tmp_path / "t")
         assert_reads(trace, range(20), given=())
-        assert len(trace.select(modality="", images=-1)) == 20
+        assert len(trace.select(sensor="", images=-1)) == 20
         trace.save(tmp_path / "copy", progress=False)
     assert files(tmp_path / "t") == before
     assert_stores(tmp_path / "copy", range(20), given=())
@@ -98,7 +98,7 @@ def test_columns_of_a_later_release_are_read_saved_and_extended(tmp_path):
     trace.save(tmp_path / "copy", progress=False)
     assert_stores(tmp_path / "copy", range(23), given=range(5))
     some = trace.select(request=[4, 5], position=[0, 1]).save(tmp_path / "some", progress=False)
-    assert some.dataset.modality.values.tolist() == ["text", "text", "", ""]
+    assert some.dataset.sensor.values.tolist() == ["text", "text", "", ""]
     assert some.requests.images.tolist() == [2, -1]
 
 
@@ -130,10 +130,10 @@ def test_a_column_that_ends_early_reads_as_fill_from_there(tmp_path):
 
 
 def test_a_label_keeps_its_name_when_a_column_takes_it(tmp_path):
-    write(tmp_path / "t", range(2)).label(modality=["a", "b"], images=["c", "d"])
+    write(tmp_path / "t", range(2)).label(sensor=["a", "b"], images=["c", "d"])
     trace = write_later(tmp_path / "t", [], "a").save(tmp_path / "copy", progress=False)
     assert trace.requests.images.tolist() == ["c", "d"]
-    assert set(trace.dataset.modality.values) == {"a", "b"}
+    assert set(trace.dataset.sensor.values) == {"a", "b"}
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -2,6 +2,8 @@
 
 ``checkpoint(name)`` takes a name from ``recipes.py``, or one of these, made from "llama":
 
+llama_draft         A draft model that always proposes token 0.
+llama_eagle         An EAGLE head that does.
 llama_lora          A rank-8 adapter for ``LoRARequest``.
 llama_lora_merged   The base with that adapter added in, as its reference.
 llama_w8a8          compressed-tensors: int8 weights, and activations rounded to int8 per token.
@@ -129,6 +131,8 @@ def _build(model_type, settings, folder):
     model.save_pretrained(folder)
     tokenizer = _tokenizer()
     tokenizer.save_pretrained(folder)
+    if model_type == "qwen3_vl":
+        _save_qwen_processor(tokenizer, folder)
     if model_type == "llava":
         _nest_vision_tower(folder / "model.safetensors")
         images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
@@ -140,6 +144,17 @@ def _build(model_type, settings, folder):
             num_additional_image_tokens=1,
             chat_template=CHAT_TEMPLATE,
         ).save_pretrained(folder)
+
+
+def _save_qwen_processor(tokenizer, folder):
+    import transformers
+
+    names = ("image_pad", "video_pad", "vision_start", "vision_end")
+    tokenizer.add_tokens([f"<|{name}|>" for name in names], special_tokens=True)
+    sizes = {"patch_size": 16, "size": {"shortest_edge": 1 << 10, "longest_edge": 1 << 14}}
+    images = transformers.Qwen2VLImageProcessor(**sizes)
+    videos = transformers.Qwen3VLVideoProcessor(**sizes)
+    transformers.Qwen3VLProcessor(images, tokenizer, videos).save_pretrained(folder)
 
 
 def _nest_vision_tower(path):
@@ -242,7 +257,24 @@ def _gptq(folder, plain):
     _save_llama(folder, tensors, None if plain else quantization | {"sym": True, "desc_act": False})
 
 
+def _eagle(folder):
+    import torch
+
+    tensors = {k.removeprefix("model."): v for k, v in _llama()[0].items()}
+    tensors = {k: v for k, v in tensors.items() if k.startswith("layers.0.") and "input_l" not in k}
+    _save_llama(folder, tensors | {"fc.weight": torch.zeros(128, 256)})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+
+
+def _draft(folder):
+    tensors = _llama()[0]
+    _save_llama(folder, tensors | {"lm_head.weight": 0 * tensors["lm_head.weight"]})
+
+
 _DERIVED = {
+    "llama_draft": _draft,
+    "llama_eagle": _eagle,
     "llama_lora": functools.partial(_lora, merged=False),
     "llama_lora_merged": functools.partial(_lora, merged=True),
     "llama_w8a8": _w8a8,

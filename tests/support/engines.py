@@ -145,7 +145,11 @@ class Engine:
         if self.runner != "v1" and installed()[1]:
             # Triton's interpreter has nothing to compile ahead, and the attempt fails.
             arguments["kernel_config"] = {"enable_jit_warmup": False}
-        return arguments | self.options
+        arguments |= self.options
+        if draft := arguments.get("speculative_config", {}).get("model"):
+            path = {"model": str(checkpoint(draft))}
+            arguments["speculative_config"] = arguments["speculative_config"] | path
+        return arguments
 
     def environment(self):
         """The variables that vLLM reads only when the engine is built."""
@@ -155,6 +159,9 @@ class Engine:
         }
         if installed()[1]:
             variables |= {"VLLM_CPU_CI_ENV": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+        else:
+            # Otherwise Triton's float32 products have only 10 bits.
+            variables["TRITON_F32_DEFAULT"] = "ieee"
         return variables | self.env
 
     @property

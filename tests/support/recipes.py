@@ -185,6 +185,18 @@ EXTRA_RECIPES = {
         | {"head_dim": 32, "intermediate_size_mlp": 256, "num_local_experts": 8}
         | {"num_experts_per_tok": 1, "interleave_moe_layer_step": 2},
     ),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {
+            "text_config": _DENSE
+            | {"head_dim": 32, "vocab_size": VOCABULARY + 4}
+            | {"rope_parameters": {"mrope_section": [4, 6, 6], "mrope_interleaved": True}},
+            "vision_config": {"hidden_size": 64, "intermediate_size": 64, "out_hidden_size": 128}
+            | {"depth": 3, "num_heads": 2, "deepstack_visual_indexes": [0, 1]},
+            **{"image_token_id": VOCABULARY, "video_token_id": VOCABULARY + 1},
+            **{"vision_start_token_id": VOCABULARY + 2, "vision_end_token_id": VOCABULARY + 3},
+        },
+    ),
     # Deep enough for the layer 12 of the docstrings' examples.
     "deep_moe": (
         "qwen3_moe",

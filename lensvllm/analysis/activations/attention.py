@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import fields, replace
 from typing import Any
 
@@ -13,11 +12,11 @@ from lensvllm.analysis import arguments
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arguments import integers, numbers_below
 from lensvllm.plan.attention import AttentionRule
+from lensvllm.store.media import has_media
 from lensvllm.store.snapshot import Snapshot
 
 NEEDED = ("q", "k")
 _BLOCK_CELLS = 1 << 20
-_PICTURE_TOKEN = re.compile(r"(image|img|video|vision)\w*_token_(id|index)")
 
 
 def attention_layers(snapshot: Snapshot) -> tuple[int, ...]:
@@ -34,7 +33,11 @@ def attention(
     layer = arguments.layer_number(snapshot, dim, arguments.plain(layer))
     rule, heads = _rule(snapshot, layer), head_numbers(snapshot, head)
     ids = snapshot.token_ids(request)
-    _refuse_pictures(snapshot, request, ids)
+    if has_media(snapshot, request):
+        raise UnsupportedError(
+            f"Cannot compute the attention of request {request}: it holds image tokens or the "
+            "like, which some models let see the tokens after them. Choose a request of text."
+        )
     rows = arguments.rows_of(snapshot, request, positions)
     queries = rows["position"].values
     keys = np.arange(queries[-1] + 1)
@@ -95,17 +98,6 @@ def _rule(snapshot: Snapshot, layer: int) -> AttentionRule:
         f"Cannot compute the attention of layer {layer} of {model} from q and k: {problem}. "
         "trace.dataset still has both; for the pattern, use Transformers' eager attention."
     )
-
-
-def _refuse_pictures(snapshot: Snapshot, request: int, ids: np.ndarray) -> None:
-    prompt = ids[: snapshot.requests.at[request, "prompt_tokens"]]
-    for name, token in snapshot.attributes.get("config", {}).items():
-        if _PICTURE_TOKEN.fullmatch(name) and arguments.is_integer(token) and token in prompt:
-            raise UnsupportedError(
-                f"Cannot compute the attention of request {request}: it holds image tokens "
-                f"({name}={token}), which some models let see the tokens after them. Choose a "
-                "request with only text."
-            )
 
 
 def _key_rows(snapshot: Snapshot, request: int, count: int) -> slice:

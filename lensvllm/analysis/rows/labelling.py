@@ -19,7 +19,7 @@ from lensvllm.plan.arguments import is_integer, is_several, plain, short, valid_
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.sites import SITES
 from lensvllm.store.labels import Label, with_only_labels
-from lensvllm.store.schema import REQUEST_COLUMNS, ROW_COORDINATES
+from lensvllm.store.schema import ADDED_COLUMNS, REQUEST_COLUMNS, ROW_COORDINATES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import LabelEdits
 from lensvllm.store.waiting import WaitingArrays
@@ -27,7 +27,16 @@ from lensvllm.store.waiting import WaitingArrays
 # A label becomes a dimension of results, so it cannot share a name with anything in them.
 _RESERVED = frozenset(
     [
-        *("token", "layer", "moe_layer", "hidden", "expert", "slot", "where", *SITES),
+        *(
+            "token",
+            "layer",
+            "moe_layer",
+            "hidden",
+            "expert",
+            "slot",
+            "where",
+            *SITES.keys() - {"deepstack"},
+        ),
         *("head", "kv_head", "head_dim", "neuron", "candidate", "logit_token"),
         *("lens_token_text", "next_token_text"),
         *("tokens", "prompts", "rank", "component", "direction", "token_string"),
@@ -38,7 +47,7 @@ _RESERVED = frozenset(
     ]
 )
 _LONGEST_NAME = 1000
-TAKEN_NAMES = _RESERVED.union(ROW_COORDINATES, REQUEST_COLUMNS)
+TAKEN_NAMES = _RESERVED.union(ROW_COORDINATES, REQUEST_COLUMNS) - ADDED_COLUMNS
 
 
 def request_edits(snapshot: Snapshot, labels: Mapping[str, Any]) -> LabelEdits:
@@ -98,7 +107,7 @@ def check_names(snapshot: Snapshot, labels: Iterable[Any], example: str) -> None
     if not len(snapshot.requests):
         raise UsageError("This trace has no requests to label yet. Generate first, then label.")
     taken = _RESERVED.union(names(snapshot), layout_names(snapshot.layout))
-    check_new_names(labels, example, taken - set(snapshot.labels))
+    check_new_names(labels, example, taken - set(snapshot.labels) - ADDED_COLUMNS)
 
 
 def layout_names(layout: Layout) -> set[str]:

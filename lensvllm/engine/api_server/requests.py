@@ -29,7 +29,7 @@ from lensvllm.engine.server_messages import Array, Finished, Submitted, status_o
 from lensvllm.errors import LensError, UsageError
 from lensvllm.store.request import Request
 
-_FIELDS = ("sample", "prompt", "lora", "settings", "api_id")
+_FIELDS = ("sample", "prompt", "lora", "settings", "api_id", "media")
 _ENCODER = msgpack.Encoder(enc_hook=repr)
 
 
@@ -38,7 +38,7 @@ class Call(ABC):
 
     key: str
     mark: str
-    records: bool
+    needs_chats: bool
     settles: bool
     """Whether the workers must be heard before a reply."""
     label_kinds: dict[str, str]
@@ -49,7 +49,9 @@ class Call(ABC):
         self.chats: list[Rendered] = []
 
     @abstractmethod
-    def prepare(self, request: Request, salt: str | None) -> tuple[Request, Targets, str | None]:
+    def prepare(
+        self, request: Request, salt: str | None, chat: Rendered | None
+    ) -> tuple[Request, Targets, str | None]:
         """What to store, what the workers get, and the salt for the prefix cache. May raise."""
 
     @abstractmethod
@@ -117,7 +119,7 @@ class ServedRequests:
             raise _for_vllm(current_call.get(), error) from None
 
     async def _render(self, original: Any, chats: Any, *args: Any, **kwargs: Any) -> Any:
-        if (call := current_call.get()) is None or not call.records:
+        if (call := current_call.get()) is None or not call.needs_chats:
             return await original(chats, *args, **kwargs)
         result, rendered = await self._templates.render(original, chats, *args, **kwargs)
         call.chats += rendered
@@ -136,8 +138,8 @@ class ServedRequests:
             original(request, text, parent, sample, queue)
             return
         noted = as_request(request, text, parent, sample, str(request.external_req_id))
-        noted, targets, salt = call.prepare(noted, request.cache_salt)
         chat = next((c for c in call.chats if c.prompt_ids == request.prompt_token_ids), None)
+        noted, targets, salt = call.prepare(noted, request.cache_salt, chat)
         submitted = Submitted(
             request.request_id,
             Array.of(noted.prompt_ids),

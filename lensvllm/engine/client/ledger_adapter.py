@@ -40,7 +40,7 @@ class LedgerAdapter:
                 "unique, or unset VLLM_DISABLE_REQUEST_ID_RANDOMIZATION."
             )
         with self._ledger.lock:
-            runs = self._block.admit(noted)
+            runs = self._block.admit(noted, roles)
             mark_request(request, self._block.mark, Targets(self._ledger.next_number, runs))
             add()
             self._ledger.submit(request.request_id, noted, runs, roles)

@@ -14,6 +14,7 @@ from lensvllm.engine.client.request_settings import request_settings
 from lensvllm.engine.monkeypatch import wrap
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.arguments import require_valid_texts
+from lensvllm.plan.media import media_of
 from lensvllm.store.request import Request
 
 Key = tuple[str, int]
@@ -38,6 +39,7 @@ def as_request(request: Any, text: str | None, parent: Any, sample: int, api_id:
         lora=request.lora_request.lora_name if request.lora_request else "",
         settings=request_settings(request.params) | ({"n": parent.n} if parent else {}),
         api_id=api_id,
+        media=media_of(request.mm_features),
     )
     require_valid_texts(noted.prompt, "A prompt")
     require_valid_texts(noted.lora, "A LoRA adapter's name")

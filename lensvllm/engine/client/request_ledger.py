@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -26,7 +26,7 @@ ORDERS = ("submitted", "finished")
 
 Revise = Callable[[Request], Request | None]
 """What to keep in place of a finished request; ``None`` drops it."""
-Roles = Callable[[np.ndarray, int], dict[str, np.ndarray]]
+Roles = Callable[[np.ndarray, int], dict[str, Any]]
 """From a prompt's ids and an output's length to the ``roles`` and ``turns`` of a ``Request``."""
 
 
@@ -182,8 +182,11 @@ class LedgerOwner(Protocol):
     def raise_failure(self) -> None:
         """Before the engine is handed a prompt."""
 
-    def admit(self, request: Request, chosen: Container[int] | None = None) -> list[EditRun]:
+    def admit(self, request: Request, roles: Roles | None = None) -> list[EditRun]:
         """Before a request is submitted. Returns the rows that its interventions change."""
+
+    def note_served(self, request: Request, runs: list[EditRun]) -> None:
+        """In the place of ``admit``, where a server has chosen the rows."""
 
     def after_step(self, failure: LensError | None) -> None:
         """After the ledger has heard of a step's outputs, or the step has failed."""

@@ -64,6 +64,7 @@ class DiscoveredModel:
             "layer_count": self.structure.layer_count,
             "hidden": self.structure.hidden,
             "may_have_experts": self.structure.may_have_experts,
+            "deepstack_layers": self.structure.deepstack_layers,
             "stream": self._stream_findings,
             "has_final_norm": self.final_norm is not None,
             "final_norm": next(norms, None),

@@ -66,6 +66,7 @@ class ModelFacts:
         first = self.stages[0][0]
         self.layer_count: int = first["layer_count"]
         self.hidden: int = first["hidden"]
+        self.deepstack_layers: list[int] = first["deepstack_layers"]
         self.stream_scale: float = first["stream"]["scale"]
         dtypes = {worker["stream"]["dtype"] for worker in self.workers}
         self.stream_dtype: str = dtypes.pop() if len(dtypes) == 1 else "float32"

@@ -122,7 +122,7 @@ class StreamFinder:
         proven = next(filter(None, proofs), None)
         return {
             "number": number,
-            "module": next(n for n, module in self._structure.modules.items() if module is layer),
+            "module": self._structure.name_of(layer),
             "class": type(layer).__name__,
             "calls": len(calls),
             "items": list(tensors),

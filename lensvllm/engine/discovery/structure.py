@@ -84,10 +84,20 @@ class ModelStructure:
         return any(hasattr(one, "permute_qk_weight_for_rotary") for one in self.modules.values())
 
     @property
+    def deepstack_layers(self) -> list[int]:
+        """Those before which image features are added to the stream. No text request shows them."""
+        levels = range(1, getattr(self.model, "deepstack_num_level", 0) + 1)
+        layers = {*levels, *getattr(self.model, "_ds_layer_indices", ())}
+        return sorted(layer for layer in layers if 0 < layer < self.layer_count)
+
+    @property
     def norms_beside_layers(self) -> list[nn.Module]:
         layer = next(iter(self.layers.values()))
         holders = (one for one in self.model.modules() if _holds_in_a_list(one, layer))
         return [child for holder in holders for child in holder.children() if is_norm(child)]
+
+    def name_of(self, module: nn.Module) -> str:
+        return next(name for name, one in self.modules.items() if one is module)
 
     def mixers_in(self, module: nn.Module) -> list[nn.Module]:
         inside = set(module.modules())

@@ -23,6 +23,7 @@ class LayerSiteFinder:
         self.findings: dict[int, dict[str, Any]] = {}
         """By layer: for each site a point or the reason for none, and the attention rule."""
         self._structure = structure
+        self._last_outputs: Tensors = {}
         self.taps = CallWatcher(structure, guard, self._judge).taps
 
     def _judge(self, number: int, calls: LayerCalls) -> None:
@@ -31,6 +32,7 @@ class LayerSiteFinder:
             ("attn_out", "mlp_out", "resid_mid"): partial(self._additions, number, calls),
             ("q", "k", "v", "z"): partial(self._attention, calls),
             ("mlp_hidden",): partial(self._mlp_hidden, number, calls),
+            ("deepstack",): partial(self._deepstack, number, calls),
         }
         for sites, judge in judges.items():
             try:
@@ -43,6 +45,9 @@ class LayerSiteFinder:
             else:
                 found |= dict.fromkeys(sites, "a step never calls that part of it") | result
         lacking = LayerKind.of(self._structure, number).lacking()
+        if number not in self._structure.deepstack_layers:
+            lacking["deepstack"] = "no image features are added to the stream before it"
+        self._last_outputs = calls.outputs
         self.findings[number] = found | lacking | {"lacks": list(lacking)}
 
     def _additions(self, number: int, calls: LayerCalls) -> dict[str, Any] | str:
@@ -53,6 +58,19 @@ class LayerSiteFinder:
         if len(own) != 1:
             return f"it calls vLLM's attention module {len(own)} times, not once"
         return attention_findings(own[0], self._structure.reorders_heads)
+
+    def _deepstack(self, number: int, calls: LayerCalls) -> dict[str, Any] | str:
+        """What the layer is given, less what the one before it returned."""
+        structure, returned = self._structure, self._last_outputs.get(0)
+        items = [
+            k for k, rows in calls.inputs.items() if returned is not None and rows.equal(returned)
+        ]
+        if not items or number - 1 not in structure.layers:
+            return "it is not given what the layer before it returned, in one pipeline stage"
+        before, own = (structure.name_of(structure.layers[n]) for n in (number - 1, number))
+        earlier = [Point(before, [0], structure.hidden, scale=-1.0)]
+        point = Point(own, items[:1], structure.hidden, is_input=True, earlier=earlier)
+        return {"deepstack": {"point": asdict(point), "sketch": sketch(calls.inputs[items[0]])}}
 
     def _mlp_hidden(self, number: int, calls: LayerCalls) -> dict[str, Any] | str:
         structure = self._structure

@@ -37,10 +37,15 @@ _ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh_no_mul": _gelu_tanh,
     "relu2_no_mul": lambda up: up.relu().square(),
 }
+_GATE_BLOCK = 32
+"""FlashInfer's kernel for Hopper alternates so many rows of up and of gate."""
 _SPLITS: dict[str, Callable[[Tensor], tuple[Tensor, ...]]] = {
     "gate, up": lambda both: both.chunk(2, -1),
     "up, gate": lambda both: both.chunk(2, -1)[::-1],
     "interleaved": lambda both: (both[:, ::2], both[:, 1::2]),
+    "up, gate, in blocks": lambda both: tuple(
+        half.flatten(1) for half in both.unflatten(1, (-1, 2, _GATE_BLOCK)).unbind(2)[::-1]
+    ),
     "no gate": lambda up: (up,),
 }
 _VALUES_AT_ONCE = 1 << 24
@@ -145,6 +150,9 @@ class ExpertMath:
         shapes = (*layer.w13_weight.shape[1:], *layer.w2_weight.shape[1:])
         is_packable = self._device.type == "cpu" and not any(size % _BLOCK for size in shapes)
         splits = [name for name in _SPLITS if (name != "no gate") == layer.activation.is_gated]
+        splits = [
+            name for name in splits if "blocks" not in name or not shapes[0] % (2 * _GATE_BLOCK)
+        ]
         # A wrong layout is off by the whole length. GPUs multiply float32 with 10 bits.
         allowed = truth.norm() * (5e-3 if config.in_dtype == torch.float32 else 4e-2)
         for layout in product(_PACKINGS if is_packable else (0,), splits):

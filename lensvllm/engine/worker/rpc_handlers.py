@@ -147,6 +147,7 @@ def _findings(state: _State, is_awake: bool) -> dict[str, Any] | None:
         "runner": adapt(worker.model_runner).name,
         "device": device,
         "hardware": hardware_name(device),
+        "rounds_float32": device.startswith("cuda") and os.getenv("TRITON_F32_DEFAULT") != "ieee",
         "weights": state.weights,
         "compiled_taps": _compiled_taps(state),
         "checkpoint": worker.vllm_config.model_config.model,

@@ -14,11 +14,10 @@ from lensvllm.plan.sites import site_named
 from lensvllm.plan.tokens import check_tokens, kept_positions
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.recording.options import CaptureOptions
+from lensvllm.store.media import has_media
 from lensvllm.store.request import Request
 from lensvllm.store.schema import REQUEST_COLUMNS
 from lensvllm.store.snapshot import Snapshot
-
-_PLACEHOLDERS = [f"{k}_token_{n}" for k in ("image", "video", "audio") for n in ("id", "index")]
 
 
 @dataclass(frozen=True)
@@ -89,15 +88,13 @@ class ReplayPlan:
         self, model: str, size: int, vocabulary: Vocabulary | None, longest: int | None = None
     ) -> None:
         """Raise unless the model can take every request, and reads its ids as the same text."""
-        config = self.snapshot.attributes.get("config") or {}
-        placeholders = [config[name] for name in _PLACEHOLDERS if config.get(name) is not None]
         used: set[int] = set()
         for original in self.originals():
             used.update(original.request.token_ids.tolist())
-            if np.isin(original.request.prompt_ids, placeholders).any():
+            if has_media(self.snapshot, original.number):
                 raise UnsupportedError(
                     f"Request {original.number} has an image, video or sound in its prompt, and a "
-                    "trace keeps only token ids. Select the requests of plain text."
+                    "trace keeps only its hash. Select the requests of plain text."
                 )
             if longest is not None and original.fed > longest:
                 raise UsageError(

@@ -17,7 +17,10 @@ KEYS = np.log([[1, 4], [2, 3], [3, 2], [4, 1]])
 QUERIES = np.tile([2.0, 0, 2, -2], (4, 1))
 
 
-def write(path, tokens="all", config=(), **rule):
+IMAGE = {"modality": "image", "hash": "0", "spans": [[1, 2]]}
+
+
+def write(path, tokens="all", media=(), **rule):
     """Request 1 is "abc" then "de". Heads 0 and 1 share a key head, as do 2 and 3; layers 3, 7."""
     rows = {"all": slice(None), "prompt": slice(3), "sampling": slice(2, None)}[tokens]
     sites = {}
@@ -25,8 +28,8 @@ def write(path, tokens="all", config=(), **rule):
         own = np.concatenate([values[:1] + 9, values[rows]])
         sites[name] = np.stack([0 * own, own], 1)[..., None]
     rules = {"3": {"scale": 0.5}, "7": {"scale": 0.5, **rule}}
-    attributes = {"attention": rules, "config": dict(config)}
-    requests = [request("x", "y"), request("abc", "de", 1)]
+    attributes = {"attention": rules}
+    requests = [request("x", "y"), request("abc", "de", 1, media=list(media))]
     return write_trace(path, requests, sites, layers=(3, 7), tokens=tokens, attributes=attributes)
 
 
@@ -92,12 +95,22 @@ def test_keys_that_were_not_stored_are_refused_with_the_cause(trace, tmp_path):
     [
         ({"problem": "it adds ALiBi biases"}, "layer 7 of test/model.*ALiBi"),
         ({"dilation": 2}, "'dilation', which takes a later release"),
-        ({"config": {"image_token_index": ord("b")}}, "request 1: it holds image tokens"),
+        ({"media": [IMAGE]}, "request 1: it holds image tokens"),
     ],
 )
 def test_what_q_and_k_do_not_settle_is_refused_by_name(tmp_path, options, message):
     trace = write(tmp_path / "t", **options)
     with pytest.raises(UnsupportedError, match=message):
+        trace.attention(1, 7)
+    assert (trace.attention(0, 3) == 1).all()
+
+
+def test_a_store_without_the_media_column_is_judged_by_its_image_token(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("lensvllm.store.request._JSON.encode", lambda value: "{}" * (value == {}))
+        trace = write(tmp_path / "t")
+    trace._snapshot.attributes["config"] = {"image_token_index": ord("b")}
+    with pytest.raises(UnsupportedError, match="request 1: it holds image tokens"):
         trace.attention(1, 7)
     assert (trace.attention(0, 3) == 1).all()
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from lensvllm import LensError, LensWarning, activation_ranges, capture, describe
 from tests.support.engines import Engine
@@ -84,10 +85,16 @@ def _paired(weight):
     return pairs.reshape(weight.shape)
 
 
+def _in_blocks(weight):
+    gate, up = (half.split(32, 1) for half in weight.chunk(2, 1))
+    return torch.cat([block for pair in zip(up, gate, strict=True) for block in pair], 1)
+
+
 LAYOUTS = {
     "plain, as Triton": lambda first, down: (first, down),
     "up before gate, as FlashInfer": lambda first, down: (first.roll(first.shape[1] // 2, 1), down),
     "in pairs, as AMX": lambda first, down: (_paired(first), _paired(down)),
+    "in blocks, as on Hopper": lambda first, down: (_in_blocks(first), down),
     "shuffled": lambda first, down: (first.flip(2), down),
 }
 
@@ -108,7 +115,7 @@ def rearrange(llm, monkeypatch, layout):
 
 
 @pytest.mark.engine(MIXTRAL)
-@pytest.mark.parametrize("layout", list(LAYOUTS)[:3])
+@pytest.mark.parametrize("layout", list(LAYOUTS)[:-1])
 def test_other_back_ends_layouts_are_found_from_the_kernels_output(
     llm, engine, monkeypatch, layout
 ):
@@ -139,8 +146,6 @@ def test_an_unknown_layout_is_refused_and_costs_only_the_down_projections(llm, e
 
 @pytest.mark.engine(MIXTRAL)
 def test_what_cannot_be_computed_again_is_refused_with_its_reason(llm, monkeypatch):
-    import torch
-
     layer = routed_experts(llm)[2]
     describe(llm)
     # These stand-ins cannot run, so the model must not be examined again for them.

@@ -18,7 +18,7 @@ from lensvllm.engine.client.server.connection import Connection, ServerLostError
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.rpc import worker_error
 from lensvllm.errors import DiskFullError, EngineError, LensError
-from lensvllm.plan.chat_roles import roles_of
+from lensvllm.plan.chat_roles import roles_from_ids
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.spool.copy import RemoteSpool, SpoolCopy
 from lensvllm.store.request import Request
@@ -126,11 +126,9 @@ class ServedBlock:
     def _submit(self, given: messages.Submitted) -> None:
         request = Request(given.prompt_ids.to_numpy(), np.empty(0, np.int32), -1, **given.fields)
         roles = None
-        if given.chat and (vocabulary := self._vocabulary):
-            template = given.template_ids and b"".join(vocabulary.pieces(given.template_ids))
-            roles = partial(roles_of, vocabulary, given.chat, template or None)
-        # The server has chosen the rows to change. This gives the block's warnings.
-        self._block.admit(request, [run[0] for run in given.runs])
+        if given.chat and self._vocabulary:
+            roles = roles_from_ids(self._vocabulary, given.chat, given.template_ids)
+        self._block.note_served(request, given.runs)
         with self._block.ledger.lock:
             self._block.ledger.submit(given.id, request, given.runs, roles)
         self._submitted += 1
