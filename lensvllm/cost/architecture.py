@@ -6,12 +6,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from lensvllm.cost.config import Config
-from lensvllm.cost.families import FAMILIES, MUST_STATE, Mixture, Traits
+from lensvllm.cost.families import FAMILIES, MUST_STATE
+from lensvllm.cost.mixers import nemotron_kinds
+from lensvllm.cost.parts import (
+    Attention,
+    Mixer,
+    Mixture,
+    Recurrence,
+    RoutedExperts,
+    Traits,
+    Weight,
+    projection,
+)
 from lensvllm.errors import did_you_mean
 
 COMPONENTS = (
     *("embedding", "attention_projections", "attention", "mlp", "router", "experts"),
-    *("shared_experts", "norms", "head"),
+    *("shared_experts", "norms", "head", "recurrence"),
 )
 _MOST_LAYERS = 4096
 _FOREIGN = {
@@ -21,40 +32,6 @@ _FOREIGN = {
     "pre_seq_len": "a tuned prefix",
     "vision_config": "an image encoder inside the language model",
 }
-
-
-@dataclass(frozen=True)
-class Weight:
-    component: str
-    matrix: int
-    """Parameters that each row is multiplied by."""
-    vector: int = 0
-    """The others: biases and norms' weights."""
-    pieces: int | None = None
-    """Into how many pieces tensor parallelism can cut it at most; further ranks hold copies."""
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One layer's. Widths are of all heads together."""
-
-    width: int
-    """Multiplications for one row and one position: a score, and a weighted value."""
-    decode_width: int
-    cached: int
-    """Numbers in the KV cache for each position."""
-    cache_pieces: int
-    owns_cache: bool
-    slides: bool
-
-
-@dataclass(frozen=True)
-class RoutedExperts:
-    """One layer's routed experts."""
-
-    count: int
-    top_k: int
-    each: Weight
 
 
 @dataclass(frozen=True)
@@ -70,6 +47,9 @@ class Architecture:
     weights: list[Weight]
     """All that every row uses, so neither embeddings, head nor routed experts."""
     attention: list[Attention]
+    recurrences: list[Recurrence]
+    tables: list[tuple[int, int]]
+    """The rows and width of further embeddings."""
     experts: dict[int, RoutedExperts]
     notes: list[str]
 
@@ -84,26 +64,27 @@ def read_architecture(whole: Config) -> Architecture:
     window, slides = _windows(c, traits)
     norm = hidden * (1 + traits.norm_bias)
     weights = [Weight("norms", 0, norm * (layers * traits.norms + traits.outer_norms), 1)]
-    attention, experts = [], {}
+    weights, mixers, experts = weights + traits.others, [], {}
     mixtures = traits.mixtures or [None] * layers
     widths = traits.widths or c.sizes("intermediate_size", 1 if all(mixtures) else None)
     for layer, mixture in enumerate(mixtures):
         build = _latent_attention if traits.latent else _grouped_attention
-        own, projections = build(c, traits, layer % traits.kv_span == 0, slides[layer])
-        attention.append(own)
-        weights += projections
-        if mixture is None:
+        own = (traits.mixers or {}).get(layer)
+        mixers.append(own or build(c, traits, layer % traits.kv_span == 0, slides[layer]))
+        weights += mixers[-1].weights
+        if widths[layer] and (mixture is None or traits.mlp_beside_experts):
             weights.append(_mlp("mlp", hidden, widths[layer], traits.gated, traits.mlp_bias))
+        if mixture is None:
             continue
         if mixture.top_k > mixture.experts:
             raise c.refusal(f"it chooses {mixture.top_k} of {mixture.experts} experts")
-        each = _mlp("experts", hidden, mixture.width, True, mixture.bias)
+        each = _mlp("experts", mixture.inputs or hidden, mixture.width, traits.gated, mixture.bias)
         experts[layer] = RoutedExperts(mixture.experts, mixture.top_k, each)
-        weights += _around_experts(hidden, mixture)
+        weights += _around_experts(hidden, mixture, traits)
     if c.get("num_nextn_predict_layers") or c.get("num_mtp_layers"):
         notes.append("Layers for multi-token prediction are not counted.")
     return Architecture(
-        _summary(c, traits, window, slides, experts),
+        _summary(c, traits, window, mixers, experts),
         hidden,
         c.size("num_attention_heads"),
         c.size("vocab_size"),
@@ -111,9 +92,11 @@ def read_architecture(whole: Config) -> Architecture:
         c.flag("tie_word_embeddings", traits.tied) or whole.flag("tie_word_embeddings"),
         window,
         weights,
-        attention,
+        [mixer.attention for mixer in mixers if mixer.attention],
+        [mixer.recurrence for mixer in mixers if mixer.recurrence],
+        traits.tables,
         experts,
-        notes,
+        notes + traits.notes,
     )
 
 
@@ -130,6 +113,8 @@ def _language_model(c: Config) -> tuple[Config, list[str]]:
             f"The known ones are {', '.join(FAMILIES)}.{hint} "
             "If it is built exactly like one of them, pass its config as a dict with that type.",
         )
+    if kind == "nemotron_h":
+        c = Config({**c.values, "num_hidden_layers": len(nemotron_kinds(c))}, c.name)
     for key, families in MUST_STATE.items():
         if kind in families and key not in c.values:
             c.size(key)
@@ -138,8 +123,9 @@ def _language_model(c: Config) -> tuple[Config, list[str]]:
 
 def _refuse_the_unexplained(c: Config, traits: Traits) -> None:
     """A known type's name on a config that has more than that type does."""
-    found = [f"{what} ({key})" for key, what in _FOREIGN.items() if c.get(key)]
-    if not traits.mixtures and max(c.sizes("num_experts", 0, least=0)) > 1:
+    # Gemma 4's "vision" lets only image tokens attend forwards.
+    found = [f"{what} ({k})" for k, what in _FOREIGN.items() if c.get(k) and c.get(k) != "vision"]
+    if traits.mixtures is None and max(c.sizes("num_experts", 0, least=0)) > 1:
         found.append("experts")
     if not traits.latent and c.get("kv_lora_rank") and c.get("use_mla", True):
         found.append("latent attention (kv_lora_rank)")
@@ -157,7 +143,7 @@ def _windows(c: Config, traits: Traits) -> tuple[int | None, list[bool]]:
     # Qwen's configs name a window that they do not use.
     is_used = c.flag("use_sliding_window", not c.get("model_type").startswith("qwen"))
     window = c.size("sliding_window", 0, least=0) if is_used else 0
-    if kinds is None:
+    if kinds is None or traits.mixers is not None:
         return window or None, [bool(window) and traits.slides(n) for n in range(layers)]
     if not isinstance(kinds, list | tuple) or len(kinds) != layers:
         raise c.refusal(f"its layer_types is not a list of {layers} names, one a layer")
@@ -169,13 +155,7 @@ def _windows(c: Config, traits: Traits) -> tuple[int | None, list[bool]]:
     return window or None, [bool(window) and kind == "sliding_attention" for kind in kinds]
 
 
-def _projection(inputs: int, outputs: int, bias: bool = False, pieces: int | None = None) -> Weight:
-    return Weight("attention_projections", inputs * outputs, outputs * bias, pieces)
-
-
-def _grouped_attention(
-    c: Config, traits: Traits, owns_cache: bool, slides: bool
-) -> tuple[Attention, list[Weight]]:
+def _grouped_attention(c: Config, traits: Traits, owns_cache: bool, slides: bool) -> Mixer:
     hidden, heads, kv_heads = c.size("hidden_size"), c.size("num_attention_heads"), traits.kv_heads
     if heads % kv_heads:
         raise c.refusal(f"its {heads} heads cannot share {kv_heads} KV heads evenly")
@@ -184,40 +164,41 @@ def _grouped_attention(
     size = c.size("head_dim", hidden // heads)
     queries, keys = heads * size, kv_heads * size
     weights = [
-        _projection(hidden, queries, traits.qkv_bias),
-        _projection(hidden, 2 * keys * owns_cache, traits.qkv_bias, kv_heads),
-        _projection(queries, hidden, traits.out_bias),
+        projection(hidden, queries * (1 + traits.gates_heads), traits.qkv_bias),
+        projection(hidden, 2 * keys * owns_cache, traits.qkv_bias, kv_heads),
+        projection(queries, hidden, traits.out_bias),
         Weight("attention_projections", 0, heads * traits.sinks),
         Weight("norms", 0, {"": 0, "head": 2 * size, "all": queries + keys}[traits.qk_norm], 1),
     ]
-    return Attention(2 * queries, 2 * queries, 2 * keys, kv_heads, owns_cache, slides), weights
+    return Mixer(
+        weights, Attention(2 * queries, 2 * queries, 2 * keys, kv_heads, owns_cache, slides)
+    )
 
 
-def _latent_attention(
-    c: Config, traits: Traits, owns_cache: bool, slides: bool
-) -> tuple[Attention, list[Weight]]:
+def _latent_attention(c: Config, traits: Traits, owns_cache: bool, slides: bool) -> Mixer:
     hidden, heads = c.size("hidden_size"), c.size("num_attention_heads")
     rank, query_rank = c.size("kv_lora_rank"), c.size("q_lora_rank", 0, least=0)
     plain, rotary, value = map(c.size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
     weights = [
-        _projection(hidden, query_rank + rank + rotary, traits.qkv_bias, 1),
-        _projection(query_rank or hidden, heads * (plain + rotary)),
-        _projection(rank, heads * (plain + value)),
-        _projection(heads * value, hidden, traits.out_bias),
+        projection(hidden, query_rank + rank + rotary, traits.qkv_bias, 1),
+        projection(query_rank or hidden, heads * (plain + rotary)),
+        projection(rank, heads * (plain + value)),
+        projection(heads * value, hidden, traits.out_bias),
         Weight("norms", 0, query_rank + rank, 1),
     ]
     # To decode, vLLM folds the up projection into the queries, and attends to the latents as such.
     widths = heads * (plain + rotary + value), heads * (2 * rank + rotary)
-    return Attention(*widths, rank + rotary, 1, owns_cache, slides), weights
+    return Mixer(weights, Attention(*widths, rank + rotary, 1, owns_cache, slides))
 
 
 def _mlp(component: str, hidden: int, width: int, gated: bool = True, bias: bool = False) -> Weight:
     return Weight(component, (2 + gated) * hidden * width, bias * ((1 + gated) * width + hidden))
 
 
-def _around_experts(hidden: int, mixture: Mixture) -> Iterator[Weight]:
+def _around_experts(hidden: int, mixture: Mixture, traits: Traits) -> Iterator[Weight]:
     yield Weight("router", hidden * mixture.experts, mixture.experts * mixture.bias, 1)
-    yield _mlp("shared_experts", hidden, mixture.shared_width)
+    yield _mlp("shared_experts", hidden, mixture.shared_width, traits.gated)
+    yield Weight("mlp", 2 * hidden * mixture.inputs, pieces=1)
     yield Weight("shared_experts", hidden * mixture.gates_shared, pieces=1)
 
 
@@ -225,16 +206,19 @@ def _summary(
     c: Config,
     traits: Traits,
     window: int | None,
-    slides: list[bool],
+    mixers: list[Mixer],
     experts: dict[int, RoutedExperts],
 ) -> str:
     heads = f"{c.size('num_attention_heads')} heads"
+    slides = [bool(mixer.attention and mixer.attention.slides) for mixer in mixers]
     parts = [
         f"{len(slides)} layers of width {c.size('hidden_size'):,}",
         f"{heads}, latent KV" if traits.latent else f"{heads}, {traits.kv_heads} for KV",
     ]
     if traits.kv_span > 1:
         parts.append(f"KV shared by {traits.kv_span} layers")
+    if recurrent := sum(bool(mixer.recurrence) for mixer in mixers):
+        parts.append(f"a recurrent state in {recurrent} layers")
     if any(slides):
         parts.append(f"a window of {window:,} in {sum(slides)} layers")
     if experts:

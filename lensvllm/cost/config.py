@@ -25,7 +25,7 @@ _SPELLINGS = {
     "num_kv_heads": ("num_kv_heads", "n_head_kv"),
     "n_positions": ("n_positions", "max_position_embeddings"),
     "num_experts": ("num_local_experts", "n_routed_experts", "num_experts"),
-    "num_experts_per_tok": ("moe_topk", "num_experts_per_tok"),
+    "num_experts_per_tok": ("moe_topk", "top_k_experts", "num_experts_per_tok"),
     "dtype": ("dtype", "torch_dtype"),
 }
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.cost.architecture import Architecture, RoutedExperts, Weight
+from lensvllm.cost.architecture import Architecture
+from lensvllm.cost.parts import RoutedExperts, Weight
 from lensvllm.cost.precision import Precision
 from lensvllm.cost.work import Work
 from lensvllm.errors import UsageError
@@ -31,9 +32,8 @@ class CostModel:
     ranks: int = 1
 
     def __post_init__(self) -> None:
-        heads, pieces = self.model.heads, self.model.attention[0].cache_pieces
-        if heads % self.ranks or (pieces % self.ranks and self.ranks % pieces):
-            fits = (n for n in range(1, 129) if not (heads % n or (pieces % n and n % pieces)))
+        if not self._fits(self.ranks):
+            fits = filter(self._fits, range(1, 129))
             raise UsageError(
                 f"tensor_parallel={self.ranks} does not fit this model's heads "
                 f"({self.model.summary}). Give one of {', '.join(map(str, fits))}."
@@ -47,7 +47,7 @@ class CostModel:
         return self._held(False, self._bytes)
 
     def cache_bytes(self, positions: int) -> float:
-        """What a request with so many rows holds in the KV cache."""
+        """What a request with so many rows holds in the KV cache, besides its ``state_bytes``."""
         return self.precision.cache_bytes * sum(
             min(positions, self.model.window or positions if layer.slides else positions)
             * layer.cached
@@ -56,12 +56,22 @@ class CostModel:
             if layer.owns_cache
         )
 
+    @property
+    def state_bytes(self) -> float:
+        """What a request of any length holds in the recurrent layers."""
+        plain, layers = self.precision.plain_bytes, self.model.recurrences
+        sizes = (
+            one.state * (4 if one.is_float32 else plain) + one.window * plain for one in layers
+        )
+        return sum(sizes) / self.ranks
+
     def flops(self, work: Work) -> ByComponent:
         model, products = self.model, defaultdict[str, Any](float)
         for weight in model.weights:
             products[weight.component] += weight.matrix * self._share(weight.pieces)
         for experts in model.experts.values():
             products["experts"] += experts.top_k * experts.each.matrix / self.ranks
+        products["recurrence"] += sum(layer.products for layer in model.recurrences) / self.ranks
         products = defaultdict(float, {name: n * work.tokens for name, n in products.items()})
         for layer, count in Counter(model.attention).items():
             width = np.where(work.is_decode, layer.decode_width, layer.width) / self.ranks
@@ -84,6 +94,9 @@ class CostModel:
             moved["attention"] += count * size * (read + layer.owns_cache * work.tokens)
         row = model.hidden * precision.plain_bytes
         moved["embedding"] = row * (1 / self.ranks + bool(model.positions)) * work.tokens
+        others = sum(width for _, width in model.tables) * precision.plain_bytes / self.ranks
+        moved["embedding"] += others * work.tokens
+        moved["recurrence"] += 2 * self.state_bytes * work.requests
         moved["head"] = self._bytes(self._head) / self.ranks * work.passes * (work.sampled > 0)
         return dict(moved)
 
@@ -96,6 +109,7 @@ class CostModel:
         tables = [
             Weight("embedding", self._head.matrix),
             Weight("embedding", model.positions * model.hidden, pieces=1),
+            *(Weight("embedding", rows * width) for rows, width in model.tables),
         ]
         for weight in (*tables, *model.weights, *([] if model.tied else [self._head])):
             held[weight.component] += measure(weight) * self._share(weight.pieces)
@@ -107,6 +121,10 @@ class CostModel:
     def _bytes(self, weight: Weight) -> float:
         matrix = weight.matrix * self.precision.matrix_bytes(weight.component)
         return matrix + weight.vector * self.precision.plain_bytes
+
+    def _fits(self, ranks: int) -> bool:
+        caches = {layer.cache_pieces for layer in self.model.attention}
+        return not (self.model.heads % ranks or any(n % ranks and ranks % n for n in caches))
 
     def _share(self, pieces: int | None) -> float:
         return 1 / min(self.ranks, pieces or self.ranks)

@@ -7,51 +7,22 @@ not in ``FAMILIES`` is refused, however much it looks like one that is.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lensvllm.cost.config import Config
-
-
-@dataclass(frozen=True)
-class Mixture:
-    """One MoE layer."""
-
-    experts: int
-    top_k: int
-    width: int
-    shared_width: int = 0
-    gates_shared: bool = False
-    bias: bool = False
-
-
-@dataclass(frozen=True)
-class Traits:
-    """The defaults are Llama's."""
-
-    kv_heads: int
-    widths: list[int] | None = None
-    """Of each layer's dense MLP, where ``intermediate_size`` does not give it."""
-    gated: bool = True
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    norms: int = 2
-    """In each layer."""
-    outer_norms: int = 1
-    norm_bias: bool = False
-    qk_norm: str = ""
-    """``"head"`` for weights that all heads share, ``"all"`` for a weight a channel."""
-    sinks: bool = False
-    tied: bool = False
-    positions: int = 0
-    latent: bool = False
-    kv_span: int = 1
-    """How many layers in a row use the keys and values of the first of them."""
-    slides: Callable[[int], bool] = lambda layer: True
-    """Which layers have the window, if there is one and no ``layer_types``."""
-    mixtures: list[Mixture | None] | None = None
+from lensvllm.cost.mixers import (
+    FULL,
+    LINEAR,
+    SLIDING,
+    gated_delta,
+    gemma4_attention,
+    layer_kinds,
+    mamba,
+    nemotron_kinds,
+)
+from lensvllm.cost.parts import Mixer, Mixture, Traits, Weight
 
 
 def _plain(c: Config, **traits: Any) -> Traits:
@@ -198,6 +169,93 @@ def _hunyuan(c: Config) -> Traits:
     return replace(traits, mixtures=mixtures)
 
 
+def _qwen3_5(c: Config, **traits: Any) -> Traits:
+    kinds = layer_kinds(c, (FULL, LINEAR), c.size("full_attention_interval", 4))
+    mixers = {layer: gated_delta(c) for layer, kind in enumerate(kinds) if kind == LINEAR}
+    return _biased(c, qk_norm="head", gates_heads=True, mixers=mixers, **traits)
+
+
+def _qwen3_next(c: Config) -> Traits:
+    shared = c.size("shared_expert_intermediate_size", least=0)
+    return _qwen3_5(c, mixtures=_qwen_mixtures(c, shared_width=shared, gates_shared=True))
+
+
+def _granite4(c: Config) -> Traits:
+    heads, inner = c.size("mamba_n_heads"), c.size("mamba_expand") * c.size("hidden_size")
+    sizes = heads, inner // heads, *map(c.size, ("mamba_d_state", "mamba_n_groups", "mamba_d_conv"))
+    mixer = mamba(c, sizes, (c.flag("mamba_proj_bias"), c.flag("mamba_conv_bias", True)), False)
+    mixers = {n: mixer for n, kind in enumerate(layer_kinds(c, (FULL, LINEAR))) if kind == LINEAR}
+    if not c.size("num_experts", least=0):
+        return _biased(c, mixers=mixers, widths=c.sizes("shared_intermediate_size"))
+    shared = c.size("shared_intermediate_size", least=0)
+    return _biased(c, mixers=mixers, mixtures=_mixtures(c, shared_width=shared))
+
+
+def _nemotron_h(c: Config) -> Traits:
+    """Each layer has one block."""
+    kinds, keys = nemotron_kinds(c), ("mamba_num_heads", "mamba_head_dim", "ssm_state_size")
+    sizes = [*map(c.size, (*keys, "n_groups", "conv_kernel"))]
+    is_float32 = c.get("mamba_ssm_cache_dtype", "float32") == "float32"
+    mixer = mamba(c, sizes, (c.flag("use_bias"), c.flag("use_conv_bias", True)), is_float32)
+    mixtures: list[Mixture | None] = [None] * len(kinds)
+    if "moe" in kinds:
+        own = {"shared_width": c.size("moe_shared_expert_intermediate_size")}
+        own["inputs"] = c.size("moe_latent_size", 0, least=0)
+        mixtures = _mixtures(c, "moe_intermediate_size", lambda n: kinds[n] == "moe", **own)
+    widths = c.sizes("intermediate_size")
+    return _plain(
+        c,
+        widths=[width * (kind == "mlp") for width, kind in zip(widths, kinds, strict=True)],
+        gated=False,
+        mlp_bias=c.flag("mlp_bias"),
+        norms=1,
+        mixtures=mixtures,
+        mixers={n: mixer if k == LINEAR else Mixer([]) for n, k in enumerate(kinds) if k != FULL},
+    )
+
+
+def _llama4(c: Config) -> Traits:
+    step = c.size("interleave_moe_layer_step", 1)
+    routed = c.get("moe_layers", range(step - 1, c.size("num_hidden_layers"), step))
+    if not isinstance(routed, list | tuple | range):
+        raise c.refusal(f"its moe_layers is {routed!r}, where a list belongs")
+    chunk = c.size("attention_chunk_size", 0, least=0)
+    note = f"Attention within chunks is counted as full, which is too much past {chunk:,} tokens."
+    return _biased(
+        c,
+        widths=c.sizes("intermediate_size_mlp"),
+        mixtures=_mixtures(c, where=routed.__contains__, shared_width=c.size("intermediate_size")),
+        mixers={},
+        notes=[note] * bool(chunk),
+    )
+
+
+def _gemma4(c: Config) -> Traits:
+    layers, hidden = c.size("num_hidden_layers"), c.size("hidden_size")
+    kinds = [*layer_kinds(c, (FULL, SLIDING), 6)[:-1], FULL]
+    owners, doubles = (
+        layers - c.size("num_kv_shared_layers", 0, least=0),
+        c.flag("use_double_wide_mlp"),
+    )
+    widths = [
+        w * (1 + (doubles and n >= owners)) for n, w in enumerate(c.sizes("intermediate_size"))
+    ]
+    mixers = {
+        n: gemma4_attention(c, n, kind == SLIDING, n < owners) for n, kind in enumerate(kinds)
+    }
+    traits = _plain(c, widths=widths, tied=True, norms=4, mixers=mixers, mlp_beside_experts=True)
+    if own := _stated(c, "hidden_size_per_layer_input"):
+        # Each layer gates an embedding of its own, to which a projection of the token's is added.
+        others = [Weight("mlp", 3 * layers * hidden * own, own + layers * hidden, 1)]
+        tables = [(c.size("vocab_size_per_layer_input"), layers * own)]
+        traits = replace(traits, others=others, tables=tables)
+    if not c.flag("enable_moe_block"):
+        return traits
+    scales = Weight("router", 0, layers * (hidden + c.size("num_experts")), 1)
+    mixtures = _mixtures(c, "moe_intermediate_size")
+    return replace(traits, norms=7, mixtures=mixtures, others=[*traits.others, scales])
+
+
 FAMILIES: dict[str, Callable[[Config], Traits]] = {
     "bloom": partial(_classic, outer_norms=2),
     "chatglm": _chatglm,
@@ -209,6 +267,7 @@ FAMILIES: dict[str, Callable[[Config], Traits]] = {
     "gemma": partial(_biased, tied=True),
     "gemma2": partial(_biased, tied=True, norms=4, slides=_even),
     "gemma3_text": _gemma3,
+    "gemma4_text": _gemma4,
     "glm": partial(_biased, default=True, out_bias=False),
     "glm4": partial(_biased, default=True, out_bias=False, norms=4),
     "glm4_moe": _glm4_moe,
@@ -219,12 +278,15 @@ FAMILIES: dict[str, Callable[[Config], Traits]] = {
     ),
     "granite": _llama,
     "granitemoe": lambda c: _biased(c, mixtures=_mixtures(c)),
+    "granitemoehybrid": _granite4,
     "hunyuan": _hunyuan,
     "hunyuan_v1_dense": _hunyuan,
     "hunyuan_v1_moe": _hunyuan,
     "llama": _llama,
+    "llama4_text": _llama4,
     "mistral": _plain,
     "mixtral": lambda c: _plain(c, mixtures=_mixtures(c)),
+    "nemotron_h": _nemotron_h,
     "olmo2": partial(_biased, qk_norm="all"),
     "olmoe": lambda c: _biased(c, qk_norm="all", mixtures=_mixtures(c)),
     "phi3": _plain,
@@ -232,19 +294,23 @@ FAMILIES: dict[str, Callable[[Config], Traits]] = {
     "qwen2": lambda c: _plain(c, qkv_bias=True, slides=_late(c)),
     "qwen2_moe": _qwen2_moe,
     "qwen3": lambda c: _biased(c, qk_norm="head", slides=_late(c)),
+    "qwen3_5_moe_text": _qwen3_next,
+    "qwen3_5_text": _qwen3_5,
+    "qwen3_next": _qwen3_next,
     "qwen3_moe": lambda c: _biased(c, qk_norm="head", mixtures=_qwen_mixtures(c)),
     "RefinedWeb": _falcon,
     "RefinedWebModel": _falcon,
 }
 
-_GEMMAS = ("gemma", "gemma2", "gemma3_text")
+_GEMMAS = ("gemma", "gemma2", "gemma3_text", "gemma4_text")
+_HYBRIDS = ("llama4_text", "nemotron_h", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next")
 _QWENS = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 MUST_STATE = {
     "num_key_value_heads": (
-        *(*_GEMMAS, *_QWENS, "glm", "glm4", "glm4_moe", "gpt_oss", "mistral", "mixtral"),
+        *(*_GEMMAS, *_QWENS, *_HYBRIDS, "glm", "glm4", "glm4_moe", "gpt_oss", "mistral", "mixtral"),
     ),
-    "head_dim": (*_GEMMAS, "glm", "glm4", "gpt_oss", "qwen3"),
-    "sliding_window": ("gemma2", "gemma3_text", "gpt_oss", "mistral"),
+    "head_dim": (*_GEMMAS, *_HYBRIDS, "glm", "glm4", "gpt_oss", "qwen3"),
+    "sliding_window": ("gemma2", "gemma3_text", "gemma4_text", "gpt_oss", "mistral"),
     "q_lora_rank": ("deepseek_v2", "deepseek_v3"),
 }
 """Keys whose absence does not mean ``null`` in these families, but the size of one old model."""

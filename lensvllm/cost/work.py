@@ -23,6 +23,8 @@ class Work:
     passes: Any
     """How many steps there are: each reads the weights again."""
     is_decode: Any
+    requests: Any
+    """Summed over the steps: each reads and writes its recurrent states."""
 
 
 def attention_work(start: Any, count: Any, window: int | None) -> dict[str, Any]:
@@ -48,6 +50,7 @@ def prefill(batch: int, input_len: int, output_len: int, window: int | None) -> 
         sampled=batch * min(output_len, 1),
         passes=1,
         is_decode=False,
+        requests=batch,
         **{name: batch * value for name, value in one.items()},
     )
 
@@ -58,7 +61,8 @@ def decode(batch: int, input_len: int, output_len: int, window: int | None) -> W
     one = attention_work(float(input_len), float(steps), window)
     # A step has one row of each request, which reads every position that it attends to.
     whole, windowed = batch * one["attended"], batch * one["window_attended"]
-    return Work(batch * steps, batch * steps, whole, whole, windowed, windowed, steps, True)
+    rows = batch * steps
+    return Work(rows, rows, whole, whole, windowed, windowed, steps, True, rows)
 
 
 def _attended(rows: Any, window: int) -> Any:

@@ -118,7 +118,10 @@ def _table(costs: CostModel, phases: dict[str, Work], batch: int) -> pd.DataFram
         "parameters": costs.parameters(),
         "active_parameters": costs.parameters(active=True),
         "weight_bytes": costs.weight_bytes(),
-        "kv_cache_bytes": {"attention": batch * costs.cache_bytes(rows)},
+        "kv_cache_bytes": {
+            "attention": batch * costs.cache_bytes(rows),
+            "recurrence": batch * costs.state_bytes,
+        },
     }
     for phase, work in phases.items():
         read = {

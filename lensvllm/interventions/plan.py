@@ -157,7 +157,7 @@ class InterventionPlan:
         """Once a block. ``chosen`` are the interventions that the request gets."""
         for n in () if self._saw_misfit else chosen:
             misfit = self._resolved[n].target.misfit(number, request.prompt_ids)
-            if misfit := misfit or (request.media and self._unpatched.get(n)):
+            if misfit := misfit or (self._unpatched.get(n) if request.media else None):
                 self._saw_misfit = True
                 warn(f"Intervention {n}, {misfit}")
                 break

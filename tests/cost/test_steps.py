@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from lensvllm import LensError, capture, estimate_cost
+from lensvllm import capture, describe, estimate_cost
 from tests.recording.test_parallel import EP, PP, TP
 from tests.recording.test_scheduling import OVERLAPPED, POOLING, SPECULATING, TIGHT, metric
 from tests.support.engines import Engine
@@ -111,14 +111,13 @@ def test_a_pooling_model_samples_nothing_and_pays_for_no_head(llm):
     assert not trace.cost(**PEAKS).components.loc["head"].any()
 
 
-@pytest.mark.engine(*map(Engine, RECIPES), TP, PP, EP)
+@pytest.mark.engine(
+    *map(Engine, [*RECIPES, "nemotron_h", "granite4", "qwen3_5", "llama4"]), TP, PP, EP
+)
 def test_a_run_costs_what_the_estimate_says(llm, engine):
-    with capture(llm, layers=0, moe_layers="all" if llm.model_config.is_moe else None) as trace:
+    is_moe = describe(llm).sites.available["expert_ids"]
+    with capture(llm, layers=0, moe_layers="all" if is_moe else None) as trace:
         generate(llm, token_prompt(20), 4)
-    if engine.model == "gemma4_moe":
-        with pytest.raises(LensError, match="'gemma4_text' is not known"):
-            trace.cost(**PEAKS)
-        return
     cost = trace.cost(**PEAKS)
     estimate = estimate_cost(engine.path, input_len=20, output_len=4, tensor_parallel=engine.tp)
     expected, phases = estimate.per_device.sum() * engine.tp, cost.phases.droplevel("eager")

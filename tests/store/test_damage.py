@@ -7,6 +7,7 @@ import xarray as xr
 
 from lensvllm import Trace, open_trace
 from lensvllm.errors import DamagedStoreError, StoreError, StoreNotFoundError
+from lensvllm.store.schema import FORMAT
 from tests.support.stores import add, assert_holds, files, numbered, writer
 
 FILES = ["resid_post/c.1.0.0", "expert_ids/c.0.0.0", "token_text/c.1", "generated/c.0"]
@@ -132,7 +133,7 @@ def test_a_writer_whose_store_is_removed_stops(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade_and_is_never_written_to(store):
     root = json.loads((store / "zarr.json").read_text())
-    root["attributes"]["lensvllm_format"] += 1
+    root["attributes"]["lensvllm_format"] = FORMAT + 1
     (store / "zarr.json").write_text(json.dumps(root))
     before = files(store)
     for use in (open_trace, lambda s: numbered(s, [], "a"), lambda s: numbered(s, [], "w")):

@@ -112,7 +112,7 @@ def step_costs(selection: Snapshot, peak_flops: Any, peak_bandwidth: Any) -> Ste
     is_decode = (steps["prompt_tokens"] == 0) & (steps["sampled"] == steps["tokens"])
     is_mixed = steps["prompt_tokens"].between(1, steps["tokens"] - 1)
     phase = np.select([is_decode, is_mixed], ["decode", "mixed"], "prefill")
-    amounts = {name: steps[name].to_numpy(float) for name in _WORK}
+    amounts = {name: steps[name].to_numpy(float) for name in (*_WORK, "requests")}
     work = Work(**amounts, passes=np.ones(len(steps)), is_decode=is_decode.to_numpy())
     table = steps[["eager", "requests", "tokens", "seconds"]].copy()
     table.insert(0, "phase", pd.Categorical(phase, PHASES))

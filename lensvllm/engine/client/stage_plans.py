@@ -39,7 +39,7 @@ def tap_plans(facts: ModelFacts, recording: Recording) -> list[StagePlan]:
             if problem := why_not_compiled(tap):
                 possible = ", ".join(name for name, site in SITES.items() if site.can_be_compiled)
                 raise UnsupportedError(
-                    f"{problem} Choose other sites, from {possible}. A block that needs this one "
+                    f"{problem} Choose from {possible}, without that one. A block that needs it "
                     "runs eagerly."
                 )
             places |= dict.fromkeys(_needed_to_change(facts, tap.site, tap.layer))
