@@ -10,7 +10,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 # torch looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup demo test test-fast lint format matrix sweep matrix-servers bench check-install pins
+.PHONY: help setup demo test test-fast lint format matrix sweep test-long bench check-install pins
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
@@ -47,8 +47,8 @@ matrix: setup ## Measure the support matrix on real engines, and without ARGS th
 sweep: setup ## Check a tiny model of each of vLLM's architectures (ARGS=--resume)
 	$(BIN)/python -m tests.matrix.sweep $(ARGS)
 
-matrix-servers: setup ## Run the server's tests on vLLM 0.35, and with each kind of parallelism
-	$(MAKE) test ARGS="tests/server --all-servers $(ARGS)"
+test-long: setup ## Run the tests that make test has no time for, most of them on further servers
+	$(MAKE) test ARGS="--long $(ARGS)"
 
 bench: setup ## Time captures, and the way to disk (ARGS="--models smollm": those captures alone)
 	$(BIN)/python -m benchmarks.capture $(ARGS)

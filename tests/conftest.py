@@ -5,8 +5,10 @@
 the host's own; other fixtures and parameters are pickled, so changes to them do not come back.
 Such a test may be a coroutine.
 
-``@pytest.mark.server(*served, matrix=(), fresh=False)`` runs the test here, once for each real
-``server``. Those in ``matrix`` are added by ``--all-servers``.
+``@pytest.mark.server(*served, fresh=False)`` runs the test here, once for each real ``server``.
+
+Both markers take ``matrix=``: further engines or servers, which only ``--long`` runs. So it does
+tests marked ``long``, and no others.
 
 ``support/needs.py`` has the markers that keep a test out of ``make test-fast``, and
 ``support/skips.py`` the only reasons for which a test may be skipped.
@@ -66,11 +68,12 @@ HOSTS = pytest.StashKey[_Hosts]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all-servers", action="store_true", help="also those of the long matrix")
+    parser.addoption("--long", action="store_true", help="run what is left out for its time")
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "engine(*engines, timeout, fresh): run on real vLLM engines")
+    config.addinivalue_line("markers", "engine(*engines, matrix, timeout, fresh): use real engines")
+    config.addinivalue_line("markers", "long: runs in make test-long, and not in make test")
     config.addinivalue_line("markers", "server(*served, matrix, fresh): use real vLLM servers")
     config.stash[HOSTS] = _Hosts()
     config.pluginmanager.import_plugin("tests.support.needs")
@@ -120,12 +123,16 @@ def server(request, served):
 
 def pytest_generate_tests(metafunc):
     if marker := metafunc.definition.get_closest_marker("server"):
-        more = marker.kwargs.get("matrix", ()) if metafunc.config.option.all_servers else ()
-        metafunc.parametrize("served", [*marker.args, *more], ids=str)
+        metafunc.parametrize("served", _with_matrix(marker), ids=str)
     if marker := metafunc.definition.get_closest_marker("engine"):
         if "engine" not in metafunc.fixturenames:
             metafunc.fixturenames.append("engine")
-        metafunc.parametrize("engine", marker.args, ids=str)
+        metafunc.parametrize("engine", _with_matrix(marker), ids=str)
+
+
+def _with_matrix(marker):
+    more = marker.kwargs.get("matrix", ())
+    return [*marker.args, *(pytest.param(one, marks=pytest.mark.long) for one in more)]
 
 
 def _engine_of(item):
@@ -133,12 +140,18 @@ def _engine_of(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Put each engine's tests together, and in one process, so that it starts once.
 
     Engines that need a vLLM imported in their own way form the longest groups, so they go first.
     """
-    first_seen = {}
+    first_seen, chosen, others = {}, [], []
+    for item in items:
+        (chosen if bool(item.get_closest_marker("long")) == config.option.long else others).append(
+            item
+        )
+    config.hook.pytest_deselected(items=others)
+    items[:] = chosen
 
     def place(item):
         served = item.get_closest_marker("server") and item.callspec.params["served"]

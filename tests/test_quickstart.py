@@ -19,6 +19,7 @@ from tests.support.truth import assert_likeliest
 
 
 @pytest.mark.starts_engine
+@pytest.mark.long
 def test_the_script_replaces_its_last_result_and_prints_little(tmp_path):
     random_trace(tmp_path / "out" / "quickstart.zarr", ["from an earlier run"])
     model = str(checkpoint("mixtral"))

@@ -39,7 +39,14 @@ from tests.compiled_taps.cases import (
 from tests.compiled_taps.graphs import TapGraph
 from tests.recording.test_parallel import TP
 from tests.support.engines import Engine
-from tests.support.fleet import INDUCTOR, LLAMA, MIXTRAL, MIXTRAL_HERE, MIXTRALS
+from tests.support.fleet import (
+    INDUCTOR,
+    LLAMA,
+    MIXTRAL,
+    MIXTRAL_035,
+    MIXTRAL_HERE,
+    MIXTRAL_V2,
+)
 from tests.support.inspector import INSPECTED, on_workers
 from tests.support.treated import REPORTED, assert_cases
 from tests.support.truth import PROMPTS, assert_matches, generate, sequences, token_prompt
@@ -74,7 +81,7 @@ def assert_recorded(llm, engine, is_eager=False, **options):
     return trace
 
 
-@pytest.mark.engine(*MIXTRALS, TP, PP)
+@pytest.mark.engine(MIXTRAL, MIXTRAL_035, TP, matrix=[MIXTRAL_V2, PP])
 def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
     before, plain = on_workers(llm, "footprint"), sequences(generate(llm))
     routers = router_cases(12 if engine.workers > 1 else 8)
@@ -129,7 +136,7 @@ def replaying_graphs(llm, monkeypatch):
     assert len(replays) > 5 * len(graphs) > 0
 
 
-@pytest.mark.engine(MIXTRAL_HERE, DEEPSEEK)
+@pytest.mark.engine(MIXTRAL_HERE, matrix=[DEEPSEEK])
 def test_replayed_and_padded_steps_record_and_change_as_by_hand(llm, engine, monkeypatch):
     sites, plain = [*STREAM, "router"], sequences(generate(llm))
     routers = router_cases(16 if engine == DEEPSEEK else 8)

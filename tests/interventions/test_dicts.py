@@ -146,7 +146,7 @@ def test_what_could_mean_two_things_is_refused(llm, tmp_path):
         (Patch(source, 1, positions={4, 1}, source_positions=[0, 1]), "not a set"),
         (ForceRouting(source, weights="no"), "True or False"),
         (ForceRouting({1: range(10**12)}), "has more than"),
-        ({Steer(1, ONES): 2.0}, "is no intervention"),
+        ({Steer(1, ONES): 2.0}, "An intervention's name is text"),
         (itertools.repeat(Steer(1, ONES)), "interventions has more than"),
     ]
     assert_refused(llm, refused, tmp_path / "store")

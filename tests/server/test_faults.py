@@ -247,7 +247,9 @@ def test_a_block_that_ends_amid_embeddings_leaves_the_server_well(server):
     async def cell():
         async with intervene(server.url, Steer(1, VECTOR), api_key=KEY) as block:
             client = openai.AsyncOpenAI(base_url=block.base_url, api_key=KEY, max_retries=0)
-            call = asyncio.create_task(client.embeddings.create(model=NAME, input=[ids(500)] * 60))
+            call = asyncio.create_task(
+                client.embeddings.create(model=NAME, input=[ids(500)] * 1000)
+            )
             await asyncio.to_thread(wait_until, lambda: not is_idle(server))
         with pytest.raises(openai.APIStatusError, match="410"):
             await call

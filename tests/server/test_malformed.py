@@ -41,7 +41,17 @@ def spoiled(message, count, odd=ODD):
 
 
 @on_moes
-def test_a_malformed_block_is_refused_or_runs_soundly(server, pytestconfig):
+def test_a_malformed_block_is_refused_or_runs_soundly(server):
+    send_malformed_blocks(server, 200)
+
+
+@pytest.mark.long
+@pytest.mark.server(MOE)
+def test_so_are_thousands(server):
+    send_malformed_blocks(server, 2500)
+
+
+def send_malformed_blocks(server, count):
     before, routes, statuses = logprobs(server.openai(), ids(8)), Routes(server), set()
     every = {"positions": "all"}
     changes = [
@@ -52,8 +62,7 @@ def test_a_malformed_block_is_refused_or_runs_soundly(server, pytestconfig):
         ForceRouting({2: [[0, 1], [2, 3]]}, positions=[1, 2]),
     ]
     spec = block_spec(server, changes, sites=["resid_post", "logprobs"], layers=[1], project=VECTOR)
-    is_long = pytestconfig.option.all_servers and server.engine == MOE
-    for body in (*NO_MESSAGES, *spoiled(spec, 2500 if is_long else 200)):
+    for body in (*NO_MESSAGES, *spoiled(spec, count)):
         statuses.add((reply := routes.post("blocks", body)).status_code)
         assert reply.status_code in (200, 400, 413), (reply.text, body)
         if reply.status_code == 200:

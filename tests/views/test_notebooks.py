@@ -39,6 +39,7 @@ assert trace.requests.mood.tolist() == ["glad", "sad"] * 6
 
 @pytest.mark.starts_engine
 @pytest.mark.hub
+@pytest.mark.long
 def test_each_domain_has_an_expert_that_holds_on_held_out_prompts(tmp_path):
     try:
         fetch("ibm-granite/granite-3.1-1b-a400m-instruct")

@@ -12,4 +12,4 @@ from tests.support.fleet import SMOLLM
 def test_the_facts_of_a_hub_model_are_plain_data(llm):
     facts = discover(Client(llm))
     model, settings = msgpack.decode(msgpack.encode([facts.model, facts.settings]))
-    assert (model, len(settings["model"]["revision"])) == (SMOLLM.model, 40)
+    assert (model, settings["model"]["revision"]) == (SMOLLM.model, Client(llm).revision)

@@ -39,14 +39,17 @@ OWN_AXES = {
 }
 
 
-@pytest.mark.engine(*ENGINES)
+DIVIDED = [NEMOTRON.but(pp=2), GRANITE.but(tp=2), LLAMA4.but(tp=2), Engine("qwen3_5", tp=2)]
+
+
+@pytest.mark.engine(*ENGINES, matrix=[*DIVIDED, GRANITE.but(runner="0.35")])
 def test_every_site_matches_in_the_layers_that_have_it(llm, engine):
     assert describe(llm).layers.kind.tolist() == KINDS[engine.model]
     trace, outputs = record_all(llm)
     rows = trace.dataset.compute()
     assert {"attn_out", "mlp_out", "z", "lens_probs"} <= set(rows)
-    assert ("resid_mid" in rows) == (engine != NEMOTRON)
-    assert ("shared_expert_out" in rows) == (engine in (GRANITE, LLAMA4))
+    assert ("resid_mid" in rows) == (engine.model != "nemotron_h")
+    assert ("shared_expert_out" in rows) == (engine.model in ("granite4", "llama4"))
     dims = {site: rows[site].dims[1] for site in rows if rows[site].ndim > 2}
     own = {site: dim for site, dim in dims.items() if dim not in ("layer", "moe_layer")}
     assert {site: rows[dim].values.tolist() for site, dim in own.items()} == OWN_AXES[engine.model]
@@ -55,14 +58,14 @@ def test_every_site_matches_in_the_layers_that_have_it(llm, engine):
 
 
 def changed_by_hand(path, output, changes):
-    """``changes`` maps modules' names to what becomes of their output."""
+    """``changes`` maps the names of modules among the layers to what becomes of their output."""
     model, hooks = reference(path), []
     for name, change in changes.items():
 
         def hook(_, __, out, change=change):
             return (change(out[0]), *out[1:]) if isinstance(out, tuple) else change(out)
 
-        hooks.append(model.get_submodule(name).register_forward_hook(hook))
+        hooks.append(model.model.layers.get_submodule(name).register_forward_hook(hook))
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([fed(output)]), use_cache=False).logits[0]
     for hook in hooks:
@@ -89,17 +92,31 @@ CHANGES = {
 }
 
 
-@pytest.mark.engine(NEMOTRON, GRANITE, FALCON, LFM2)
+@pytest.mark.engine(NEMOTRON, GRANITE, FALCON, LFM2, matrix=DIVIDED[:2])
 def test_a_change_reaches_the_whole_sum_and_a_filled_argument(llm, engine):
     given, changes = CHANGES[engine.model]
     with intervene(llm, given):
         (output,) = generate(llm, PROMPT, 3, **REPORTED)
-    changes = {f"model.layers.{name}": change for name, change in changes.items()}
     assert changed_by_hand(engine.path, output, changes) < LOGPROB_TOLERANCE
     assert changed_by_hand(engine.path, output, {}) > 25 * LOGPROB_TOLERANCE
 
 
-@pytest.mark.engine(LLAMA4)
+@pytest.mark.long
+@pytest.mark.engine(NEMOTRON.but(compiled=True), LFM2.but(compiled=True))
+def test_compiled_taps_record_and_change_a_hybrid(llm, engine):
+    (given, changes), sites = CHANGES[engine.model], ["attn_out", "mlp_out", "resid_post"]
+    with lensvllm.compile_taps(llm, sites, progress=False):
+        with capture(llm, sites=sites) as trace:
+            outputs = generate(llm)
+        with capture(llm, interventions=given) as changed:
+            (output,) = generate(llm, PROMPT, 3, **REPORTED)
+    assert not trace.steps.eager.any()
+    assert not changed.steps.eager.any()
+    assert_matches(trace, outputs, engine.path)
+    assert changed_by_hand(engine.path, output, changes) < LOGPROB_TOLERANCE
+
+
+@pytest.mark.engine(LLAMA4, matrix=[LLAMA4.but(tp=2)])
 def test_llama_4_is_changed_in_the_channel_order_of_transformers(llm):
     with capture(llm, sites=["q", "k"], layers=0) as plain:
         generate(llm, PROMPT, 1)
