@@ -125,7 +125,7 @@ def install_taps(
 ) -> CompiledTaps:
     check_compilable(client.config)
     facts = discover(client)
-    plans = tap_plans(facts, plan_recording(facts, options))
+    plans = tap_plans(facts, plan_recording(facts, options, adds_deepstack=False))
     plan = {"stages": [plan.to_dict() for plan in plans], "dtype": facts.stream_dtype}
     if facts.compiled_places is not None:
         _remove(client)

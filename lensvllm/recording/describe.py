@@ -123,7 +123,7 @@ def _by_layers(values: Mapping[int, object]) -> str:
     for layer, value in sorted(values.items()):
         layers[str(value)].append(layer)
     return "; ".join(
-        text if len(layers) == 1 else f"layers {format_layers(some)}: {text}"
+        text if len(layers) == 1 else f"layer{'s' * (len(some) > 1)} {format_layers(some)}: {text}"
         for text, some in layers.items()
     )
 

@@ -34,10 +34,13 @@ MOST_CANDIDATES = 1024
 MOST_MODULES = 512
 
 
-def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
+def plan_recording(
+    facts: ModelFacts, options: CaptureOptions, adds_deepstack: bool = True
+) -> Recording:
     numbers = resolve_layers(options.layers, facts.layer_count, facts.model, "layers")
     routed = _moe_layers(facts, options.moe_layers, numbers)
-    sites = _sites(facts, options, numbers, routed)
+    has_deepstack = adds_deepstack and not set(numbers).isdisjoint(facts.deepstack_layers)
+    sites = _sites(facts, options, routed, has_deepstack)
     dims = {site: site_named(site).layer_dim for site in sites}
     layered = [site for site in sites if dims[site] == "layer"]
     by_site = layers_by_site(facts, layered, numbers, options.layers, "record")
@@ -58,7 +61,7 @@ def plan_recording(facts: ModelFacts, options: CaptureOptions) -> Recording:
 
 
 def _sites(
-    facts: ModelFacts, options: CaptureOptions, layers: tuple[int, ...], routed: tuple[int, ...]
+    facts: ModelFacts, options: CaptureOptions, routed: tuple[int, ...], has_deepstack: bool
 ) -> tuple[str, ...]:
     if options.sites is not None:
         asked = list(options.sites)
@@ -69,7 +72,7 @@ def _sites(
         asked = ["resid_post", *(ROUTER if with_router else ())]
     asked = with_logit_sites(asked, options.logit_tokens)
     # Without it, the additions would not add up to the stream.
-    if {"attn_out", "mlp_out"} <= set(asked) and set(layers) & set(facts.deepstack_layers):
+    if has_deepstack and {"attn_out", "mlp_out"} <= set(asked):
         asked.append("deepstack")
     patterns = (name for name in asked if site_named(name).origin is Origin.MODULE)
     modules = [name for pattern in patterns for name in matching_sites(facts, pattern)]

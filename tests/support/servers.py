@@ -67,8 +67,9 @@ class Served(Engine):
         return [*words, *self.flags]
 
     def environment(self):
-        """With vLLM's routes for sleeping and for calling workers."""
-        return super().environment() | {"VLLM_SERVER_DEV_MODE": "1"}
+        # The first gives vLLM's routes for sleeping and for calling workers. With the second set
+        # at all, 0.35 lets data-parallel engines share a NUMA node.
+        return super().environment() | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_CPU_SIM_MULTI_NUMA": "0"}
 
     def host(self):
         return Server(self)

@@ -39,7 +39,7 @@ OWN_AXES = {
 }
 
 
-DIVIDED = [NEMOTRON.but(pp=2), GRANITE.but(tp=2), LLAMA4.but(tp=2), Engine("qwen3_5", tp=2)]
+DIVIDED = [GRANITE.but(pp=2), GRANITE.but(tp=2), LLAMA4.but(tp=2), Engine("qwen3_5", tp=2)]
 
 
 @pytest.mark.engine(*ENGINES, matrix=[*DIVIDED, GRANITE.but(runner="0.35")])
