@@ -57,7 +57,7 @@ def send_malformed_blocks(server, count):
     changes = [
         Steer(1, VECTOR, positions=slice(1, 4)),
         Ablate(2, head=1, positions=[-1, 2]),
-        MaskExperts({0: [1]}, **every),
+        MaskExperts({0: [7]}, **every),
         ScaleExperts({1: [1]}, 2.0, **every),
         ForceRouting({2: [[0, 1], [2, 3]]}, positions=[1, 2]),
     ]

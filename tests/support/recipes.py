@@ -185,6 +185,12 @@ EXTRA_RECIPES = {
         | {"head_dim": 32, "intermediate_size_mlp": 256, "num_local_experts": 8}
         | {"num_experts_per_tok": 1, "interleave_moe_layer_step": 2},
     ),
+    "gemma4": (
+        "gemma4_text",
+        _GEMMA3
+        | {"global_head_dim": 32, "hidden_size_per_layer_input": 16}
+        | {"vocab_size_per_layer_input": VOCABULARY},
+    ),
     "qwen3_vl": (
         "qwen3_vl",
         {

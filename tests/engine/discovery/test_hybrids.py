@@ -39,7 +39,7 @@ OWN_AXES = {
 }
 
 
-DIVIDED = [GRANITE.but(pp=2), GRANITE.but(tp=2), LLAMA4.but(tp=2), Engine("qwen3_5", tp=2)]
+DIVIDED = [LFM2.but(pp=2), GRANITE.but(tp=2), LLAMA4.but(tp=2), Engine("qwen3_5", tp=2)]
 
 
 @pytest.mark.engine(*ENGINES, matrix=[*DIVIDED, GRANITE.but(runner="0.35")])
@@ -124,6 +124,13 @@ def test_llama_4_is_changed_in_the_channel_order_of_transformers(llm):
     with capture(llm, sites="q", layers=0, interventions=Steer(0, added, site="q")) as steered:
         generate(llm, PROMPT, 1)
     np.testing.assert_allclose(steered.dataset.q, plain.dataset.q + added.numpy(), atol=1e-5)
+
+
+@pytest.mark.engine(Engine("gemma4"))
+def test_a_layers_own_embedding_is_not_taken_for_part_of_its_mlp(llm, engine):
+    with pytest.raises(LensError, match="adds a third term"), capture(llm, sites="mlp_out"):
+        pytest.fail("the block was entered")
+    assert_matches(*record_all(llm), engine.path)
 
 
 @pytest.mark.engine(NEMOTRON)
