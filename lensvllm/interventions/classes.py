@@ -22,9 +22,10 @@ class Intervention:
 
     Args:
         requests: Request numbers, as the trace gives them: from 0, in the order submitted.
-        positions: Numbers, a slice, or ``"prompt"``, ``"generated"``, ``"sampling"`` or
-            ``"last_prompt"``. Negatives count from the end of the prompt. A dict, as in
-            ``{0: [3], 1: [2]}``, gives each request its own, and leaves other requests alone.
+        positions: Numbers, a slice, ``"prompt"``, ``"generated"``, ``"sampling"``,
+            ``"last_prompt"``, a role such as ``"user"``, or a modality such as ``"image"``.
+            Negatives count from the end of the prompt. A dict, as in ``{0: [3], 1: [2]}``, gives
+            each request its own, and leaves other requests alone.
 
     >>> Steer(12, [0.5, 0.5], requests=[0, 2], positions="sampling")
     Steer(layer=12, vector=[0.5, 0.5], requests=[0, 2], positions='sampling')
