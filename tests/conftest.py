@@ -131,8 +131,13 @@ def pytest_generate_tests(metafunc):
 
 
 def _with_matrix(marker):
+    from tests.support.fleet import SLOW
+
     more = marker.kwargs.get("matrix", ())
-    return [*marker.args, *(pytest.param(one, marks=pytest.mark.long) for one in more)]
+    return [
+        pytest.param(one, marks=[pytest.mark.long] * (one in (*more, *SLOW)))
+        for one in (*marker.args, *more)
+    ]
 
 
 def _engine_of(item):

@@ -81,7 +81,7 @@ def assert_recorded(llm, engine, is_eager=False, **options):
     return trace
 
 
-@pytest.mark.engine(MIXTRAL, MIXTRAL_035, TP, matrix=[MIXTRAL_V2, PP])
+@pytest.mark.engine(MIXTRAL, MIXTRAL_035, matrix=[MIXTRAL_V2, TP, PP])
 def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
     before, plain = on_workers(llm, "footprint"), sequences(generate(llm))
     routers = router_cases(12 if engine.workers > 1 else 8)

@@ -10,7 +10,7 @@ from tests.support.treated import DONOR, LENGTH, PROMPT, adding, assert_recorded
 from tests.support.truth import PROMPTS, assert_matches, generate
 
 
-@pytest.mark.engine(SPECULATING.but(compiled=True), OVERLAPPED.but(compiled=True))
+@pytest.mark.engine(SPECULATING.but(compiled=True), matrix=[OVERLAPPED.but(compiled=True)])
 def test_rows_that_run_ahead_of_the_host_are_changed_by_their_position(llm, engine):
     thirds = slice(8, None, 3)
     given = [Steer(1, ONE, positions=thirds), MaskExperts({2: [0, 1, 2]}, positions="generated")]

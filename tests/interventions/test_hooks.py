@@ -271,6 +271,7 @@ llm.llm_engine.engine_core.shutdown()
 
 
 @pytest.mark.starts_engine
+@pytest.mark.long
 def test_a_hook_from_a_notebook_cell_runs_on_two_ranks_and_shows_its_own_lines(tmp_path, request):
     assert Engine("llama").path
     variables = {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -145,7 +145,7 @@ def test_preempted_requests_have_each_position_once(llm, engine, tokens):
     assert_values(trace, engine.path)
 
 
-@pytest.mark.engine(SPECULATING, *DRAFTING)
+@pytest.mark.engine(SPECULATING, matrix=DRAFTING)
 @pytest.mark.parametrize("tokens", ["all", "last"])
 def test_speculation_leaves_accepted_tokens_only(llm, engine, tokens):
     names = "spec_decode_num_accepted_tokens", "spec_decode_num_draft_tokens"

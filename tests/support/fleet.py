@@ -22,3 +22,6 @@ INDUCTOR = LLAMA.but(env={"VLLM_CPU_CI_ENV": "0"})
 
 GRANITE = Engine("ibm-granite/granite-3.1-1b-a400m-instruct")
 SMOLLM = Engine("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+SLOW = (ASYNC_035, GRANITE)
+"""Their tests run only in ``make test-long``."""
