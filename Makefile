@@ -63,7 +63,6 @@ check-install: setup ## Install as docs/install.md says, in scratch environments
 COMPILE = $(BIN)/uv pip compile pyproject.toml --quiet --no-header --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_34 --extra notebooks --extra dev
 
-# The GPU takes the same vLLM release as the CPU: it has both model runners, so fewer tests skip.
 pins: setup ## Rewrite requirements/ from pyproject.toml (ARGS=--upgrade)
 	$(COMPILE) $(ARGS) --extra cpu --override requirements/cpu-overrides.txt -o requirements/cpu.txt
-	$(COMPILE) $(ARGS) --extra gpu --upgrade-package vllm==0.32.0 -o requirements/gpu.txt
+	$(COMPILE) $(ARGS) --extra gpu -o requirements/gpu.txt

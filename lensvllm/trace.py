@@ -18,6 +18,7 @@ from lensvllm.analysis.activations.logit_lens import logit_lens
 from lensvllm.analysis.activations.pooling import pool
 from lensvllm.analysis.activations.saved import labelled
 from lensvllm.analysis.routing.accessor import Experts
+from lensvllm.analysis.rows import images
 from lensvllm.analysis.rows.batches import MEMORY, Batches
 from lensvllm.analysis.rows.groups import By
 from lensvllm.analysis.rows.labelling import request_edits, token_edits
@@ -43,6 +44,8 @@ from lensvllm.views.summaries.trace import summarize
 
 # These load on first use, so that recording and analysis never import plotly or ipywidgets.
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from lensvllm.views.explorer.widget import Explorer, Widgets
     from lensvllm.views.figures.accessor import Plots
 
@@ -262,6 +265,24 @@ class Trace(Summarized, HasBaseUrl):
         >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")
         """
         return attention(self._snapshot, request, layer, head, positions)
+
+    def image(self, request: int | None = None, image: int = 0) -> Image:
+        """The thumbnail of a request's image. ``None`` is the first request that has one.
+
+        >>> pictured.image(request=0).size
+        (40, 28)
+        """
+        return images.image(self._snapshot, request, image)
+
+    def image_places(self) -> xr.Dataset:
+        """For each row, which ``image`` of its request it is from, and where in it the row lies.
+
+        ``x`` and ``y`` are its centre, and ``width`` and ``height`` its size, as shares of the
+        image from its top left. They are NaN for text, and where the place is not known.
+
+        >>> pictured.select(where=pictured.image_places().x < 0.5)
+        """
+        return images.image_places(self._snapshot)
 
     @property
     def experts(self) -> Experts:

@@ -68,6 +68,7 @@ def collect(
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
     order: str = "submitted",
+    lora_request: Any = None,
 ) -> Trace:
     """Record a corpus of any size, and return its ``Trace``. Called again, it resumes.
 
@@ -77,17 +78,20 @@ def collect(
     Args:
         llm: An ordinary ``vllm.LLM`` with no unfinished requests.
         prompts: Any iterable, read as the engine has room: texts, lists of token ids, or
-            conversations (lists of messages). Or a DataFrame or ``datasets.Dataset``, whose other
-            columns become labels. To resume, give the same ones from the start.
+            conversations (lists of messages), or vLLM's dicts with images. Or a DataFrame or
+            ``datasets.Dataset``, whose other columns become labels. To resume, give the same ones
+            from the start.
         store: A path or fsspec URL.
-        params: One ``vllm.SamplingParams``, to generate as well. Without it the prompts are only
-            read: requests have no output, and their ``finish_reason`` is ``"prompt_only"``.
+        params: ``vllm.SamplingParams``, to generate as well: one, or a list with one a prompt.
+            Without it the prompts are only read: requests have no output, and their
+            ``finish_reason`` is ``"prompt_only"``. A pooling LLM takes ``PoolingParams``.
         labels: A dict of lists, or a DataFrame, with one value a prompt.
         column: A table's column with the prompts, or a list of columns to join with blank lines.
             By default ``prompt``, ``text``, ``messages``, ``prompt_token_ids`` or
             ``conversations``.
         mode: ``"a"`` starts or resumes, ``"w"`` starts again, ``"w-"`` refuses an existing store.
         progress: Show a bar.
+        lora_request: A ``LoRARequest``, or a list with one or ``None`` for each prompt.
 
     The other arguments are as for ``capture``.
 
@@ -96,11 +100,12 @@ def collect(
     layers = one_spelling(layers, layer)
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     client = Client(llm)
-    feeder, corpus = Feeder(client, params), Corpus(prompts, labels, column)
+    feeder = Feeder(client, params, lora_request)
+    corpus = Corpus(prompts, labels, column, feeder.lengths, feeder.own_settings)
     options = CaptureOptions(
         sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
     )
-    check_rows_kept(tokens, generates=params is not None)
+    check_rows_kept(tokens, generates=feeder.generates)
     if corpus.labels:
         # pool=, project= and modules give a trace names of their own.
         named = options.with_token_ids(partial(single_token, client))
@@ -239,7 +244,7 @@ class _Collection:
         if fingerprint is None:
             return None
         request = replace(request, fingerprint=fingerprint)
-        if self._feeder.settings is None:
+        if self._feeder.only_reads:
             # vLLM samples one token for every request. It was never asked for, nor fed back.
             request = replace(
                 request,

@@ -7,8 +7,8 @@ import json
 import os
 import pickle
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Set, Sized
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set, Sized
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import IO, Any
 
@@ -22,11 +22,12 @@ from lensvllm.corpus.prompt_columns import Column, PromptColumns, from_sharegpt
 from lensvllm.corpus.prompt_table import PromptTable
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.arguments import plain, short
+from lensvllm.plan.images import as_picture, picture_hash
 from lensvllm.plan.prompts import plain_prompt
 from lensvllm.store.corpus import Collected
 from lensvllm.store.labels import Label
 
-_LONGEST_RANGE = 1 << 27
+_LONGEST_RANGE, _PRINTED_WHOLE = 1 << 27, 1000
 _START_AGAIN = "Pass the same prompts in the same order, or mode='w' to start again."
 
 
@@ -34,18 +35,28 @@ _START_AGAIN = "Pass the same prompts in the same order, or mode='w' to start ag
 class Item:
     index: int
     prompt: Any
-    """A text, ``{"prompt_token_ids": ...}``, a list of messages, or ``None`` for a skipped row."""
+    """A text, a dict of vLLM's, a list of messages, or ``None`` for a skipped row."""
+    own_settings: dict[str, Any] = field(default_factory=dict)
     stored_samples: frozenset[int] = frozenset()
 
     @property
     def fingerprint(self) -> int:
-        text = json.dumps(self.prompt, sort_keys=True, default=str)
+        given = [self.prompt, self.own_settings] if self.own_settings else self.prompt
+        text = json.dumps(given, sort_keys=True, default=_as_text)
         digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little", signed=True)
 
 
 class Corpus:
-    def __init__(self, prompts: Any, labels: Any, column: Column = None) -> None:
+    def __init__(
+        self,
+        prompts: Any,
+        labels: Any,
+        column: Column = None,
+        lists: Mapping[str, int] | None = None,
+        own_settings: Callable[[int], dict[str, Any]] = lambda index: {},
+    ) -> None:
+        """``lists`` has the length of each argument that gives a prompt its ``own_settings``."""
         if (rows := table_rows(prompts)) is not None:
             prompts = PromptTable(rows, PromptColumns(column, "column="), "pass_empty")
         elif hasattr(type(prompts), "columns"):
@@ -73,10 +84,13 @@ class Corpus:
         self.labels = _encode_labels(table and table.labels, self.total)
         """With one code a prompt."""
         self.labels |= _encode_labels(labels, self.total)
-        lengths = [len(label.codes) for label in self.labels.values()]
-        self._labelled = lengths[0] if lengths else None
+        self._own_settings = own_settings
+        self._lengths = {f"The label {n!r}": len(one.codes) for n, one in self.labels.items()}
+        self._lengths |= lists or {}
+        if self.total is not None:
+            self._require_lengths(self.total)
         if self.total is None:
-            self.total = self._labelled
+            self.total = min(self._lengths.values(), default=None)
         elif table:
             self.total -= len(table.skipped)
 
@@ -91,7 +105,8 @@ class Corpus:
             if fingerprint not in (None, item.fingerprint):
                 raise UsageError(
                     f"Cannot resume: prompt {item.index} is now {reprlib.repr(item.prompt)}, "
-                    f"and the store holds another. {_START_AGAIN}"
+                    f"and the store holds another, or ran it with other params or another LoRA "
+                    f"adapter. {_START_AGAIN}"
                 )
             if len(done) < samples and item.prompt is not None:
                 pickle.dump(replace(item, stored_samples=done), spill)
@@ -112,16 +127,35 @@ class Corpus:
     def _items(self) -> Iterator[Item]:
         count = 0
         for index, prompt in enumerate(self._prompts):
-            if index == self._labelled:
-                raise _mismatch(next(iter(self.labels)), index, "more")
+            for name, length in self._lengths.items():
+                if index == length:
+                    raise _mismatch(name, index, "more")
             is_skipped = prompt is None and isinstance(self._prompts, PromptTable)
-            yield Item(index, None if is_skipped else _prompt(prompt, f"Prompt {index}"))
+            read = None if is_skipped else _prompt(prompt, f"Prompt {index}")
+            yield Item(index, read, self._own_settings(index))
             count += 1
-        if self._labelled is not None and count < self._labelled:
-            raise _mismatch(next(iter(self.labels)), self._labelled, f"{count:,}")
+        self._require_lengths(count)
+
+    def _require_lengths(self, count: int) -> None:
+        for name, length in self._lengths.items():
+            if length != count:
+                raise _mismatch(name, length, f"{count:,}")
+
+
+def _as_text(value: Any) -> str:
+    """The same in every process, and another for other pixels or samples."""
+    if (picture := as_picture(value)) is not None:
+        return picture_hash(picture)
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().double().numpy()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "fiu" and value.size > _PRINTED_WHOLE:
+        return hashlib.blake2b(value.tobytes()).hexdigest()
+    return str(value)
 
 
 def _prompt(given: Any, name: str) -> Any:
+    if isinstance(given, Mapping) and "multi_modal_data" in given:
+        return dict(given)
     try:
         is_turns = isinstance(given, np.ndarray) and given.dtype == object
         return plain_prompt(from_sharegpt(given.tolist() if is_turns else given), name)
@@ -153,7 +187,7 @@ def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:
                 raise UsageError(f"The label {name!r} is {short(given)}. Give one value a prompt.")
             total = len(given) if total is None else total
             if len(given) != total:
-                raise _mismatch(name, len(given), f"{total:,}")
+                raise _mismatch(f"The label {name!r}", len(given), f"{total:,}")
     encoded = {}
     for name, given in columns.items():
         if total is None:
@@ -167,6 +201,6 @@ def _encode_labels(labels: Any, total: int | None) -> dict[str, Label]:
 
 def _mismatch(name: str, values: int, prompts: str) -> UsageError:
     return UsageError(
-        f"The label {name!r} has {values:,} values, and there are {prompts} prompts. "
+        f"{name} has {values:,} values, and there are {prompts} prompts. "
         "Give one value a prompt, with None where there is none."
     )

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from lensvllm import errors
 from lensvllm.engine.discovery.model_facts import EngineSettings, ModelFacts
 from lensvllm.engine.protocol import PIECE_BYTES, EditRun, pack, unpack
-from lensvllm.plan.chat_roles import Conversation
+from lensvllm.plan.conversation import Chat
 from lensvllm.plan.tokens import UNBOUNDED
 from lensvllm.spool.fields import Field
 from lensvllm.spool.files import Extent
@@ -154,8 +154,7 @@ class Submitted(Message):
     fields: dict[str, Any]
     """The other fields of a ``Request`` that are known by now."""
     runs: list[EditRun]
-    chat: Conversation | None
-    template_ids: list[int] | None
+    chat: Chat | None
 
 
 class Finished(Message):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,15 +15,17 @@ import xarray as xr
 from lensvllm.analysis.arguments import is_activation
 from lensvllm.analysis.comparing.differences import RANKED
 from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.media_notes import MediaNotes, MediaReader
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, run_greedy
-from lensvllm.engine.client.token_ids import prompt_ids
+from lensvllm.engine.client.token_ids import has_media, prompt_ids
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import matching_sites
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.experiments.compare import compare
 from lensvllm.experiments.replay.replay import replay
 from lensvllm.plan.arguments import integer, number, short
+from lensvllm.plan.images import Images
 from lensvllm.plan.prompt_arguments import named_prompts
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
 from lensvllm.plan.sites import ROUTER, resolve_sites, site_named
@@ -92,6 +95,7 @@ def check(
     Args:
         llm: An ordinary ``vllm.LLM``.
         prompts: What to run: texts, lists of token ids, chats, or ``llm.generate``'s dicts.
+            Chats and dicts may hold images.
         max_tokens: How many tokens to generate for each.
         reference: A checkpoint to use in the place of the engine's own, such as the original of
             a quantized one; or a Transformers model that is already loaded.
@@ -113,15 +117,17 @@ def check(
             "Transformers model."
         )
     facts, config = discover(client), client.config.model_config
+    seen = MediaNotes(describes=True, keeps_pictures=True)
 
     def run(**options: Any) -> tuple[Trace, np.ndarray]:
-        with capture(llm, progress=False, **options) as trace:
+        with capture(llm, progress=False, **options) as trace, ExitStack() as undo:
+            MediaReader(client.engine.renderer, undo, lambda: seen)
             outputs = run_greedy(client, prompts, max_tokens)
         return trace, np.concatenate([next_token_logprobs(output) for output in outputs])
 
     own = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
     reference, loading = (config.model, own) if reference is None else (reference, {})
-    return check_sites(facts, run, reference, sites, tolerance, **loading)
+    return check_sites(facts, run, reference, sites, tolerance, seen.pictures, **loading)
 
 
 def check_sites(
@@ -130,9 +136,13 @@ def check_sites(
     reference: Any,
     sites: str | Iterable[str] | None = None,
     tolerance: float | None = None,
+    images: Images = None,
     **loading: Any,
 ) -> CheckResult:
-    """``run`` takes ``capture``'s options, and gives a trace and vLLM's log-probabilities."""
+    """``run`` takes ``capture``'s options, and gives a trace and vLLM's log-probabilities.
+
+    ``images`` is read only after that.
+    """
     usual = ["embed", "resid_post", *(ROUTER if facts.is_moe else ())]
     more = [site for site in _named(facts, sites) if site not in usual]
     skipped = {site: problem for site in usual + more if (problem := facts.problem(site))}
@@ -149,7 +159,7 @@ def check_sites(
     sites = [site for site in usual + more if site not in skipped]
     logit_tokens = _LOGIT_TOKENS if {"logits", "lens_logits"} & set(sites) else None
     trace, logprobs = run(sites=sites, logit_tokens=logit_tokens)
-    truth = replay(reference, trace, sites=[*sites, "next_logprob"], progress=False)
+    truth = replay(reference, trace, sites=[*sites, "next_logprob"], progress=False, images=images)
     logprob_error = float(np.abs(logprobs - truth.dataset["next_logprob"].to_numpy()).max())
     precision = (
         "quantized" if facts.settings.model["quantization"] else trace.dataset.attrs["dtype"]
@@ -176,6 +186,8 @@ def _for_vllm(client: Client, name: str, prompt: Any) -> Any:
     is_vllms = isinstance(prompt, Mapping) and {"prompt", "prompt_token_ids"} & prompt.keys()
     if is_vllms and len(prompt) > 1:
         return prompt
+    if has_media(prompt):
+        return list(prompt)
     return {"prompt_token_ids": prompt_ids(client, prompt, name, "generate")}
 
 

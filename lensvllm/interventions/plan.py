@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from lensvllm.engine.client.connect import AnyClient
@@ -150,7 +149,7 @@ class InterventionPlan:
         self.warn_of_misfits(number, request, chosen)
         targets = {n: self._resolved[n].target for n in chosen}
         if roles and any(target.goes_by_role for target in targets.values()):
-            request = replace(request, **roles(request.prompt_ids, 1))
+            request = roles(request)
         return [run for n, target in targets.items() for run in target.runs(n, number, request)]
 
     def warn_of_misfits(self, number: int, request: Request, chosen: Iterable[int]) -> None:

@@ -14,8 +14,8 @@ from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import ForceRouting, Intervention, Patch
 from lensvllm.plan.arguments import integers, is_several, short
-from lensvllm.plan.chat_roles import UNKNOWN
 from lensvllm.plan.media import MODALITIES, modalities
+from lensvllm.plan.message_parts import UNKNOWN
 from lensvllm.plan.positions import (
     KINDS,
     ROLES,
@@ -109,9 +109,14 @@ def _spans(named: Checked, request: Request) -> list[range]:
     if named not in ROLES:
         return position_runs(named, length)
     if request.roles is None or UNKNOWN in request.roles:
+        cause = (
+            "it did not come through llm.chat or a server's chat route, as none of an AsyncLLM does"
+            if request.roles is None
+            else "its messages cannot be found in its prompt, as with a video or a sound"
+        )
         raise UsageError(
-            f"positions={named!r} needs the roles of a chat, and this request has none: it is a "
-            "plain prompt, has an image, or its template rewrites messages. Give numbers."
+            f"positions={named!r} needs the roles of a chat, and this request has none: {cause}. "
+            "Give numbers."
         )
     return runs_where(request.roles == named)
 

@@ -1,123 +1,171 @@
-"""Which chat message each token of a rendered prompt belongs to.
-
-Searching the prompt for a message's text would find "user" in the template's own words. So the
-chat is rendered once more with a marker for each text, which shows what the template adds.
-"""
+"""Which chat message, and which part of it, each token of a rendered prompt belongs to."""
 
 from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from lensvllm.plan.conversation import MARKER, Chat, Conversation, Text
+from lensvllm.plan.media import Medium, unexpanded
+from lensvllm.plan.message_parts import (
+    NO_PART,
+    REASONING,
+    TOOL_CALL,
+    UNKNOWN,
+    Delimiters,
+    delimiters_of,
+    tokens_within,
+)
 from lensvllm.plan.vocabulary import Vocabulary
 
-TEMPLATE, UNKNOWN = "template", "unknown"
-REMEMBERED_TEMPLATES = 256
-_MARKER = re.compile(rb"lensvllmtext(\d+)end")
+TEMPLATE, ASSISTANT = "template", "assistant"
+_HEADER = re.compile(rb"\s*(?:assistant|model)?\s*")
+_LONGEST_DELIMITER = 256
 
 
 @dataclass(frozen=True)
-class Conversation:
-    roles: list[str]
-    texts: list[tuple[int, str]]
-    """Each text with its message's number. A message may have several parts."""
-    continues: bool
-    """The model continues the last message instead of starting a new one."""
+class _Found:
+    text: Text
+    start: int
+    stop: int
 
 
-def outline(messages: Any, continues: bool) -> tuple[Conversation, list[dict[str, Any]] | None]:
-    """The conversation, and its messages with markers for texts unless some part is no text."""
-    conversation = Conversation([], [], continues)
-
-    def mark(text: str) -> str:
-        # Templates treat an empty text in their own ways, and it has no tokens to label.
-        if not text.strip():
-            return text
-        conversation.texts.append((len(conversation.roles) - 1, text))
-        return f"lensvllmtext{len(conversation.texts) - 1}end"
-
-    marked, only_text = [], True
-    for message in messages:
-        if not isinstance(message, dict):
-            return conversation, None
-        conversation.roles.append(str(message.get("role", UNKNOWN)))
-        content = message.get("content")
-        if isinstance(content, str):
-            message = {**message, "content": mark(content)}
-        elif isinstance(content, list) and all(_is_text(part) for part in content):
-            message = {**message, "content": [{**p, "text": mark(p["text"])} for p in content]}
-        elif content is not None:
-            only_text = False
-        marked.append(message)
-    return conversation, marked if only_text else None
-
-
-def roles_of(
+def chat_labels(
     vocabulary: Vocabulary,
-    conversation: Conversation,
-    template: bytes | None,
+    chat: Chat,
     prompt_ids: np.ndarray,
-    output_length: int,
-) -> dict[str, np.ndarray]:
-    """The ``roles`` and ``turns`` of a ``Request``."""
-    roles, turns = align_roles(conversation, template, vocabulary.pieces(prompt_ids), output_length)
-    return {"roles": roles, "turns": turns}
+    output_ids: np.ndarray,
+    media: Sequence[Medium] = (),
+) -> dict[str, Any]:
+    """The ``roles``, ``turns`` and ``parts`` of a ``Request``, for prompt plus output."""
+    conversation, count = chat.conversation, len(prompt_ids)
+    ids, places = unexpanded(prompt_ids, media)
+    template = b"".join(vocabulary.pieces(chat.template_ids or ()))
+    prompt = _Prompt(vocabulary, conversation, ids, template)
+    turns = np.full(count + len(output_ids), -1, np.int32)
+    roles, parts = (np.full(len(turns), UNKNOWN, object) for _ in range(2))
+    continues = conversation.continues and bool(conversation.roles)
+    turns[count:] = last = len(conversation.roles) - continues
+    opening = prompt.delimiters.opening(prompt.bytes)
+    if (texts := _find_texts(conversation, template, prompt.bytes)) is not None:
+        # One more, for the tokens that vLLM has put in.
+        own_turns, own_parts = np.full(len(ids) + 1, -1), np.full(len(ids) + 1, NO_PART, object)
+        for turn, part, start, stop in prompt.spans(texts):
+            tokens = tokens_within(prompt.ends, start, stop)
+            own_turns[tokens], own_parts[tokens] = turn, part
+        turns[:count], parts[:count] = own_turns[places], own_parts[places]
+        if len(media) == len(conversation.images):
+            for medium, turn in zip(media, conversation.images, strict=True):
+                for start, stop in medium["spans"]:
+                    turns[start:stop] = turn
+        roles[:count] = np.array([*conversation.roles, TEMPLATE], object)[turns[:count]]
+        if len(begun := np.flatnonzero(own_turns == last)):
+            opening = b"".join(vocabulary.pieces(ids[begun[0] :]))
+    roles[count:] = role = conversation.roles[-1] if continues else ASSISTANT
+    pieces = vocabulary.pieces(output_ids)
+    reply = prompt.delimiters.of_reply(opening, pieces, conversation.has_tools)
+    parts[count:] = reply if role == ASSISTANT else NO_PART
+    return {"roles": roles, "turns": turns, "parts": parts}
 
 
-def roles_from_ids(
-    vocabulary: Vocabulary, conversation: Conversation, template_ids: list[int] | None
-) -> Callable[[np.ndarray, int], dict[str, Any]]:
-    """``roles_of`` for one chat, whose template is given as tokens."""
-    template = b"".join(vocabulary.pieces(template_ids)) if template_ids else None
-    return partial(roles_of, vocabulary, conversation, template)
+class _Prompt:
+    def __init__(
+        self, vocabulary: Vocabulary, conversation: Conversation, ids: np.ndarray, template: bytes
+    ) -> None:
+        pieces, self._roles = vocabulary.pieces(ids), conversation.roles
+        lengths = np.array([len(piece) for piece in pieces], int)
+        self.bytes, self.ends = b"".join(pieces), lengths.cumsum()
+        self.delimiters: Delimiters = delimiters_of(vocabulary, conversation.reasoning, template)
+        self._special = np.stack([self.ends - lengths, self.ends])[:, vocabulary.is_special(ids)]
+        self._stops = (self.ends - lengths)[np.isin(ids, conversation.stops)]
+
+    def spans(self, texts: list[_Found]) -> Iterator[tuple[int, str, int, int]]:
+        """Turns and parts, by bytes. A later span takes the place of an earlier one."""
+        last_turn, last_stop = -1, 0
+        for found in self._with_whole_calls(texts):
+            text, start, stop = found.text, found.start, found.stop
+            if self._roles[text.turn] != ASSISTANT:
+                yield text.turn, NO_PART, start, stop
+                continue
+            if text.part == REASONING:
+                start, stop = self._with_delimiters(start, stop)
+            elif self.bytes.endswith(lead := text.lead.encode(), 0, start):
+                start -= len(lead)
+            if last_turn == text.turn and not self.bytes[last_stop:start].strip():
+                start = min(start, last_stop)
+            if text.part:
+                yield text.turn, text.part, start, stop
+            else:
+                for part, first, end in self.delimiters.spans(self.bytes[start:stop]):
+                    yield text.turn, part, start + first, start + end
+            last_turn, last_stop = text.turn, stop
+
+    def _with_delimiters(self, start: int, stop: int) -> tuple[int, int]:
+        """Gemma 4 writes "thought" after its delimiter."""
+        opening = re.compile(rb"%b(?:thought)?\s*\Z" % self.delimiters.starts)
+        before = opening.search(self.bytes, max(start - _LONGEST_DELIMITER, 0), start)
+        after = re.compile(rb"\s*%b" % self.delimiters.ends).match(self.bytes, stop)
+        return before.start() if before else start, after.end() if after else stop
+
+    def _with_whole_calls(self, texts: list[_Found]) -> list[_Found]:
+        """Only the functions' names are marked. A tool's reply may repeat them."""
+        kept: list[_Found] = []
+        named = set()
+        for found in texts:
+            if found.text.part != TOOL_CALL:
+                kept.append(found)
+            elif id(found.text) not in named:
+                named.add(id(found.text))
+                before = kept[-1].text if kept else None
+                if before and (before.turn, before.part) == (found.text.turn, TOOL_CALL):
+                    found = replace(kept.pop(), stop=found.stop)
+                kept.append(found)
+        for place, found in enumerate(kept):
+            if found.text.part == TOOL_CALL:
+                low = kept[place - 1].stop if place else 0
+                high = kept[place + 1].start if place + 1 < len(kept) else len(self.bytes)
+                start, stop = self._call_start(low, found.start), self._call_stop(found.stop, high)
+                kept[place] = replace(found, start=start, stop=stop)
+        return kept
+
+    def _call_start(self, low: int, name: int) -> int:
+        """At a delimiter, or else after the header of the message."""
+        low = int(self._stops[self._stops < name].max(initial=low))
+        if found := re.compile(self.delimiters.call_starts).search(self.bytes, low, name):
+            return found.start()
+        ends = self._special[1]
+        header = _HEADER.match(self.bytes, int(ends[ends <= name].max(initial=low)), name)
+        return header.end() if header else name
+
+    def _call_stop(self, name: int, high: int) -> int:
+        """At a delimiter, or else where the model would stop."""
+        stop = int(self._stops[self._stops >= name].min(initial=high))
+        if ends := list(re.compile(self.delimiters.call_ends).finditer(self.bytes, name, stop)):
+            return ends[-1].end()
+        starts = self._special[0]
+        return stop if stop < high else int(starts[starts >= name].min(initial=high))
 
 
-def align_roles(
-    conversation: Conversation, template: bytes | None, pieces: list[bytes], output_length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The role and turn of every token of prompt plus output. ``pieces`` is the prompt."""
-    count = len(pieces)
-    roles = np.full(count + output_length, UNKNOWN, object)
-    turns = np.full(count + output_length, -1, np.int32)
-    continues = conversation.continues and conversation.roles
-    roles[count:] = conversation.roles[-1] if continues else "assistant"
-    turns[count:] = len(conversation.roles) - bool(continues)
-    spans = None if template is None else _find_texts(conversation, template, b"".join(pieces))
-    if spans is not None:
-        roles[:count] = TEMPLATE
-        lengths = np.array([len(piece) for piece in pieces])
-        ends = lengths.cumsum()
-        for turn, start, end in spans:
-            inside = np.flatnonzero((ends > start) & (ends - lengths < end))
-            roles[inside], turns[inside] = conversation.roles[turn], turn
-    return roles, turns
-
-
-def _is_text(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
-
-
-def _find_texts(
-    conversation: Conversation, template: bytes, prompt: bytes
-) -> list[tuple[int, int, int]] | None:
-    first, *rest = _MARKER.split(template)
+def _find_texts(conversation: Conversation, template: bytes, prompt: bytes) -> list[_Found] | None:
+    first, *rest = MARKER.split(template)
     if not prompt.startswith(first):
         return None
-    spans, start = [], len(first)
-    for number, following in zip(rest[::2], rest[1::2], strict=True):
-        turn, text = conversation.texts[int(number)]
-        end = _end_of_text(text, following, prompt, start)
+    found, start = [], len(first)
+    for number, following in zip(map(int, rest[::2]), rest[1::2], strict=True):
+        if number >= len(conversation.texts):
+            return None
+        text = conversation.texts[number]
+        end = _end_of_text(text.text, following, prompt, start)
         if end is None:
             return None
-        spans.append((turn, start, end))
+        found.append(_Found(text, start, end))
         start = end + len(following)
-    return spans if start == len(prompt) else None
+    return found if start == len(prompt) else None
 
 
 def _end_of_text(text: str, following: bytes, prompt: bytes, start: int) -> int | None:
@@ -126,7 +174,7 @@ def _end_of_text(text: str, following: bytes, prompt: bytes, start: int) -> int 
             data = written.encode(errors="replace")
             if prompt.startswith(data + following, start):
                 return start + len(data)
-    # The template changed the text, as by dropping reasoning. What follows must then mark its end.
+    # The template changed the text, as by quoting it. What follows must then mark its end.
     if following.strip() and following not in text.encode(errors="replace"):
         end = prompt.find(following, start)
         return end if end >= 0 else None

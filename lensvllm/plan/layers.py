@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,14 @@ def resolve_layers(layers: Layers | str, count: int, model: str, argument: str) 
 def are_numbers(layers: Layers | str) -> bool:
     """``None``, ``"all"`` and slices pass over layers that lack a site; numbers do not."""
     return not isinstance(layers, str | slice | None)
+
+
+def layers_needed(
+    having: Mapping[str, Sequence[int]], layers: Sequence[int], asked: Layers
+) -> dict[str, list[int]]:
+    """Where each site must be had: in some layer, and in any numbered one that has no other."""
+    bare = [layer for layer in layers if not any(layer in own for own in having.values())]
+    return {site: [*(own or layers), *bare * are_numbers(asked)] for site, own in having.items()}
 
 
 def lasting_layers(layers: Any, argument: str) -> Any:

@@ -73,6 +73,10 @@ class Layout:
         """The site's layer axis. A site without layers has the one layer ``None``."""
         return self.layer_axes[site.layer_dim] if site.layer_dim else (None,)
 
+    def plain_layers_of(self, site: Site) -> tuple[int | None, ...]:
+        """``layers_of``, with any layers that lack the site."""
+        return self.layer_axes[site.plain_layer_dim] if site.plain_layer_dim else (None,)
+
     @property
     def layer_axes(self) -> dict[str, tuple[int, ...]]:
         """The layers along each dimension. A site's own axis has some of those of ``layer``."""

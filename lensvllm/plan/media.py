@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, TypedDict
+from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
 TEXT = "text"
 MODALITIES = (TEXT, "image", "video", "audio")
+
+Change = tuple[int, int, list[int]]
+"""A start and a stop in a prompt, and the tokens that stood there before vLLM expanded it."""
+
+
+class Tile(TypedDict):
+    """A grid of an image's rows, which follow each other line by line."""
+
+    lines: int
+    columns: int
+    box: list[float]
+    """Its left, top, right and bottom edge, as shares of the image's width and height."""
 
 
 class Medium(TypedDict):
@@ -16,18 +29,11 @@ class Medium(TypedDict):
     hash: str
     spans: list[list[int]]
     """The start and stop of each run of positions whose embeddings it gives."""
-
-
-def media_of(features: Iterable[Any] | None) -> list[Medium]:
-    """From vLLM's ``mm_features``. The tokens that it puts between an image's parts are text."""
-    return [
-        Medium(
-            modality=str(feature.modality),
-            hash=str(feature.mm_hash or feature.identifier),
-            spans=[[int(a), int(b) + 1] for a, b in feature.mm_position.extract_embeds_range()],
-        )
-        for feature in features or ()
-    ]
+    replaced: NotRequired[list[Change]]
+    size: NotRequired[list[int]]
+    tiles: NotRequired[list[Tile]]
+    options: NotRequired[dict[str, Any]]
+    """Those of the model's processor."""
 
 
 def modalities(media: Iterable[Medium], length: int) -> np.ndarray:
@@ -37,6 +43,46 @@ def modalities(media: Iterable[Medium], length: int) -> np.ndarray:
     """
     found = np.full(length, TEXT, object)
     for medium in media:
-        for start, stop in medium["spans"]:
-            found[start:stop] = medium["modality"]
+        found[positions_of(medium)] = medium["modality"]
     return found
+
+
+def positions_of(medium: Medium) -> np.ndarray:
+    return np.concatenate([np.arange(0), *(np.arange(*span) for span in medium["spans"])])
+
+
+def expansion(given: list[int], expanded: list[int], ranges: list[range]) -> list[Change]:
+    """How a processor changed a prompt, whose items fill these ``ranges`` of the result.
+
+    >>> expansion([5, 9, 6], [1, 5, 9, 9, 9, 6], [range(2, 5)])
+    [(0, 1, []), (2, 5, [9])]
+    """
+    kept, ids = np.ones(len(expanded), bool), np.array(expanded)
+    for some in ranges:
+        kept[some.start + 1 : some.stop], ids[some.start] = False, -1
+    starts, short = [*np.flatnonzero(kept).tolist(), len(expanded)], ids[kept].tolist()
+    # Matching takes the square of the length, and most of a long prompt lies at its ends.
+    head = _shared(given, short)
+    tail = _shared(given[head:][::-1], short[head:][::-1])
+    old, new = given[head : len(given) - tail], short[head : len(short) - tail]
+    return [
+        (starts[head + start], starts[head + stop], old[first:end])
+        for kind, first, end, start, stop in SequenceMatcher(None, old, new, False).get_opcodes()
+        if kind != "equal"
+    ]
+
+
+def unexpanded(ids: np.ndarray, media: Sequence[Medium]) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that the processor was given, and where each of ``ids`` is among them, or -1."""
+    parts, places, at, count = [], np.full(len(ids), -1), 0, 0
+    changes = [change for medium in media for change in medium.get("replaced", ())]
+    for start, stop, before in [*changes, (len(ids), len(ids), [])]:
+        places[at:start] = count + np.arange(start - at)
+        parts += [ids[at:start], np.array(before, ids.dtype)]
+        at, count = stop, count + start - at + len(before)
+    return np.concatenate(parts), places
+
+
+def _shared(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))

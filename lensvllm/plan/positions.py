@@ -10,6 +10,7 @@ import numpy as np
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
 from lensvllm.plan.arguments import integer, integer_slice, integers, short
 from lensvllm.plan.media import MODALITIES
+from lensvllm.plan.message_parts import PARTS
 from lensvllm.plan.tokens import TOKENS, UNBOUNDED, candidate_positions
 
 Positions = str | int | slice | Iterable[int] | None
@@ -21,6 +22,9 @@ _WORDS = tuple(word for word in TOKENS if word != "last")
 ROLES = ("system", "user", "assistant", "tool")
 KINDS = (*MODALITIES, *ROLES)
 """The words for rows that a prompt's length does not locate."""
+_TOO_LATE = {"last": " Which row is the last is not known in time."} | dict.fromkeys(
+    PARTS, " A generated token's part is known only once its message has ended."
+)
 
 
 def check_by_request(positions: Any, argument: str, ordered: bool = False) -> CheckedByRequest:
@@ -64,7 +68,7 @@ def check_positions(
         return "all"
     if isinstance(positions, str):
         if positions not in (words := _WORDS + kinds):
-            hint = " Which row is the last is not known in time." if positions == "last" else ""
+            hint = _TOO_LATE.get(positions, "")
             raise UsageError(
                 f"{argument}={short(positions)} names no rows.{hint}"
                 f"{did_you_mean(positions, words)} Give numbers, a slice, or one of "

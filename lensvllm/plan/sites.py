@@ -81,6 +81,11 @@ class Site:
         return next((dim for dim in self.dims if dim in LAYER_DIMS), None)
 
     @property
+    def plain_layer_dim(self) -> str | None:
+        """``layer_dim``, with ``layer`` in the place of the site's own axis."""
+        return "layer" if self.layer_dim in OWN_LAYER_DIMS else self.layer_dim
+
+    @property
     def own_layer_dim(self) -> str | None:
         """What takes the place of ``layer`` where some layers lack the site."""
         return _OWN_LAYER_DIMS.get(self.source)
@@ -133,7 +138,7 @@ _TABLE = (
     _inner(
         "deepstack", _HIDDEN, "The image features that are added to the stream before the layer"
     ),
-    _addition("attn_out", _HIDDEN, "What attention adds to the stream"),
+    _addition("attn_out", _HIDDEN, "What attention, or another token mixer, adds to the stream"),
     _addition("resid_mid", _HIDDEN, "The residual stream between attention and the MLP"),
     _addition("mlp_out", _HIDDEN, "What the MLP or MoE block adds to the stream"),
     _inner("q", _HEADS, "Queries, after rotary embedding"),

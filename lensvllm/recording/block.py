@@ -14,6 +14,7 @@ from lensvllm.engine.client.block_handle import BlockHandle
 from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
 from lensvllm.engine.client.interrupts import deferred_interrupt
+from lensvllm.engine.client.media_notes import MediaNotes
 from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise, Roles
 from lensvllm.engine.client.server.block_handle import ServedBlock
 from lensvllm.engine.client.server.client import ServerClient
@@ -109,6 +110,7 @@ class Block:
         """On a server: from a request's options to the URL that has them."""
         self._given, self._sinks, self._revise = interventions, sinks, revise
         self._recording = next((sink.recording for sink in sinks if sink.recording), None)
+        self.media = MediaNotes(describes=self._recording is not None)
         self._saw_doubled_bos = False
 
     def __enter__(self) -> Self:

@@ -169,13 +169,13 @@ def _reduced(recording: Recording, pool: str | None, project: Any) -> Recording:
 def _projected(recording: Recording, project: Any) -> Recording:
     layout = recording.layout
     sites = [site for site in layout.each_site() if not (site.is_read_out or site.is_at_router)]
-    kinds = {(site_named(site.source).layer_dim, site.vector_dims) for site in sites}
+    kinds = {(site.plain_layer_dim, site.vector_dims) for site in sites}
     if len(kinds) != 1:
         raise UsageError(
             "project= needs activation sites of one shape, and sites has "
             f"{', '.join(site.name for site in sites) or 'none'}. Capture each shape on its own."
         )
-    layers, vector_dims = layout.layers_of(site_named(sites[0].source)), sites[0].vector_dims
+    layers, vector_dims = layout.plain_layers_of(sites[0]), sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
     names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
     projections = {site.name: site.projected() for site in sites}

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.api_server.chat_templates import Rendered
 from lensvllm.engine.api_server.requests import Call
+from lensvllm.engine.client.request_ledger import chat_roles
 from lensvllm.engine.protocol import Targets, unpack
 from lensvllm.engine.server_messages import MOST_BODY_BYTES
 from lensvllm.errors import EngineError, TooLargeError
 from lensvllm.interventions.served import MOST_RUNS
-from lensvllm.plan.chat_roles import roles_from_ids
+from lensvllm.plan.conversation import Chat
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.recording.request_options import RequestOptions
@@ -37,7 +37,7 @@ class BlockCall(Call):
         spool_bytes: int,
     ) -> None:
         """``separator`` is what vLLM puts between the reply's id and each prompt's place."""
-        super().__init__()
+        super().__init__(plan.layout is not None)
         self.key, self.mark, self.label_kinds = key, plan.mark, options.label_kinds
         self._records, self.settles = plan.layout is not None, bool(plan.targets) or options.scores
         self._goes_by_role = any(target.goes_by_role for *_, target in plan.rows)
@@ -48,13 +48,12 @@ class BlockCall(Call):
         self._entry_bytes = self._spool_bytes = self._score_count = 0
 
     def prepare(
-        self, request: Request, salt: str | None, chat: Rendered | None
+        self, request: Request, salt: str | None, chat: Chat | None
     ) -> tuple[Request, Targets, str | None]:
         require_storable(request.settings, request.sample)
         chosen, runs, factors = self._options.interventions, [], []
-        if chat and self._goes_by_role:
-            roles = roles_from_ids(self._vocabulary, chat.conversation, chat.template_ids)
-            request = replace(request, **roles(request.prompt_ids, 1))
+        if self._goes_by_role and (roles := chat_roles(self._vocabulary, chat)):
+            request = roles(request)
         for number, name, target in self._plan.rows:
             factor = 1.0 if name is None or chosen is None else chosen.get(name)
             if factor is not None:

@@ -13,6 +13,7 @@ import numpy as np
 from lensvllm.errors import UsageError
 from lensvllm.plan.arguments import is_integer, short
 from lensvllm.plan.media import TEXT, Medium, modalities
+from lensvllm.plan.message_parts import UNKNOWN, parts_of_completion
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.schema import REQUEST_COLUMNS, fill_value
 
@@ -52,6 +53,8 @@ class Request:
     roles: np.ndarray | None = None
     turns: np.ndarray | None = None
     """Like ``roles``: one for each token of prompt plus output, in a chat."""
+    parts: np.ndarray | None = None
+    """Likewise: which part of the assistant's message it is."""
     interventions: tuple[int, ...] = ()
     """Those that changed a row of it, by their place in the block's list."""
     missed: tuple[int, ...] = ()
@@ -61,6 +64,8 @@ class Request:
     api_id: str = ""
     """The id that an async engine's caller gave it."""
     media: list[Medium] = field(default_factory=list)
+    thumbnails: list[str] = field(default_factory=list)
+    """For each of ``media``."""
 
     @property
     def rows(self) -> int:
@@ -99,7 +104,8 @@ def request_columns(
     places = ends - np.repeat(lengths, counts) + kept
     ids = all_ids[places]
     roles, turns = np.empty(len(kept), object), np.full(len(kept), -1)
-    roles[:] = "unknown"
+    roles[:] = UNKNOWN
+    parts = roles.copy()
     modality = np.empty(len(kept), object)
     modality[:] = TEXT
     for one, (start, end) in zip(requests, pairwise(accumulate(counts, initial=0)), strict=True):
@@ -107,6 +113,8 @@ def request_columns(
             modality[start:end] = modalities(one.media, one.rows)[kept[start:end]]
         if one.roles is not None:
             roles[start:end] = one.roles[kept[start:end]]
+        if (own := _parts(one, vocabulary)) is not None:
+            parts[start:end] = own[kept[start:end]]
         if one.turns is not None:
             turns[start:end] = one.turns[kept[start:end]]
     return {
@@ -120,10 +128,19 @@ def request_columns(
         "step": steps,
         "role": roles,
         "turn": turns,
+        "message_part": parts,
         "modality": modality,
         "requests/token_ids": all_ids,
         **{f"requests/{name}": values for name, values in lines.items()},
     }
+
+
+def _parts(request: Request, vocabulary: Vocabulary) -> np.ndarray | None:
+    if request.parts is not None or len(request.output_ids) < 2:
+        return request.parts
+    if (found := parts_of_completion(vocabulary, request.prompt_ids, request.output_ids)) is None:
+        return None
+    return np.concatenate([np.full(len(request.prompt_ids), UNKNOWN, object), found])
 
 
 def _table(requests: Sequence[Request], vocabulary: Vocabulary) -> dict[str, list[Any]]:
@@ -143,9 +160,10 @@ def _table(requests: Sequence[Request], vocabulary: Vocabulary) -> dict[str, lis
         "output_tokens": [len(one.output_ids) for one in requests],
         "interventions": [",".join(map(str, one.interventions)) for one in requests],
         "media": [_JSON.encode(one.media) for one in requests],
+        "thumbnails": [_JSON.encode(one.thumbnails) if one.media else "" for one in requests],
         "settings": [_JSON.encode(one.settings) for one in requests],
     }
 
 
 def _dtype(column: str) -> Any:
-    return object if REQUEST_COLUMNS[column] == "string" else REQUEST_COLUMNS[column]
+    return object if (dtype := REQUEST_COLUMNS.get(column, "string")) == "string" else dtype

@@ -35,6 +35,7 @@ ROW_COORDINATES = {
     "step": ("int64", "The engine step that computed the row"),
     "role": ("string", "The role of the token's chat message, 'template' or 'unknown'"),
     "turn": ("int32", "The number of the token's chat message, or -1"),
+    "message_part": ("string", "What the assistant wrote: 'reasoning', 'tool_call' or 'answer'"),
     "modality": ("string", "What gave the row its embedding: 'text', 'image', 'video' or 'audio'"),
 }
 REQUEST_COLUMNS = {
@@ -59,7 +60,9 @@ REQUEST_COLUMNS = {
     "api_id": "string",
     "media": "string",
 }
-ADDED_COLUMNS = frozenset({"api_id", "modality", "media"})
+THUMBNAILS = "requests/thumbnails"
+"""A column that is too large for the table of requests."""
+ADDED_COLUMNS = frozenset({"api_id", "message_part", "modality", "media"})
 """Those that release 0.1.0 lacked. Programs may use their names for labels."""
 STEP_COLUMNS = {
     "step": "int64",
@@ -193,6 +196,7 @@ def table_columns() -> dict[str, ArraySpec]:
         arrays[name] = column("token", dtype, description=meaning)
     for name, dtype in REQUEST_COLUMNS.items():
         arrays[f"requests/{name}"] = column("request", dtype)
+    arrays[THUMBNAILS] = column("request", "string")
     for name, dtype in STEP_COLUMNS.items():
         arrays[f"steps/{name}"] = column("step", dtype)
     for name, dtype in WORKER_COLUMNS.items():

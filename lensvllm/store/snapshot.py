@@ -14,7 +14,7 @@ from xarray.core import indexing
 
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import RoutingRule
-from lensvllm.plan.sites import OWN_LAYER_DIMS, site_named
+from lensvllm.plan.sites import OWN_LAYER_DIMS
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store import schema
 from lensvllm.store.arrays import StoredArrays
@@ -79,7 +79,9 @@ class _WholeStore:
             {
                 path.removeprefix(f"{group}/"): self._column(path, node["shape"][0])
                 for path, node in self.stored.columns.items()
-                if path.startswith(f"{group}/") and len(node["shape"]) == 1
+                if path.startswith(f"{group}/")
+                and len(node["shape"]) == 1
+                and path != schema.THUMBNAILS
             }
         )
 
@@ -145,7 +147,7 @@ class Snapshot:
         directions = read_directions(self.stored) if is_projected else None
         if directions is None or len(directions) == 1:
             return directions
-        dim = next(site_named(s.source).layer_dim for s in self.layout.custom if s.is_projected)
+        dim = next(s.plain_layer_dim for s in self.layout.custom if s.is_projected)
         whole, own = (
             one.layer_axes[str(dim)] for one in (self.stored.manifest.layout, self.layout)
         )

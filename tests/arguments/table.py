@@ -16,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 
 import lensvllm
 from lensvllm.plan.routing import RoutingRule
@@ -54,6 +55,10 @@ class World:
         """A copy, to be forgotten once it has been labelled."""
         store = Path(tempfile.mkdtemp(dir=self.folder)) / "copy.zarr"
         return lensvllm.open_trace(shutil.copytree(self.trace.path, store))
+
+    @cached_property
+    def pictured(self):
+        return cases.pictured(self.folder / "pictured.zarr")
 
     @cached_property
     def sample(self):
@@ -369,6 +374,15 @@ add_method("trace.plot.logit_lens", color=one("rank"))
 add_method("trace.plot.pca", layer=INDEX)
 add_method("trace.plot.routing_map", color=one("weight"))
 add_method("trace.plot.token_path", position=INDEX)
+add("trace.image", attrgetter("pictured.image"), image=one(0))
+add(
+    "trace.plot.image",
+    attrgetter("pictured.plot.image"),
+    {"values": Built(attrgetter("pictured.dataset.position"))},
+    values=lazily(attrgetter("pictured.dataset.position")),
+    image=one(0),
+    tiles=one("whole"),
+)
 
 
 def _show(world, **changes):
@@ -508,7 +522,9 @@ add_experiment(
     column=several("a", "b"),
     # A corpus may be of any length, and is read only as the engine has room.
     prompts=PROMPT_LIST.with_probes(endless=None, long_list=None),
-    params=lazily(lambda world: greedy(1)),
+    params=Built(lambda world: several(greedy(1), greedy(2))),
+    # This engine takes none. tests/corpus has what it can be.
+    lora_request=one(None).with_probes(generator=None, series=None),
     labels=(
         one({"mark": ["a", "b"]}).with_probes(dict=None).reading(empty_dict=None),
         _label_kind(["a", "b"], range(2))
@@ -524,6 +540,7 @@ add(
     True,
     model=Built(lambda world: one(world.llm).with_probes(**NO_HUB_NAMES)),
     trace=A_CAPTURE,
+    images=several(Image.new("RGB", (2, 2))).reading(empty=None),
     logit_tokens=_RECORDING["logit_tokens"],
 )
 add("lensvllm.intervene", lambda world: _intervene, {"llm": LLM}, (), True)

@@ -5,10 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from lensvllm import capture, collect
+from lensvllm import LensWarning, capture, collect
 from lensvllm.errors import UsageError
-from tests.support.fleet import LLAMA, LLAMAS, MIXTRAL
-from tests.support.truth import greedy
+from tests.support.checkpoints import checkpoint
+from tests.support.fleet import ADAPTED, LLAMA, LLAMAS, MIXTRAL, POOLING
+from tests.support.truth import PROMPTS, assert_values, greedy
 
 QUIET = {"layers": 1, "progress": False}
 
@@ -78,3 +79,47 @@ def test_a_number_that_a_store_cannot_hold_is_refused_and_the_engine_lives(llm, 
     with pytest.raises(UsageError, match="cannot be stored"):
         collect(llm, ["a"], tmp_path / "t", params=greedy(1, seed=2**64 - 1), **QUIET)
     assert not (tmp_path / "t").exists()
+
+
+@pytest.mark.engine(LLAMA)
+def test_each_prompt_may_have_its_own_params(llm, tmp_path):
+    params = [greedy(count) for count in (3, 1, 2)]
+    collect(llm, ["a", "b"], tmp_path, params=params[:2], **QUIET)
+    for wrong, said in (
+        (params[::-1], "Cannot resume: prompt 0.*other params"),
+        (params[:2], "params has 2 values, and there are 3 prompts"),
+        ([*params[:2], greedy(1, temperature=1, n=2)], "must have one n"),
+        ([*params[:2], None], "must be one vllm SamplingParams, or a list"),
+        (params[0], "Cannot resume"),
+    ):
+        with pytest.raises(UsageError, match=said):
+            collect(llm, ["a", "b", "c"], tmp_path, params=wrong, **QUIET)
+    trace = collect(llm, iter("abc"), tmp_path, params=params, **QUIET)
+    assert trace.requests.output_tokens.tolist() == [3, 1, 2]
+
+
+@pytest.mark.engine(ADAPTED)
+def test_collect_runs_each_prompt_with_its_adapter(llm, engine, tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    adapter = LoRARequest("tuned", 1, str(checkpoint("llama_lora")))
+    collect(llm, PROMPTS[:1], tmp_path, lora_request=adapter, **QUIET)
+    with pytest.raises(UsageError, match="another LoRA adapter"):
+        collect(llm, PROMPTS[:2], tmp_path, **QUIET)
+    trace = collect(llm, PROMPTS[:2], tmp_path, lora_request=[adapter, None], **QUIET)
+    assert trace.requests.lora.tolist() == ["tuned", ""]
+    assert_values(trace.select(request=0), str(checkpoint("llama_lora_merged")))
+    assert_values(trace.select(request=1), engine.path)
+
+
+@pytest.mark.engine(POOLING, matrix=[POOLING.but(runner="0.35")])
+def test_collect_takes_a_pooling_engine(llm, engine, tmp_path):
+    prompts = [*PROMPTS, [{"role": "user", "content": "Hi"}], [40] * 600]
+    collect(llm, prompts[:2], tmp_path, **QUIET)
+    with pytest.warns(LensWarning, match="Prompt 4 is left out"):
+        trace = collect(llm, prompts, tmp_path, **QUIET)
+    assert trace.requests.finish_reason.tolist() == ["pooled"] * 4
+    assert trace.token_ids(0).tolist() == llm.embed(PROMPTS[0], use_tqdm=False)[0].prompt_token_ids
+    assert_values(trace, engine.path)
+    with pytest.raises(UsageError, match="must be one vllm PoolingParams"):
+        collect(llm, prompts, None, params=greedy(1), **QUIET)

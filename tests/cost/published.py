@@ -1,4 +1,9 @@
-"""The sizes in published models' configs, in their own spellings."""
+"""The sizes in published models' configs, in their own spellings.
+
+DeepSeek V2 and V3 agree with their makers' files, BLOOM with its training script, and Mixtral and
+Qwen-MoE with Transformers' defaults. The others agree with copies of their configs in public
+repositories, apart from Hunyuan's depth, which its published count of parameters confirms.
+"""
 
 
 def _sizes(model_type, layers, hidden, heads, width, vocabulary, **others):

@@ -9,6 +9,7 @@ import torch
 from lensvllm import LensError, LensWarning, batch_sensitivity
 from lensvllm.engine.client.offline_llm.batcher import engine_traits, logprob_gap
 from tests.support.fleet import MIXTRAL, MIXTRAL_035, MIXTRAL_HERE
+from tests.support.releases import installed
 from tests.support.truth import generate, greedy, token_prompt
 
 SHORT, LONG = token_prompt(6), token_prompt(140)
@@ -74,7 +75,8 @@ def test_drift_with_batch_size_is_traced_to_its_layer_and_its_changed_token(llm,
     error = result.comparisons[3].error.max("token")
     assert error.sel(layer=1) < 1e-4 < 0.01 < error.sel(layer=2)
     assert "in a batch of 3 the answer changed at position 6" in result.summary
-    assert ["max_num_seqs=1" in remedy for remedy in result.remedies] == [True]
+    cure = "max_num_seqs=1" if installed()[1] else "VLLM_BATCH_INVARIANT=1"
+    assert [cure in remedy for remedy in result.remedies] == [True]
     assert "against 3" in result.plot().layout.title.text
 
 
@@ -112,7 +114,8 @@ def test_drift_of_the_prefix_cache_is_told_from_that_of_the_batch(llm, monkeypat
     steady_head(llm, monkeypatch, lambda _: 0.2 * hit[0])
     result = sensitivity(llm, LONG, params=greedy(8))
     assert (result.causes, result.reproduced) == (("prefix cache",), False)
-    assert result.remedies == ("Build the LLM with enable_prefix_caching=False.",)
+    assert result.remedies[0] == "Build the LLM with enable_prefix_caching=False."
+    assert len(result.remedies) == (1 if installed()[1] else 2)
 
 
 @pytest.mark.engine(MIXTRAL_HERE)

@@ -2,11 +2,15 @@
 
 import itertools
 import math
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from lensvllm import LensError, capture, check, describe
+from lensvllm.engine.client.discover import discover
+from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.recording.assembly import Assembler
 from lensvllm.reference import load_model
 from tests.support.checkpoints import checkpoint
@@ -51,6 +55,18 @@ def test_one_wrong_row_fails_the_check_and_is_laid_at_our_door(llm, monkeypatch,
     result = check(llm, "One prompt")
     assert not result
     assert "do not trust" in result.summary
+
+
+@pytest.mark.engine(LLAMA)
+def test_a_failure_where_triton_rounds_float32_names_the_setting(llm, engine):
+    def summary(rounds, **options):
+        facts = discover(Client(llm))
+        facts = replace(facts, workers=[facts.workers[0] | {"rounds_float32": rounds}])
+        with mock.patch("lensvllm.experiments.check.discover", lambda client: facts):
+            return check(llm, "Hi", max_tokens=1, **options).summary
+
+    assert "TRITON_F32_DEFAULT=ieee" in summary(True, tolerance=0)
+    assert "TRITON" not in summary(False, tolerance=0) + summary(True)
 
 
 @pytest.mark.engine(LLAMA)

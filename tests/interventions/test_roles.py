@@ -43,3 +43,5 @@ def test_a_prompt_that_is_no_chat_is_refused(llm):
         with pytest.raises(LensError, match="needs the roles of a chat"):
             generate(llm, "The cat sat")
         assert llm.chat(CHAT, greedy(1), use_tqdm=False)
+    with pytest.raises(LensError, match="known only once its message has ended"):
+        intervene(llm, Steer(1, ADDED, positions="reasoning")).__enter__()

@@ -17,6 +17,7 @@ from tests.support.engines import Engine
 from tests.support.fleet import LLAMA, MIXTRAL, MIXTRALS
 from tests.support.inspector import INSPECTED, on_workers
 from tests.support.ranges import assert_equal_rows, assert_ranges, hooked_rows
+from tests.support.releases import installed
 from tests.support.truth import PROMPTS, generate, greedy, reference, sequences, token_prompt
 
 TP = Engine("qwen2_moe", tp=2, compiled=True, options=INSPECTED)
@@ -106,7 +107,8 @@ def test_an_expert_that_saw_nothing_is_unobserved_and_not_zero(llm, engine):
     assert all(vector.isfinite().all() for vector in scales.values())
 
 
-@pytest.mark.engine(*MIXTRALS)
+# On a GPU the last has async scheduling, under which generated rows are refused.
+@pytest.mark.engine(*MIXTRALS[: 3 if installed()[1] else 2])
 @pytest.mark.parametrize("tokens", ["prompt", "generated", "prompt_but_first"])
 def test_chunks_cached_prefixes_and_samples_count_each_row_once(llm, engine, tokens):
     long = token_prompt(150, seed=21)

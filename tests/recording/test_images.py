@@ -1,5 +1,7 @@
 """Prompts with images: which rows they fill, and what a model adds for them between layers."""
 
+import base64
+import io
 import json
 
 import numpy as np
@@ -9,9 +11,11 @@ from PIL import Image
 
 import lensvllm
 from lensvllm import Ablate, LensError, LensWarning, Patch, Steer, capture, check
+from tests.server.fleet import chat
 from tests.support.engines import Engine
+from tests.support.servers import KEY, Served
 from tests.support.treated import vector
-from tests.support.truth import TOLERANCE, generate, reference, relative_error
+from tests.support.truth import TOLERANCE, generate, greedy, reference, relative_error
 
 LLAVA = Engine("llava")
 QWEN = Engine("qwen3_vl", options={"limit_mm_per_prompt": {"image": 2, "video": 0}})
@@ -61,9 +65,102 @@ def test_image_rows_are_marked_and_match_transformers(llm, engine):
         is_image.sum() / 2,
     ]
     assert trace.activations.norms(by="modality").modality.values.tolist() == ["image", "text"]
-    trace.label(modality=["two", "none", "one"])
-    with pytest.raises(LensError, match="Request 0 has an image"):
-        lensvllm.replay(engine.path, trace)
+    assert trace.image(0, 1).tobytes() == prompts[0]["multi_modal_data"]["image"][1].tobytes()
+    # LLaVA crops the middle two thirds of a wide image.
+    columns = {"llava": [1 / 3, 2 / 3], "qwen3_vl": [1 / 6, 1 / 2, 5 / 6]}[engine.model]
+    places = trace.select(request=2, modality="image").image_places()
+    np.testing.assert_allclose(places.x, columns * 2, atol=0.01)
+    np.testing.assert_allclose(places.y, np.repeat([0.25, 0.75], len(columns)), atol=0.01)
+    assert (
+        trace.label(modality=["two", "none", "one"]).image_places().x.count() == 3 * places.x.size
+    )
+
+
+def large(seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (200, 300, 3), np.uint8)
+    return Image.fromarray(pixels)
+
+
+@pytest.mark.engine(LLAVA, QWEN)
+def test_replay_and_check_take_images(llm, engine, tmp_path):
+    prompts = [prompt(engine, 0, 1), "Only text", prompt(engine, 0)]
+    prompts[2]["multi_modal_data"] = {"image": large(0)}
+    if engine == QWEN:
+        prompts[2]["mm_processor_kwargs"] = {"max_pixels": 6 << 10, "min_pixels": 1 << 10}
+    with capture(llm) as trace:
+        generate(llm, prompts, 3)
+    assert trace.image(2).size == (256, 171)
+    large(0).save(tmp_path / "large.png")
+    for model in (llm, reference(engine.path)):
+        with pytest.raises(LensError, match=r"request 2 is an image of 300 x 200.*None of those"):
+            lensvllm.replay(model, trace, images=large(1))
+        for some in (trace, trace.select(position=slice(5))):
+            again = lensvllm.replay(model, some, images=[large(1), tmp_path / "large.png"])
+            values = again.dataset.resid_post.values, some.dataset.resid_post.values
+            assert relative_error(*values).max() < TOLERANCE
+            assert again.image_places().equals(
+                some.image_places().assign_coords(step=again.dataset.step)
+            )
+            assert again.image(2).tobytes() == trace.image(2).tobytes()
+    assert check(llm, prompts, max_tokens=2)
+
+
+def chat_with(picture):
+    file = io.BytesIO()
+    picture.save(file, "png")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Who?"}]
+    return [{"role": "system", "content": "Be brief"}, {"role": "user", "content": parts}]
+
+
+def assert_chat(trace, picture):
+    assert "".join(trace.select(role="user").dataset.token_text.values) == "<image>" * 4 + "Who?"
+    assert "".join(trace.select(role="system").dataset.token_text.values) == "Be brief"
+    assert trace.image_places().x.count() == 4
+    again = lensvllm.replay(LLAVA.path, trace, images=picture)
+    assert relative_error(again.dataset.resid_post, trace.dataset.resid_post).max() < TOLERANCE
+
+
+@pytest.mark.engine(LLAVA)
+def test_a_chat_with_an_image_has_roles(llm):
+    # The second time, vLLM has the image in its cache.
+    for _ in range(2):
+        with capture(llm) as trace:
+            llm.chat(chat_with(large(2)), greedy(2), use_tqdm=False)
+        assert_chat(trace, large(2))
+    assert check(llm, [chat_with(large(3)), "Text"], max_tokens=2)
+
+
+@pytest.mark.long
+@pytest.mark.server(Served("llava"))
+def test_a_server_records_images(server):
+    for _ in range(2):
+        with capture(server.url, api_key=KEY) as trace:
+            chat(server.openai(trace.base_url), chat_with(large(2)))
+        assert_chat(trace, large(2))
+
+
+@pytest.mark.engine(LLAVA)
+def test_collect_takes_images_and_resumes_by_their_pixels(llm, engine, tmp_path):
+    def prompts(seed):
+        too_long = prompt(engine, 7)
+        too_long["prompt"] += " x" * 600
+        pictured = [{"type": "image_pil", "image_pil": large(seed)}]
+        return [
+            prompt(engine, 0),
+            [{"role": "user", "content": pictured}],
+            too_long,
+            prompt(engine, 7),
+        ]
+
+    lensvllm.collect(llm, prompts(1)[:2], tmp_path, progress=False)
+    with pytest.raises(LensError, match="Cannot resume: prompt 1"):
+        lensvllm.collect(llm, prompts(2), tmp_path, progress=False)
+    with pytest.warns(LensWarning, match="Prompt 2 is left out"):
+        trace = lensvllm.collect(llm, prompts(1), tmp_path, progress=False)
+    assert trace.select(modality="image").requests.rows.tolist() == [4, 4, 4]
+    leaving = by_transformers(engine, prompt(engine, 7))[2]
+    assert relative_error(trace[2].resid_post.values, leaving).max() < TOLERANCE
 
 
 @pytest.mark.engine(LLAVA)

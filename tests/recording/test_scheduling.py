@@ -6,7 +6,7 @@ import pytest
 from lensvllm import LensError, capture
 from tests.support.checkpoints import checkpoint
 from tests.support.engines import Engine
-from tests.support.fleet import MIXTRAL, MIXTRALS
+from tests.support.fleet import ADAPTED, MIXTRAL, MIXTRALS, POOLING
 from tests.support.truth import (
     PROMPTS,
     assert_matches,
@@ -40,8 +40,6 @@ DRAFTING = [
         ("mixtral", "draft_model", "llama_draft"),
     ]
 ]
-ADAPTED = Engine("llama", options={"enable_lora": True, "enable_prompt_embeds": True})
-POOLING = Engine("llama", options={"runner": "pooling", "convert": "embed"})
 OVERLAPPED = Engine("mixtral", runner="v2", options={"async_scheduling": True})
 
 

@@ -59,8 +59,10 @@ def assert_plain_xarray_agrees(store):
         np.testing.assert_array_equal(trace.dataset[name].values.tolist(), variable.values.tolist())
     for group, table in {"requests": trace.requests, "steps": trace.steps}.items():
         for name, variable in xr.open_zarr(store, group=group, chunks=None).variables.items():
-            is_ids = name == "token_ids"
-            ours = all_token_ids(trace) if is_ids else table.reset_index()[name]
+            if name == "thumbnails":
+                ours = trace._snapshot.stored.load("requests/thumbnails")
+            else:
+                ours = all_token_ids(trace) if name == "token_ids" else table.reset_index()[name]
             np.testing.assert_array_equal(ours.tolist(), variable.values.tolist())
 
 

@@ -57,6 +57,7 @@ class Engine:
 
     model: the name of a tiny checkpoint, a hub id or a folder.
     runner: "v1" or "v2" of the installed vLLM, or a release such as "0.35" (on its V2 runner).
+        On a GPU, "v1" and "v2" both mean the runner that the installed vLLM chooses.
     multiprocess: a separate engine core, as users have. Implied by ``spawn``, ``tp`` and ``pp``.
     compiled: traced by Dynamo, so that plain hooks do not fire. Otherwise ``enforce_eager``.
     spawn: leave vLLM to start its own processes, as on a user's CPU. Otherwise they are forked,
@@ -145,6 +146,9 @@ class Engine:
         if self.runner != "v1" and installed()[1]:
             # Triton's interpreter has nothing to compile ahead, and the attempt fails.
             arguments["kernel_config"] = {"enable_jit_warmup": False}
+        if self.runner in ("v1", "v2") and not installed()[1]:
+            # Tests count steps. The engines of a named release keep a GPU's default.
+            arguments["async_scheduling"] = False
         arguments |= self.options
         if draft := arguments.get("speculative_config", {}).get("model"):
             path = {"model": str(checkpoint(draft))}
@@ -153,15 +157,15 @@ class Engine:
 
     def environment(self):
         """The variables that vLLM reads only when the engine is built."""
-        variables = {
-            "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(self.multiprocess)),
-            "VLLM_USE_V2_MODEL_RUNNER": str(int(self.runner != "v1")),
-        }
+        variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": str(int(self.multiprocess))}
         if installed()[1]:
+            variables["VLLM_USE_V2_MODEL_RUNNER"] = str(int(self.runner != "v1"))
             variables |= {"VLLM_CPU_CI_ENV": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         else:
             # Otherwise Triton's float32 products have only 10 bits.
             variables["TRITON_F32_DEFAULT"] = "ieee"
+            # The kernels for latent attention take only 16-bit types.
+            variables["VLLM_MLA_DISABLE"] = str(int(self.dtype == "float32"))
         return variables | self.env
 
     @property
@@ -175,9 +179,9 @@ class Engine:
 def require_platform(engine):
     version, cpu = installed()
     release, v2, _ = engine.imports
-    if not v2 and tuple(map(int, version.split("."))) >= (0, 35):
-        raise Unavailable(f"vLLM {version} has no V1 runner")
     if cpu:
+        if not v2 and tuple(map(int, version.split("."))) >= (0, 35):
+            raise Unavailable(f"vLLM {version} has no V1 runner")
         return
     if release != version:
         raise Unavailable(f"the installed vLLM is {version}, not {release}")

@@ -28,6 +28,7 @@ from tests.support.cache import ROOT
 from tests.support.engines import Engine
 from tests.support.hub import fetch
 from tests.support.truth import generate
+from tests.views.cases import pictured
 
 DEEP = Engine("deep_moe")
 GPT2 = "openai-community/gpt2"
@@ -55,6 +56,10 @@ class Offline:
     def code_less_prose(self):
         means = self.trace.pool().groupby("domain").mean()
         return means.sel(domain="code") - means.sel(domain="prose")
+
+    @cached_property
+    def pictured(self):
+        return pictured(self._folder / "pictured.zarr")
 
     snapshot = property(lambda self: self.trace._snapshot)
     explorer = property(lambda self: self.trace.explore())

@@ -19,6 +19,8 @@ LLAMAS = (LLAMA, LLAMA.but(runner="v2"), LLAMA.but(runner="0.35"))
 MIXTRAL_HERE = Engine("mixtral", compiled=True, options=_SMALL_STEPS)
 INDUCTOR = LLAMA.but(env={"VLLM_CPU_CI_ENV": "0"})
 """The other compiled engines run Dynamo's graph as it is, which starts much sooner."""
+ADAPTED = Engine("llama", options={"enable_lora": True, "enable_prompt_embeds": True})
+POOLING = Engine("llama", options={"runner": "pooling", "convert": "embed"})
 
 GRANITE = Engine("ibm-granite/granite-3.1-1b-a400m-instruct")
 SMOLLM = Engine("HuggingFaceTB/SmolLM2-135M-Instruct")

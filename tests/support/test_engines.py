@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from tests.support.engines import Engine, Host, HostError
-from tests.support.releases import installed
 
-LLAMA = Engine("llama", runner="v1" if installed()[1] else "v2")
+LLAMA = Engine("llama")
 
 
 def generate(llm):

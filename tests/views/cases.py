@@ -4,7 +4,9 @@ import re
 from html.parser import HTMLParser
 
 import numpy as np
+from PIL import Image
 
+from lensvllm.plan.images import thumbnail_of
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.sites import GROUPS
 from lensvllm.plan.vocabulary import Vocabulary
@@ -132,3 +134,15 @@ class Markup(HTMLParser):
 
     def having(self, attribute, value=None):
         return [e for e in self.elements if attribute in e and value in (None, e[attribute])]
+
+
+def pictured(store):
+    """Request 1 has a red image of 40 x 28 pixels: two tiles of 2 x 2 rows, and one row for all."""
+    picture = Image.new("RGB", (40, 28), "red")
+    grids = (2, [0, 0, 0.5, 1]), (2, [0.5, 0, 1, 1]), (1, [0, 0, 1, 1])
+    medium = {"modality": "image", "hash": "", "spans": [[1, 5], [6, 11]], "size": [40, 28]}
+    medium["tiles"] = [{"lines": side, "columns": side, "box": box} for side, box in grids]
+    shown = {"media": [medium], "thumbnails": [thumbnail_of(picture)]}
+    requests = [request([0, 1]), request([*range(8), *range(4)], prompt_index=1, **shown)]
+    sites = random_sites(14, hidden=4) | inner(requests)
+    return write_trace(store, requests, sites, vocabulary=VOCABULARY)

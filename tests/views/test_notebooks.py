@@ -5,10 +5,12 @@ import re
 import nbformat
 import pytest
 
+from lensvllm import Patch, check, intervene
 from tests.server.fleet import WIDE
-from tests.support.engines import Unavailable
+from tests.support.engines import Engine, Unavailable
 from tests.support.hub import fetch
 from tests.support.notebooks import NOTEBOOKS, outputs, printed, run_notebook
+from tests.support.scripts import run_notebook_on
 from tests.support.servers import KEY
 
 WITHOUT_ENGINE = """
@@ -67,3 +69,19 @@ def test_a_committed_notebook_is_small_and_shows_its_pictures(name):
         kind for o in outputs(nbformat.read(NOTEBOOKS / name, 4)) for kind in o.get("data", ())
     }
     assert {"image/svg+xml", "text/html"} <= kinds
+
+
+_SMOLVLM = {"limit_mm_per_prompt": {"image": 1}, "skip_mm_profiling": True}
+_SMOLVLM |= {"mm_processor_kwargs": {"do_image_splitting": False}}
+
+
+@pytest.mark.long
+@pytest.mark.engine(Engine("HuggingFaceTB/SmolVLM-256M-Instruct", options=_SMOLVLM), timeout=900)
+def test_a_patch_of_the_flowers_rows_changes_the_answer_about_the_temple(llm, tmp_path):
+    found = run_notebook_on("09_images.ipynb", llm, tmp_path)
+    with intervene(llm, Patch(found["trace"], 0, positions="image", source_requests=1)):
+        assert "Flower" in found["ask"](found["temple"])
+    assert "Flower" not in found["trace"].requests.output[0]
+    assert check(
+        llm, [{"prompt": "<image>", "multi_modal_data": {"image": found["temple"]}}], max_tokens=1
+    )

@@ -12,7 +12,7 @@ from lensvllm.analysis import arguments
 from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arguments import integers, numbers_below
 from lensvllm.plan.attention import AttentionRule
-from lensvllm.store.media import has_media
+from lensvllm.store.media import read_media
 from lensvllm.store.snapshot import Snapshot
 
 NEEDED = ("q", "k")
@@ -33,7 +33,7 @@ def attention(
     layer = arguments.layer_number(snapshot, dim, arguments.plain(layer))
     rule, heads = _rule(snapshot, layer), head_numbers(snapshot, head)
     ids = snapshot.token_ids(request)
-    if has_media(snapshot, request):
+    if read_media(snapshot, [request]) != [[]]:
         raise UnsupportedError(
             f"Cannot compute the attention of request {request}: it holds image tokens or the "
             "like, which some models let see the tokens after them. Choose a request of text."

@@ -17,7 +17,7 @@ from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import GROUPS, LAYER_DIMS, OWN_LAYER_DIMS, SITES, site_names
+from lensvllm.plan.sites import GROUPS, LAYER_DIMS, SITES, site_names
 from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 from lensvllm.store.schema import rows_within
 from lensvllm.store.snapshot import Snapshot
@@ -212,12 +212,10 @@ def _directions(snapshot: Snapshot, site: xr.DataArray) -> np.ndarray:
     directions = snapshot.directions
     assert directions is not None
     directions = directions[:, snapshot.rows.indexes["direction"].get_indexer(site["direction"])]
-    dim = str(site.dims[1])
     if len(directions) == 1:
         return directions
-    return directions[
-        np.isin(recorded_layers(snapshot, "layer" if dim in OWN_LAYER_DIMS else dim), site[dim])
-    ]
+    every = recorded_layers(snapshot, str(snapshot.layout.site(str(site.name)).plain_layer_dim))
+    return directions[np.isin(every, site[site.dims[1]])]
 
 
 def _holding(snapshot: Snapshot) -> str:

@@ -34,6 +34,7 @@ from lensvllm.store.snapshot import Snapshot
 _HINTS = {
     "position": " Negatives count back from each request's last row.",
     "role": " Rows have roles only in llm.chat requests whose template could be aligned.",
+    "message_part": " Only what the assistant wrote has a part.",
     "token_text": " A token's text includes its leading space.",
 }
 

@@ -18,8 +18,9 @@ from typing import Any
 import numpy as np
 from msgspec import msgpack
 
-from lensvllm.engine.api_server.chat_templates import ChatTemplates, Rendered
 from lensvllm.engine.api_server.cores import HOME, Cores
+from lensvllm.engine.client.chat_templates import ChatTemplates, Rendered, chat_of
+from lensvllm.engine.client.media_notes import MediaNotes, MediaReader
 from lensvllm.engine.client.output_tracker import OutputTracker, as_request
 from lensvllm.engine.client.request_ledger import LOST
 from lensvllm.engine.monkeypatch import require, wrap
@@ -27,9 +28,10 @@ from lensvllm.engine.protocol import Targets, mark_of, mark_request
 from lensvllm.engine.rpc import block_failure
 from lensvllm.engine.server_messages import Array, Finished, Submitted, status_of
 from lensvllm.errors import LensError, UsageError
+from lensvllm.plan.conversation import Chat
 from lensvllm.store.request import Request
 
-_FIELDS = ("sample", "prompt", "lora", "settings", "api_id", "media")
+_FIELDS = ("sample", "prompt", "lora", "settings", "api_id", "media", "thumbnails")
 _ENCODER = msgpack.Encoder(enc_hook=repr)
 
 
@@ -43,14 +45,15 @@ class Call(ABC):
     """Whether the workers must be heard before a reply."""
     label_kinds: dict[str, str]
 
-    def __init__(self) -> None:
+    def __init__(self, records: bool) -> None:
+        self.media = MediaNotes(describes=records)
         self.failure: LensError | None = None
         self.admitted = self.ended = 0
-        self.chats: list[Rendered] = []
+        self.chats: Rendered = []
 
     @abstractmethod
     def prepare(
-        self, request: Request, salt: str | None, chat: Rendered | None
+        self, request: Request, salt: str | None, chat: Chat | None
     ) -> tuple[Request, Targets, str | None]:
         """What to store, what the workers get, and the salt for the prefix cache. May raise."""
 
@@ -95,7 +98,8 @@ class ServedRequests:
         self._cores, engine, undo = cores, cores.engine, ExitStack()
         require(engine, "engine_core.add_request_async", "renderer.render_chat_async")
         self._processor, self._tracker = engine.output_processor, OutputTracker(engine, undo)
-        self._templates = ChatTemplates()
+        self._templates = ChatTemplates(engine)
+        MediaReader(engine.renderer, undo, lambda: getattr(current_call.get(), "media", None))
         self._new: list[_Sequence] = []
         """The samples of the prompt that is being added. vLLM sends it before it awaits again."""
         self._ended: dict[str, _Ended] = {}
@@ -121,7 +125,7 @@ class ServedRequests:
     async def _render(self, original: Any, chats: Any, *args: Any, **kwargs: Any) -> Any:
         if (call := current_call.get()) is None or not call.needs_chats:
             return await original(chats, *args, **kwargs)
-        result, rendered = await self._templates.render(original, chats, *args, **kwargs)
+        result, rendered = await self._templates.render_async(original, chats, *args, **kwargs)
         call.chats += rendered
         return result
 
@@ -137,16 +141,15 @@ class ServedRequests:
         if (call := current_call.get()) is None:
             original(request, text, parent, sample, queue)
             return
-        noted = as_request(request, text, parent, sample, str(request.external_req_id))
-        chat = next((c for c in call.chats if c.prompt_ids == request.prompt_token_ids), None)
+        noted = as_request(request, text, parent, sample, str(request.external_req_id), call.media)
+        chat = chat_of(call.chats, request.prompt_token_ids)
         noted, targets, salt = call.prepare(noted, request.cache_salt, chat)
         submitted = Submitted(
             request.request_id,
             Array.of(noted.prompt_ids),
             {name: getattr(noted, name) for name in _FIELDS},
             list(targets.runs),
-            chat.conversation if chat else None,
-            chat.template_ids if chat else None,
+            chat,
         )
         entry = _ENCODER.encode(submitted)
         size = call.reserve(noted, entry)

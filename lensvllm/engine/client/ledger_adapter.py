@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from lensvllm.engine.client.media_notes import MediaReader
 from lensvllm.engine.client.output_tracker import Key, OutputTracker, as_request
 from lensvllm.engine.client.request_ledger import LedgerOwner, Roles
 from lensvllm.engine.protocol import Targets, mark_request
@@ -19,6 +20,7 @@ class LedgerAdapter:
     def __init__(self, engine: Any, block: LedgerOwner, undo: ExitStack) -> None:
         self._engine, self._block, self._ledger = engine, block, block.ledger
         self._tracker = OutputTracker(engine, undo)
+        MediaReader(engine.renderer, undo, lambda: block.media)
 
     def _submit(
         self,
@@ -31,7 +33,7 @@ class LedgerAdapter:
         api_id: str = "",
     ) -> None:
         """Mark an ``EngineCoreRequest``, and ``add`` it to the engine, unless it is refused."""
-        noted = as_request(request, text, parent, key[1], api_id)
+        noted = as_request(request, text, parent, key[1], api_id, self._block.media)
         if key in self._tracker.unfinished:
             raise UsageError(f"Two unfinished requests have the id {key[0]!r}. Make ids unique.")
         if request.request_id in self._ledger.live:

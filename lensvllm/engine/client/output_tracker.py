@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.engine.client.media_notes import MediaNotes
 from lensvllm.engine.client.request_settings import request_settings
 from lensvllm.engine.monkeypatch import wrap
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.arguments import require_valid_texts
-from lensvllm.plan.media import media_of
 from lensvllm.store.request import Request
 
 Key = tuple[str, int]
@@ -23,7 +23,9 @@ Report = Callable[..., None]
 """Takes a finish reason and, unless it was aborted, the ``output_ids`` and ``output``."""
 
 
-def as_request(request: Any, text: str | None, parent: Any, sample: int, api_id: str) -> Request:
+def as_request(
+    request: Any, text: str | None, parent: Any, sample: int, api_id: str, media: MediaNotes
+) -> Request:
     """What is stored of an ``EngineCoreRequest`` that has not run yet. Raises if it cannot be."""
     if request.prompt_embeds is not None or request.prompt_token_ids is None:
         raise UnsupportedError(
@@ -39,7 +41,7 @@ def as_request(request: Any, text: str | None, parent: Any, sample: int, api_id:
         lora=request.lora_request.lora_name if request.lora_request else "",
         settings=request_settings(request.params) | ({"n": parent.n} if parent else {}),
         api_id=api_id,
-        media=media_of(request.mm_features),
+        **media.of(request),
     )
     require_valid_texts(noted.prompt, "A prompt")
     require_valid_texts(noted.lora, "A LoRA adapter's name")

@@ -14,8 +14,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from lensvllm.engine.client.media_notes import MediaNotes
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import LensError
+from lensvllm.plan.chat_roles import chat_labels
+from lensvllm.plan.conversation import Chat
+from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.store.request import Request
 from lensvllm.store.saved import Saved
 
@@ -26,8 +30,19 @@ ORDERS = ("submitted", "finished")
 
 Revise = Callable[[Request], Request | None]
 """What to keep in place of a finished request; ``None`` drops it."""
-Roles = Callable[[np.ndarray, int], dict[str, Any]]
-"""From a prompt's ids and an output's length to the ``roles`` and ``turns`` of a ``Request``."""
+Roles = Callable[[Request], Request]
+"""Gives a chat's request its ``roles``, ``turns`` and ``parts``."""
+
+
+def chat_roles(vocabulary: Vocabulary, chat: Chat | None) -> Roles | None:
+    def labelled(request: Request) -> Request:
+        assert chat is not None
+        # Before a request has run, one token stands for all that it will generate.
+        output_ids = request.output_ids if len(request.output_ids) else np.array([-1])
+        labels = chat_labels(vocabulary, chat, request.prompt_ids, output_ids, request.media)
+        return replace(request, **labels)
+
+    return labelled if chat else None
 
 
 @dataclass
@@ -115,9 +130,9 @@ class Ledger:
         """``output`` has the fields of ``Request`` that are known only now."""
         with self.lock:
             entry = self.running.pop(request_id)
-            if entry.roles and reason not in LOST:
-                output |= entry.roles(entry.request.prompt_ids, len(output["output_ids"]))
             entry.request = replace(entry.request, finish_reason=reason, **output)
+            if entry.roles and reason not in LOST:
+                entry.request = entry.roles(entry.request)
             entry.is_finished = True
             if reason in LOST:
                 self._awaited -= 1
@@ -169,6 +184,7 @@ class LedgerOwner(Protocol):
 
     mark: str
     ledger: Ledger
+    media: MediaNotes
     failure: LensError | None
     lock: threading.RLock
     """Held during a sync."""

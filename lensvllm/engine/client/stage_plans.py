@@ -81,7 +81,7 @@ def _plan(
         fields.append(Field(site.name, len(held), width, dtype))
         if site.is_projected:
             assert recording.directions is not None
-            every = recording.layout.layers_of(site_named(site.source))
+            every = recording.layout.plain_layers_of(site)
             by_layer = np.broadcast_to(
                 recording.directions, (len(every), *recording.directions.shape[1:])
             )

@@ -40,6 +40,14 @@ def prompt_ids(client: Client, prompt: Any, argument: str, purpose: Purpose) -> 
     return ids
 
 
+def has_media(chat: Any) -> bool:
+    """Whether it is a chat with a part that is no text."""
+    messages = chat if isinstance(chat, list | tuple) else ()
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    parts = [part for content in contents if isinstance(content, list | tuple) for part in content]
+    return any(isinstance(part, Mapping) and not _TEXTS & part.keys() for part in parts)
+
+
 def single_token(client: AnyClient, token: Any, argument: str) -> int:
     """The id of the token with exactly this text, or the given id; checked."""
     if isinstance(token := plain(token), str):
@@ -67,9 +75,7 @@ def _encode(client: Client, text: str, argument: str) -> list[int]:
 def _render(client: Client, chat: list[Any], argument: str, purpose: Purpose) -> list[int]:
     require(client.llm, "_preprocess_chat_one")
     # Before vLLM sees them: it would fetch an image, and its tokens alone do not carry it.
-    contents = (message.get("content") for message in chat)
-    parts = [part for content in contents if isinstance(content, list | tuple) for part in content]
-    if any(isinstance(part, Mapping) and not _TEXTS & part.keys() for part in parts):
+    if has_media(chat):
         raise UnsupportedError(
             f"{argument} holds an image, video or sound, and this call runs token ids alone. Give "
             "a chat of text, or call llm.chat inside capture()."

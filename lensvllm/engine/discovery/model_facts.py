@@ -70,22 +70,14 @@ class ModelFacts:
         self.stream_scale: float = first["stream"]["scale"]
         dtypes = {worker["stream"]["dtype"] for worker in self.workers}
         self.stream_dtype: str = dtypes.pop() if len(dtypes) == 1 else "float32"
-        self._layers = {
-            layer["number"]: (stage, layer["module"])
-            for stage, ranks in enumerate(self.stages)
-            for layer in ranks[0]["stream"]["layers"]
-        }
-        self._lengths: dict[int, list[float]] = {
-            layer["number"]: layer["lengths"]
-            for ranks in self.stages
-            for layer in ranks[0]["stream"]["layers"]
-        }
-        self.kinds: dict[int, str] = {
-            layer["number"]: layer["kind"]
-            for ranks in self.stages
-            for layer in ranks[0]["stream"]["layers"]
-        }
+        self._layers: dict[int, tuple[int, str]] = {}
+        self._lengths: dict[int, list[float]] = {}
+        self.kinds: dict[int, str] = {}
         """What each layer is made of, such as ``Mamba + MoE``."""
+        for stage, ranks in enumerate(self.stages):
+            for layer in ranks[0]["stream"]["layers"]:
+                self._layers[number := layer["number"]] = stage, layer["module"]
+                self._lengths[number], self.kinds[number] = layer["lengths"], layer["kind"]
         # vLLM's layers return the stream in two halves. By its name a layer gives their sum.
         self._layer_modules = {name: number for number, (_, name) in self._layers.items()}
         if first["stream"]["embed_argument"] is None:

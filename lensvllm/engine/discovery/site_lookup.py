@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UnsupportedError, UsageError, did_you_mean
 from lensvllm.plan.arguments import short
-from lensvllm.plan.layers import Layers, are_numbers, format_layers, resolve_layers
+from lensvllm.plan.layers import Layers, are_numbers, format_layers, layers_needed, resolve_layers
 from lensvllm.plan.sites import ROUTER, Origin, site_named
 
 
@@ -44,9 +44,8 @@ def layers_by_site(
 ) -> dict[str, tuple[int, ...]]:
     """For each site, those of the ``layers`` that have it. Each site needs one at least."""
     found = {site: facts.having(site, layers) for site in sites}
-    bare = [layer for layer in layers if not any(layer in own for own in found.values())]
-    for site, own in found.items():
-        require_site(facts, site, [*(own or layers), *bare * are_numbers(asked)], verb)
+    for site, needed in layers_needed(found, layers, asked).items():
+        require_site(facts, site, needed, verb)
     return found
 
 

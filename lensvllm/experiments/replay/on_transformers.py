@@ -17,11 +17,12 @@ from lensvllm.errors import UsageError, warn
 from lensvllm.experiments.replay.on_vllm import Replayed, Values
 from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.plan.arguments import integers
-from lensvllm.plan.layers import are_numbers, format_layers, resolve_layers
+from lensvllm.plan.layers import are_numbers, format_layers, layers_needed, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
 from lensvllm.plan.sites import SITES, Origin, module_site, site_named, with_logit_sites
 from lensvllm.reference import load_model, reference_sites
+from lensvllm.reference.images import ImageInputs
 from lensvllm.reference.loading import load_tokenizer
 from lensvllm.store.header import Header
 
@@ -50,9 +51,13 @@ class TransformersBackend:
         self.header = Header(layout, self._provenance(), plan.snapshot.vocabulary, rules)
 
     def run(self) -> Iterator[Replayed]:
+        images = ImageInputs(self._model)
         for original in self._plan.originals():
             # One more token, for the log-probability that the last row gives it.
-            found = self._run(original.request.token_ids[: original.fed + 1], self._sites)
+            ids, media = original.request.token_ids[: original.fed + 1], original.request.media
+            pictures = self._plan.images.pictures(original.number, original.request)
+            with images.given(pictures, media[0].get("options", {}) if media else {}):
+                found = self._run(ids, self._sites)
             values = {site: self._chosen(found, site)[original.positions] for site in self._sites}
             yield Replayed(original, iter([values]), np.full(len(original.positions), -1))
 
@@ -120,9 +125,8 @@ class TransformersBackend:
         widths = {dim: size for dim, size in sizes.items() if dim not in layout.sizes}
         layered = (site for site in self._sites if layout.site(site).layer_dim == "layer")
         by_site = {site: _layers_with(trial[site], layers) for site in layered}
-        bare = [layer for layer in layers if not any(layer in own for own in by_site.values())]
-        for site, own in by_site.items():
-            if lacking := bare * are_numbers(options.layers) if own else layers:
+        for site, needed in layers_needed(by_site, layers, options.layers).items():
+            if lacking := [layer for layer in needed if layer not in by_site[site]]:
                 raise UsageError(
                     f"Transformers shows no {site} in layers {format_layers(lacking)} of "
                     f"{self._name}. Choose other layers= or sites=."

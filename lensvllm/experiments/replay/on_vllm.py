@@ -10,8 +10,9 @@ import numpy as np
 
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import read_prompts, require_generation
-from lensvllm.errors import EngineError
+from lensvllm.errors import EngineError, UsageError
 from lensvllm.experiments.replay.plan import Original, ReplayPlan
+from lensvllm.plan.media import unexpanded
 from lensvllm.recording.capture import record
 from lensvllm.store import schema
 from lensvllm.store.header import Header
@@ -84,18 +85,42 @@ class VllmBackend:
             yield Replayed(original, _pieces(recorded, rows), steps[rows], {} if number else tables)
 
     def _record(self, originals: list[Original]) -> Snapshot:
+        misfits: list[int] = []
+
         def with_its_own_next_token(request: Request) -> Request:
             original = originals[request.prompt_index]
+            if not np.array_equal(request.prompt_ids, original.request.token_ids[: original.fed]):
+                misfits.append(original.number)
             return replace(
                 request, output_ids=original.request.token_ids[original.fed : original.fed + 1]
             )
 
         options, revise = self._plan.options, with_its_own_next_token
         with record(self._client, None, options, (), "w-", False, revise) as sink:
-            read_prompts(
-                self._client, [original.request.token_ids[: original.fed] for original in originals]
+            read_prompts(self._client, list(map(self._prompt, originals)))
+        if misfits:
+            raise UsageError(
+                f"{self._client.model} makes other tokens of the images of request {misfits[0]} "
+                "than the trace has. Replay through a model with the same image processor."
             )
         return sink.source.snapshot()
+
+    def _prompt(self, original: Original) -> Any:
+        ids, media = original.request.token_ids[: original.fed], original.request.media
+        if not media:
+            return ids
+        if not self._client.config.model_config.is_multimodal_model:
+            raise UsageError(
+                f"Request {original.number} has an image, and {self._client.model} reads none. "
+                "Select the requests of plain text."
+            )
+        return {
+            "prompt_token_ids": unexpanded(ids, media)[0].tolist(),
+            "multi_modal_data": {
+                "image": self._plan.images.pictures(original.number, original.request)
+            },
+            "mm_processor_kwargs": media[0].get("options", {}),
+        }
 
 
 def _pieces(recorded: Snapshot, rows: np.ndarray) -> Iterator[Values]:

@@ -10,11 +10,13 @@ import numpy as np
 
 from lensvllm.analysis.comparing.matching import tokenizer_mismatch
 from lensvllm.errors import UnsupportedError, UsageError, warn
+from lensvllm.experiments.replay.images import ImageLibrary
+from lensvllm.plan.images import Images
 from lensvllm.plan.sites import site_named
 from lensvllm.plan.tokens import check_tokens, kept_positions
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.recording.options import CaptureOptions
-from lensvllm.store.media import has_media
+from lensvllm.store.media import each_thumbnail, read_media
 from lensvllm.store.request import Request
 from lensvllm.store.schema import REQUEST_COLUMNS
 from lensvllm.store.snapshot import Snapshot
@@ -34,11 +36,15 @@ class Original:
     @property
     def fed(self) -> int:
         """How many tokens must pass through the model."""
-        return int(self.positions.max(initial=0)) + 1
+        # An image cannot be given in part.
+        stops = (stop for one in self.request.media for _, stop, _ in one.get("replaced", ()))
+        return max([int(self.positions.max(initial=0)) + 1, *stops])
 
 
 class ReplayPlan:
-    def __init__(self, snapshot: Snapshot, asked: CaptureOptions, tokens: str | None) -> None:
+    def __init__(
+        self, snapshot: Snapshot, asked: CaptureOptions, tokens: str | None, images: Images
+    ) -> None:
         """What ``asked`` leaves open is as in the original, as are the rows without ``tokens``."""
         if tokens is not None:
             check_tokens(tokens)
@@ -53,17 +59,25 @@ class ReplayPlan:
                 f"This trace holds {', '.join(layout.sites)}, which are replayed in the layers "
                 "that it has. Narrow those with trace.select(layer=...), or name plain sites=."
             )
-        self.options = self._completed(asked)
+        self.options, self.images = self._completed(asked), ImageLibrary(images)
+        numbers = snapshot.requests.index.tolist()
+        self._media = dict(zip(numbers, read_media(snapshot, numbers), strict=True))
 
     def originals(self) -> Iterator[Original]:
         snapshot = self.snapshot
-        held = {name: snapshot.rows[name].to_numpy() for name in ("position", "role", "turn")}
+        # From the store, since a label may have a column's name.
+        rows = slice(None) if snapshot.row_numbers is None else snapshot.row_numbers
+        columns = "position", "role", "turn", "message_part"
+        held = {name: snapshot.stored.read(name, (rows,)) for name in columns}
+        thumbnails = each_thumbnail(snapshot, [n for n, media in self._media.items() if media])
         for original in snapshot.requests[list(REQUEST_COLUMNS)[1:]].itertuples():
             number = original.Index
             ids, span = snapshot.token_ids(number), snapshot.row_span(number)
             positions = held["position"][span]
             roles, turns = np.full(len(ids), "unknown", object), np.full(len(ids), -1, np.int32)
+            parts, media = roles.copy(), self._media[number] or []
             roles[positions], turns[positions] = held["role"][span], held["turn"][span]
+            parts[positions] = held["message_part"][span]
             stored, selected = np.full(len(ids), -1), snapshot.row_numbers
             stored[positions] = range(span.start, span.stop) if selected is None else selected[span]
             copied = ("prompt_index", "sample", "prompt", "output", "finish_reason")
@@ -74,6 +88,9 @@ class ReplayPlan:
                 settings=json.loads(original.settings),
                 roles=roles,
                 turns=turns,
+                parts=parts,
+                media=media,
+                thumbnails=next(thumbnails) if media else [],
             )
             if self._tokens is not None or snapshot.layout.pooled:
                 kept = kept_positions(self.tokens, original.prompt_tokens, original.output_tokens)
@@ -91,11 +108,12 @@ class ReplayPlan:
         used: set[int] = set()
         for original in self.originals():
             used.update(original.request.token_ids.tolist())
-            if has_media(self.snapshot, original.number):
+            if self._media[original.number] is None:
                 raise UnsupportedError(
-                    f"Request {original.number} has an image, video or sound in its prompt, and a "
-                    "trace keeps only its hash. Select the requests of plain text."
+                    f"Request {original.number} has an image, video or sound in its prompt, of "
+                    "which release 0.1.0 kept nothing. Select the requests of plain text."
                 )
+            self.images.pictures(original.number, original.request)
             if longest is not None and original.fed > longest:
                 raise UsageError(
                     f"Request {original.number} needs {original.fed:,} tokens, and {model} takes "

@@ -17,6 +17,7 @@ from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.experiments.replay.storing import store_replay
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import flag
+from lensvllm.plan.images import Images
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.token_texts import LogitTokens, TokenId
 from lensvllm.recording.options import CaptureOptions
@@ -41,6 +42,7 @@ def replay(
     logit_tokens: LogitTokens = None,
     layer: Layers = NOT_GIVEN,
     moe_layer: Layers | str = NOT_GIVEN,
+    images: Images = None,
 ) -> Trace:
     """Run each request's prompt and output through a model, and return the new ``Trace``.
 
@@ -54,6 +56,7 @@ def replay(
         trace: The original: a trace, a selection or a join.
         store: A path or fsspec URL. ``None`` is a temporary store.
         mode: ``"w-"`` refuses an existing store, ``"w"`` replaces a trace.
+        images: The prompts' images or their files, in any order. They are found by their hashes.
 
     The other arguments are as for ``capture``. By default each is as in the original.
 
@@ -68,7 +71,7 @@ def replay(
     asked = CaptureOptions(
         sites, layers, moe_layers, candidates=candidates, logit_tokens=logit_tokens
     ).with_token_ids(_token_id(model))
-    plan = ReplayPlan(snapshot, asked, tokens)
+    plan = ReplayPlan(snapshot, asked, tokens, images)
     check_mode(mode)
     if mode == "a":
         raise UsageError("replay cannot append. Use mode='w-' for a new store or 'w' to replace.")

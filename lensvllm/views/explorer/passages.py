@@ -58,7 +58,8 @@ class Passages:
         fields = {}
         snapshot = self.snapshot
         changed = ["interventions"] if snapshot.attributes.get("interventions") else []
-        for name in (*snapshot.labels, *changed, "modality", "role", "generated", "special"):
+        kinds = ("modality", "role", "message_part", "generated", "special")
+        for name in (*snapshot.labels, *changed, *kinds):
             lengths = None
             if name in snapshot.requests.columns:
                 held = snapshot.requests.loc[snapshot.requests["rows"] > 0, [name, "rows"]]

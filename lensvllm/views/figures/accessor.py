@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lensvllm.analysis.accessor import Accessor, method
-from lensvllm.views.figures import activations, attention, experts, logit_lens, tokens
+from lensvllm.views.figures import activations, attention, experts, image, logit_lens, tokens
 from lensvllm.views.summaries.render import Summarized, Summary, list_methods
 
 
@@ -28,6 +28,7 @@ class Plots(Accessor, Summarized):
     token_projection = method(tokens.token_projection)
     logit_lens = method(logit_lens.logit_lens)
     attention = method(attention.attention)
+    image = method(image.image)
 
     def _summarize(self) -> Summary:
         return list_methods("trace.plot", Plots)

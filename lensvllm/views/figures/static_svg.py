@@ -71,6 +71,10 @@ def to_svg(figure: go.Figure) -> str:
         x = axes[x_name] = _Axis(layout, x_name, traces, box)
         y = axes[y_name] = _Axis(layout, y_name, traces, box)
         parts += _frame(x, y, ruled=traces[0].type != "heatmap")
+        for picture in layout.images:
+            size = {"width": x.end - x.start, "height": y.start - y.end}
+            place = {"x": x.start, "y": y.end, "preserveAspectRatio": "none"}
+            parts.append(element("image", href=picture.source, **size, **place))
         for trace in traces:
             parts += _MARKS[trace.type](trace, x, y)
     for note in layout.annotations:
@@ -171,8 +175,9 @@ def _heatmap(trace: Any, x: _Axis, y: _Axis) -> Iterator[str]:
     low, high = _limits(trace)
     rgba = svg.paint((values - low) / (high - low), _scale(trace.colorscale))
     xs, ys = x(trace.x), y(trace.y)
-    width, height = abs(x.end - x.start), abs(y.end - y.start)
-    yield svg.picture(rgba if ys[0] <= ys[-1] else rgba[::-1], x.start, y.end, width, height)
+    (left, width), (top, height) = _extent(xs, x), _extent(ys, y)
+    rgba[..., 3] = rgba[..., 3] * (trace.opacity or 1)
+    yield svg.picture(rgba if ys[0] <= ys[-1] else rgba[::-1], left, top, width, height)
     if trace.texttemplate:
         dark = rgba[..., :3] @ [0.3, 0.59, 0.11] < 128
         # One element a line and colour, since a notebook keeps every byte.
@@ -185,6 +190,14 @@ def _heatmap(trace: Any, x: _Axis, y: _Axis) -> Iterator[str]:
                 yield element(
                     "text", cells, y=place + 3, fill=shade, font_size=9, text_anchor="middle"
                 )
+
+
+def _extent(centres: np.ndarray, axis: _Axis) -> tuple[float, float]:
+    """Where evenly spaced cells begin, and how far they reach."""
+    if len(centres) == 1:
+        return min(axis.start, axis.end), abs(axis.end - axis.start)
+    cell = float(np.ptp(centres)) / (len(centres) - 1)
+    return float(centres.min()) - cell / 2, cell * len(centres)
 
 
 def _scatter(trace: Any, x: _Axis, y: _Axis) -> Iterator[str]:

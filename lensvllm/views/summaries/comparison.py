@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 
 from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Divergence
-from lensvllm.plan.sites import site_named
 from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.markup import count, percent
 
@@ -135,7 +134,7 @@ def _cause(found: Divergence, change: ChangedToken) -> str:
 
 def _omissions(found: Divergence) -> Iterator[str]:
     notes = [", ".join(found.shared.left_out)] * bool(found.shared.left_out)
-    dims = {site_named(found.a.layout.site(site).source).layer_dim for site in found.shared.sites}
+    dims = {found.a.layout.site(site).plain_layer_dim for site in found.shared.sites}
     for dim, kind in (("layer", "layer"), ("moe_layer", "MoE layer")):
         if dim in dims:
             every = found.a.rows.indexes[dim].union(found.b.rows.indexes[dim])

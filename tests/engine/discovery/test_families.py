@@ -9,6 +9,7 @@ from lensvllm.plan.sites import READ_OUT, ROUTER, SITES, Origin
 from lensvllm.reference import reference_sites
 from tests.support.engines import Engine
 from tests.support.recipes import RECIPES
+from tests.support.releases import installed
 from tests.support.truth import (
     assert_adds_up,
     assert_matches,
@@ -45,7 +46,8 @@ UNSCALED = Engine("granite_moe", options=BACK_END)
 _DENSE = dict.fromkeys([*ROUTER, "shared_expert_out"], "dense model")
 _SHARED = {"mlp_hidden": "mixture of experts"}
 _MOE = _SHARED | {"shared_expert_out": "no shared expert"}
-_LATENT = dict.fromkeys("qkvz", "latent attention (MLA)")
+# In float32, a GPU runs these models with plain attention.
+_LATENT = dict.fromkeys("qkvz", "latent attention (MLA)" if installed()[1] else "differ in size")
 _PARALLEL = {"resid_mid": "side by side"}
 LACKS = {
     **dict.fromkeys(["llama", "qwen2", "gemma2", "gemma3", "bloom", "gpt2", "llava"], _DENSE),

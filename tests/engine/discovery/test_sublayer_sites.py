@@ -10,6 +10,7 @@ from tests.engine.discovery.test_families import DEEPSEEK, LACKS, assert_offers,
 from tests.recording.test_parallel import EP, PP, TP
 from tests.support.engines import Engine
 from tests.support.fleet import MIXTRALS
+from tests.support.releases import installed
 from tests.support.truth import (
     TOLERANCE,
     assert_adds_up,
@@ -91,7 +92,7 @@ def test_alibi_leaves_the_heads_recordable_and_the_pattern_refused(llm, engine):
     assert "ALiBi" in trace.dataset.attrs["attention"]["2"]["problem"]
 
 
-@pytest.mark.engine(DEEPSEEK)
+@pytest.mark.engine(DEEPSEEK if installed()[1] else DEEPSEEK.but(dtype="bfloat16"))
 def test_latent_attention_is_refused_by_name_and_describe_says_so_once(llm):
     with pytest.raises(LensError, match=r"Cannot record q .* latent attention \(MLA\)"):
         capture(llm, sites=["q", "k"]).__enter__()

@@ -8,6 +8,7 @@ from lensvllm import LensError, LensWarning, activation_ranges, capture, describ
 from tests.support.engines import Engine
 from tests.support.inspector import INSPECTED
 from tests.support.ranges import assert_ranges, expert_calls
+from tests.support.releases import installed
 from tests.support.truth import generate, reference, token_prompt
 
 MIXTRAL = Engine("mixtral")
@@ -76,6 +77,8 @@ def test_the_layout_is_proved_in_half_precision_too(llm, engine):
 
 def _unpacked(weight):
     experts, outputs, inputs = weight.shape
+    if weight.is_cuda:
+        return weight
     return weight.view(experts, outputs // 16, inputs, 16).mT.reshape(weight.shape)
 
 
@@ -115,7 +118,9 @@ def rearrange(llm, monkeypatch, layout):
 
 
 @pytest.mark.engine(MIXTRAL)
-@pytest.mark.parametrize("layout", list(LAYOUTS)[:-1])
+@pytest.mark.parametrize(
+    "layout", [n for n in list(LAYOUTS)[:-1] if installed()[1] or "AMX" not in n]
+)
 def test_other_back_ends_layouts_are_found_from_the_kernels_output(
     llm, engine, monkeypatch, layout
 ):

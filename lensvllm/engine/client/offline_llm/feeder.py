@@ -7,10 +7,11 @@ import re
 from typing import Any
 
 from lensvllm.engine.client.offline_llm.client import Client
-from lensvllm.engine.client.offline_llm.generation import require_generation
+from lensvllm.engine.client.quiet_params import quiet_params
 from lensvllm.engine.client.request_settings import changed_settings
 from lensvllm.errors import LensError, UnsupportedError, UsageError, WrongTypeError
-from lensvllm.plan.arguments import plain
+from lensvllm.plan.arguments import is_several, items, most_for, plain, short
+from lensvllm.plan.prompt_arguments import chat_options
 from lensvllm.store.request import require_storable
 
 # The renderer and the input processor each word this in their own way, and share no class for it.
@@ -19,28 +20,45 @@ _BATCHES_AHEAD = 2
 
 
 class Feeder:
-    def __init__(self, client: Client, params: Any) -> None:
-        """Without ``params``, the engine reads each prompt and stops at its first token."""
-        from vllm import SamplingParams
+    def __init__(self, client: Client, params: Any, adapters: Any = None) -> None:
+        """Without ``params``, the engine reads each prompt and stops at its first token.
 
-        require_generation(client, "collect()", ", or call llm.embed() inside capture()")
-        if params is not None and not isinstance(params, SamplingParams):
-            raise WrongTypeError(
-                f"params must be one vllm.SamplingParams for all prompts, not a "
-                f"{type(params).__name__}. Leave it out to read the prompts without generating."
-            )
-        self._client = client
-        self.settings = describe_params(params)
-        if params is None:
-            self._params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-        else:
-            self._params = params.clone()
-        self.samples: int = self._params.n
-        self.longest: int = client.config.model_config.max_model_len - 1
+        Each of ``params`` and ``adapters`` is one for all prompts, or a list.
+        """
+        from vllm import PoolingParams, SamplingParams
+        from vllm.lora.request import LoRARequest
+
+        self._client, self._pools = client, "generate" not in client.supported_tasks()
+        self._quiet = quiet_params(client)
+        kind = PoolingParams if self._pools else SamplingParams
+        self._params = _ForEach(params, "params", kind)
+        self._adapters = _ForEach(adapters, "lora_request", LoRARequest, allows_none=True)
+        if adapters is not None and client.config.lora_config is None:
+            raise UsageError("lora_request needs an LLM that is built with enable_lora=True.")
+        self.generates = params is not None and not self._pools
+        self.only_reads = params is None and not self._pools
+        self.lengths = {o.name: len(o.each) for o in (self._params, self._adapters) if o.each}
+        """Of the arguments that are lists."""
+        self.samples: int = 1
+        if self.generates:
+            self.samples, *others = {one.n for one in self._params.each or [params]}
+            if others:
+                raise UsageError("All params must have one n. Collect each n into its own store.")
+        self.settings = {"for": "each prompt"} if self._params.each else describe_params(params)
+        self.longest: int = client.config.model_config.max_model_len - (not self._pools)
         """The most tokens that a prompt may have."""
         self.was_empty = False
         """Whether the last prompt that did not fit had no tokens. A tokenizer may drop spaces."""
         self._window = _BATCHES_AHEAD * client.config.scheduler_config.max_num_seqs
+        self._least_output = 0
+
+    def own_settings(self, index: int) -> dict[str, Any]:
+        """What a prompt runs with, besides ``settings``."""
+        own: dict[str, Any] = (
+            {"params": describe_params(self._params[index])} if self._params.each else {}
+        )
+        adapter = self._adapters[index]
+        return own | ({"lora": adapter.lora_name} if adapter else {})
 
     @property
     def is_busy(self) -> bool:
@@ -53,16 +71,25 @@ class Feeder:
 
     def submit(self, index: int, prompt: Any) -> bool:
         """Queue a text, a dict or a conversation. Returns ``False`` if it is too long or empty."""
-        llm = self._client.llm
+        llm, adapter = self._client.llm, self._adapters[index]
+        params = (self._params[index] or self._quiet).clone()
+        if self.generates:
+            self._least_output = (
+                params.max_tokens if params.ignore_eos else params.min_tokens
+            ) or 1
+        # A finished conversation that is only read needs no opening for another answer.
+        is_chat = isinstance(prompt, list)
+        options = chat_options(prompt, "generate" if self.generates else "read") if is_chat else {}
         try:
-            if isinstance(prompt, list):
-                # A finished conversation that is only read needs no opening for another answer.
-                opens = self.settings is not None or prompt[-1]["role"] != "assistant"
-                llm.enqueue_chat(
-                    [prompt], self._params, use_tqdm=False, add_generation_prompt=opens
+            if self._pools:
+                params.task = params.task or self._quiet.task
+                render = llm._preprocess_chat_one if is_chat else llm._preprocess_cmpl_one
+                llm._render_and_add_requests(
+                    [render(prompt, **options)], [params], lora_requests=[adapter]
                 )
             else:
-                llm.enqueue([prompt], self._params, use_tqdm=False)
+                enqueue = llm.enqueue_chat if is_chat else llm.enqueue
+                enqueue([prompt], params, use_tqdm=False, lora_request=adapter, **options)
         except LensError:
             raise
         except Exception as error:
@@ -77,13 +104,32 @@ class Feeder:
 
     def queued_lengths(self) -> list[tuple[int, int]]:
         """For each unfinished request, its prompt's length and the least that it will generate."""
-        params, states = self._params, self._client.engine.output_processor.request_states
-        least = (params.max_tokens if params.ignore_eos else params.min_tokens) or 1
+        states, least = self._client.engine.output_processor.request_states, self._least_output
         lengths = [len(state.prompt_token_ids) for state in states.values()]
         return [(length, min(least, self.longest + 1 - length)) for length in lengths]
 
     def step(self) -> None:
         self._client.engine.step()
+
+
+class _ForEach:
+    """An argument that is one for all prompts, or a list with one for each."""
+
+    def __init__(self, given: Any, name: str, kind: type, allows_none: bool = False) -> None:
+        wanted = f"one vllm {kind.__name__}, or a list with one for each prompt"
+        self.name, self._one, self.each = name, given, list[Any]()
+        if is_several(given):
+            self.each = items(given, name, wanted, most=most_for(given), ordered=True)
+        own = [
+            one
+            for one in self.each or [given]
+            if one is not None or (self.each and not allows_none)
+        ]
+        if not all(isinstance(one, kind) for one in own):
+            raise WrongTypeError(f"For this LLM, {name} must be {wanted}, not {short(given)}.")
+
+    def __getitem__(self, index: int) -> Any:
+        return self.each[index] if self.each else self._one
 
 
 def build_engine(model: str, options: dict[str, Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,15 @@ def require_generation(client: Client, job: str = "this job", otherwise: str = "
 
 
 def read_prompts(client: Client, prompts: Sequence[Any]) -> None:
-    """Run these token ids through the model, and no more."""
+    """Run these token ids, or dicts of vLLM's, through the model, and no more."""
     from vllm import SamplingParams
 
     if prompts:
         params = SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-        given = [{"prompt_token_ids": np.asarray(ids).tolist()} for ids in prompts]
+        given = [
+            one if isinstance(one, dict) else {"prompt_token_ids": np.asarray(one).tolist()}
+            for one in prompts
+        ]
         client.llm.generate(given, params, use_tqdm=False)
 
 
@@ -39,7 +43,11 @@ def run_greedy(client: Client, prompts: list[Any], max_tokens: int) -> list[Any]
     params = SamplingParams(
         temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )
-    return list(client.llm.generate(prompts, params, use_tqdm=False))
+    outputs = []
+    for is_chat, some in groupby(prompts, lambda prompt: isinstance(prompt, list)):
+        run = client.llm.chat if is_chat else client.llm.generate
+        outputs += run(list(some), params, use_tqdm=False)
+    return outputs
 
 
 def run_forced(client: EngineClient, prompts: list[list[int]], max_tokens: int) -> None:

@@ -7,16 +7,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from lensvllm.engine.client.chat_templates import ChatTemplates, Rendered, chat_of
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.ledger_adapter import LedgerAdapter
-from lensvllm.engine.client.offline_llm.chat_roles import Chat, ChatRoles
-from lensvllm.engine.client.request_ledger import LedgerOwner
+from lensvllm.engine.client.request_ledger import LedgerOwner, Roles, chat_roles
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import wrap
 from lensvllm.engine.rpc import lost_engine
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.arguments import require_valid_texts
-from lensvllm.plan.chat_roles import roles_of
 
 
 class OfflineAdapter(LedgerAdapter):
@@ -25,8 +24,10 @@ class OfflineAdapter(LedgerAdapter):
     def __init__(self, llm: Any, block: LedgerOwner, undo: ExitStack) -> None:
         super().__init__(engine := llm.llm_engine, block, undo)
         self._vocabulary = engine_vocabulary(engine)
-        self._roles = ChatRoles(llm, self._vocabulary, undo)
-        self._chat: Chat | None = None
+        self._templates: ChatTemplates | None = None
+        self._rendered: Rendered = []
+        self._roles: Roles | None = None
+        wrap(undo, engine.renderer, "render_chat", self._render_chat)
         wrap(undo, engine, "add_request", self._add_prompt)
         wrap(undo, engine, "step", self._step)
         wrap(undo, engine.output_processor, "add_request", self._note_request)
@@ -49,6 +50,11 @@ class OfflineAdapter(LedgerAdapter):
         with deferred_interrupt():
             return original(*args, **kwargs)
 
+    def _render_chat(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self._templates = self._templates or ChatTemplates(self._engine)
+        result, self._rendered = self._templates.render(original, *args, **kwargs)
+        return result
+
     def _step(self, original: Any) -> Any:
         with deferred_interrupt():
             try:
@@ -67,10 +73,10 @@ class OfflineAdapter(LedgerAdapter):
         self, original: Any, request: Any, text: Any, parent: Any = None, sample: int = 0
     ) -> None:
         if sample == 0:
-            self._chat = self._roles.take(request.prompt_token_ids)
-        roles = self._chat and partial(roles_of, self._vocabulary, *self._chat)
+            chat, self._rendered = chat_of(self._rendered, request.prompt_token_ids), []
+            self._roles = chat_roles(self._vocabulary, chat)
         add = partial(original, request, text, parent, sample)
-        self._submit(add, (request.external_req_id, sample), request, text, parent, roles)
+        self._submit(add, (request.external_req_id, sample), request, text, parent, self._roles)
 
 
 def abort_requests(engine: Any, only: Container[Any] | None = None) -> None:

@@ -13,12 +13,11 @@ import numpy as np
 from msgspec import msgpack
 
 from lensvllm.engine import server_messages as messages
-from lensvllm.engine.client.request_ledger import LedgerOwner
+from lensvllm.engine.client.request_ledger import LedgerOwner, chat_roles
 from lensvllm.engine.client.server.connection import Connection, ServerLostError
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.rpc import worker_error
 from lensvllm.errors import DiskFullError, EngineError, LensError
-from lensvllm.plan.chat_roles import roles_from_ids
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.spool.copy import RemoteSpool, SpoolCopy
 from lensvllm.store.request import Request
@@ -125,9 +124,7 @@ class ServedBlock:
 
     def _submit(self, given: messages.Submitted) -> None:
         request = Request(given.prompt_ids.to_numpy(), np.empty(0, np.int32), -1, **given.fields)
-        roles = None
-        if given.chat and self._vocabulary:
-            roles = roles_from_ids(self._vocabulary, given.chat, given.template_ids)
+        roles = chat_roles(self._vocabulary, given.chat) if self._vocabulary else None
         self._block.note_served(request, given.runs)
         with self._block.ledger.lock:
             self._block.ledger.submit(given.id, request, given.runs, roles)
