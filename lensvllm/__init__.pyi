@@ -7,6 +7,8 @@ from .corpus.collect import collect as collect
 from .engine.worker.interventions.user_hooks import Rows as Rows
 from .errors import LensError as LensError
 from .errors import LensWarning as LensWarning
+from .experiments.attribution.attribute import attribute as attribute
+from .experiments.attribution.result import Attribution as Attribution
 from .experiments.batch_sensitivity import batch_sensitivity as batch_sensitivity
 from .experiments.batch_sensitivity_result import BatchSensitivity as BatchSensitivity
 from .experiments.check import CheckResult as CheckResult
@@ -17,11 +19,16 @@ from .experiments.estimate_cost import CostEstimate as CostEstimate
 from .experiments.estimate_cost import estimate_cost as estimate_cost
 from .experiments.knock_out import KnockOutResult as KnockOutResult
 from .experiments.knock_out import knock_out as knock_out
-from .experiments.patching_sweep import PatchingResult as PatchingResult
-from .experiments.patching_sweep import patching_sweep as patching_sweep
+from .experiments.patching.result import PatchingResult as PatchingResult
+from .experiments.patching.sweep import patching_sweep as patching_sweep
 from .experiments.replay.replay import replay as replay
+from .experiments.score import Scores as Scores
+from .experiments.score import score as score
+from .experiments.steering_sweep import SteeringResult as SteeringResult
+from .experiments.steering_sweep import steering_sweep as steering_sweep
 from .interventions.classes import Ablate as Ablate
 from .interventions.classes import BiasRouter as BiasRouter
+from .interventions.classes import Clamp as Clamp
 from .interventions.classes import ForceRouting as ForceRouting
 from .interventions.classes import Hook as Hook
 from .interventions.classes import Intervention as Intervention
@@ -41,6 +48,7 @@ from .recording.unembed import unembed as unembed
 from .trace import Trace as Trace
 from .trace import open_trace as open_trace
 from .views.explorer.widget import Explorer as Explorer
+from .views.probes import Probes as Probes
 from .views.run_cost import RunCost as RunCost
 
 __version__: str

@@ -14,9 +14,12 @@ import xarray as xr
 
 from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.activations.attention import attention
+from lensvllm.analysis.activations.head_scores import head_scores
 from lensvllm.analysis.activations.logit_lens import logit_lens
 from lensvllm.analysis.activations.pooling import pool
+from lensvllm.analysis.activations.probes import fit_probes
 from lensvllm.analysis.activations.saved import labelled
+from lensvllm.analysis.activations.token_logprobs import token_logprobs
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows import images
 from lensvllm.analysis.rows.batches import MEMORY, Batches
@@ -38,6 +41,7 @@ from lensvllm.store.saved import selected_saved
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
 from lensvllm.views.explorer.options import ExploreOptions, takes_options
+from lensvllm.views.probes import Probes
 from lensvllm.views.run_cost import RunCost
 from lensvllm.views.summaries.render import Summarized, Summary
 from lensvllm.views.summaries.trace import summarize
@@ -256,15 +260,59 @@ class Trace(Summarized, HasBaseUrl):
         return logit_lens(self._snapshot, request, positions)
 
     def attention(
-        self, request: int, layer: int, *, head: Any = None, positions: slice | None = None
+        self, request: Any, layer: Any, *, head: Any = None, positions: slice | None = None
     ) -> xr.DataArray:
         """(head, query, key): one layer's attention weights, computed from ``q`` and ``k``.
 
-        ``positions`` and any selection narrow the queries; the keys are all that they saw.
+        ``positions`` and any selection narrow the queries; the keys are all that they saw. A list
+        of requests or layers, or ``None`` for all, adds a dimension. NaN pads shorter requests.
 
         >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")
         """
         return attention(self._snapshot, request, layer, head, positions)
+
+    def head_scores(self) -> xr.Dataset:
+        """(layer, head): each head's mean attention to four kinds of key, from ``q`` and ``k``.
+
+        They are ``previous_token``, ``first_token``, ``duplicate_token`` (earlier copies of the
+        query's token) and ``induction`` (what follows those). A mean is over the selected rows
+        that have such a key, and its ``chance`` is what even attention gives.
+
+        >>> trace.head_scores().previous_token.max("head")
+        """
+        return head_scores(self._snapshot)
+
+    def token_logprobs(self) -> xr.DataArray:
+        """(token): the log-probability of each row's own token, from the row before it.
+
+        A sum over a selection is then that of its own tokens. Position 0 has NaN.
+
+        >>> trace.select(generated=True).token_logprobs().groupby("request").sum()
+        """
+        return token_logprobs(self._snapshot)
+
+    def probe(
+        self,
+        label: str,
+        site: str = "resid_post",
+        *,
+        layers: Any = None,
+        held_out: float = 0.25,
+        penalty: float = 1.0,
+        max_rows: int = 20_000,
+        seed: int = 0,
+        layer: Any = NOT_GIVEN,
+    ) -> Probes:
+        """Fit a linear probe for a label in each layer, and test it on other prompts.
+
+        It is scikit-learn's logistic regression on standardized channels, or its ridge regression
+        for a label of floats. ``held_out`` is the share of prompts kept for the test, ``penalty``
+        the strength of the L2 penalty, and ``max_rows`` the size of a random sample of the rows.
+
+        >>> trace.select(position=slice(1, None)).probe("domain", penalty=10.0)
+        """
+        options = one_spelling(layers, layer), held_out, penalty, max_rows, seed
+        return Probes(fit_probes(self._snapshot, label, site, *options))
 
     def image(self, request: int | None = None, image: int = 0) -> Image:
         """The thumbnail of a request's image. ``None`` is the first request that has one.

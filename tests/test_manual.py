@@ -55,6 +55,14 @@ def test_the_recording_page_runs(llm, tmp_path):
     assert made["scores"].dataset.direction.values.tolist() == ["first"]
 
 
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_the_probes_page_runs(llm, tmp_path):
+    made = run_page("docs/probes.md", llm, tmp_path)
+    assert made["scored"].dataset.direction.values.tolist() == ["sad"]
+    assert made["steered"].kl.shape == (1, 2, 5)
+    assert made["direction"].dims == ("layer", "hidden")
+
+
 @pytest.mark.engine(LLAMA)
 def test_the_compiled_taps_page_runs(llm, tmp_path):
     given = {"prompts": PROMPTS, "params": greedy(2), "vector": [1.0] * 128}

@@ -31,13 +31,15 @@ class Edit:
     intervention: int
     """Its place in the list that the user gave."""
     kind: str
-    """One of add, add_normed, set, project_out, hook, mask, scale and force."""
+    """One of add, add_normed, set, project_out, clamp, hook, mask, scale and force."""
     site: str
     layer: int | None
     values: np.ndarray | None = None
     """(row, width)."""
     columns: list[int] | None = None
     """The columns to change, unless all are."""
+    bounds: list[float | None] | None = None
+    """For clamp: the least and the most length along its one unit vector."""
 
     @property
     def place(self) -> str:

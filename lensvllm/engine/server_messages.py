@@ -99,14 +99,17 @@ class RecordingSpec(Message):
     logit_tokens: Numbers
     direction_names: list[int | Name]
     directions: Array | None
+    has_bias: bool = False
+    """The directions are a linear model's weights, with its bias last."""
 
 
 class EditSpec(Message):
-    kind: Literal["add", "add_normed", "set", "project_out", "mask", "scale", "force"]
+    kind: Literal["add", "add_normed", "set", "project_out", "clamp", "mask", "scale", "force"]
     site: Name
     layer: Count | None
     values: Array | None
     columns: Numbers | None
+    bounds: tuple[float | None, float | None] | None = None
 
 
 class Slice(Message):

@@ -74,6 +74,26 @@ class Steer(Intervention):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Clamp(Intervention):
+    """Set each row's signed length along a direction to ``value``, or keep it within bounds.
+
+    The direction is scaled to length 1, and the rest of the row stays as it is. Several layers
+    share one direction and one number, or take one each.
+
+    >>> Clamp(12, refusal, 0.0), Clamp([11, 12], refusal, min=-2.0, max=[4.0, 5.0])
+    """
+
+    layer: Layers = NOT_GIVEN
+    direction: Any = NOT_GIVEN
+    value: Any = None
+    _: KW_ONLY
+    min: Any = None
+    max: Any = None
+    site: str = "resid_post"
+    layers: InitVar[Layers] = NOT_GIVEN
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Ablate(Intervention):
     """Zero a site, or set it to a ``mean``, or project a ``direction`` out of it.
 
@@ -98,13 +118,16 @@ class Ablate(Intervention):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patch(Intervention):
-    """Put in the values that a ``source`` trace holds of a site.
+    """Put in the values that a ``source`` trace holds of a site, or those of an array.
 
     ``source_requests`` is one request for all, or one for each of ``requests``. By default it is
     the source's only request, or else the one with the same number. ``source_positions`` pairs
     with ``positions`` in the same way. By default, every row that the source has goes to its own
     position, with a warning if the prompts do not line up. ``head``, ``neuron`` and a dict of
     layers are as for ``Ablate``.
+
+    An array is one row for all positions, or has a row for each of ``positions``. It may hold just
+    the heads or neurons that are named.
 
     >>> Patch(clean, 12, positions=-1, source_requests=0, requests=[1, 2])
     """

@@ -37,6 +37,7 @@ Interventions = Unnamed | Mapping[str, Unnamed]
 _MOST_NOTES, _LONGEST_NAME = 3, 100
 _RESOLVERS: dict[type, Callable[..., Resolved]] = {
     kinds.Steer: resolve_activations.resolve_steer,
+    kinds.Clamp: resolve_activations.resolve_clamp,
     kinds.Ablate: resolve_activations.resolve_ablate,
     kinds.Patch: resolve_activations.resolve_patch,
     kinds.Hook: resolve_activations.resolve_hook,

@@ -19,7 +19,8 @@ from lensvllm.engine.discovery.site_lookup import (
 )
 from lensvllm.engine.protocol import Edit
 from lensvllm.errors import UsageError, WrongTypeError
-from lensvllm.interventions.classes import Ablate, Hook, Patch, Steer
+from lensvllm.interventions.classes import Ablate, Clamp, Hook, Patch, Steer
+from lensvllm.interventions.given_values import given_values
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
 from lensvllm.plan import arguments
 from lensvllm.plan.arguments import flag, is_integer, numbers_below, short
@@ -47,8 +48,7 @@ def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
         site_places(facts, given.site, given.layer),
         flag(given.match_norm, "match_norm"),
     )
-    vectors = _vectors(facts, places, given.vector, "Steer's vector")
-    _require_order(given.layer, given.vector, vectors)
+    vectors = layer_vectors(facts, places, given.layer, given.vector, "Steer's vector")
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True) if match_norm else np.ones(1)
     if not lengths.all():
         raise UsageError("Steer's vector has length 0, so match_norm has no direction to go in.")
@@ -58,6 +58,42 @@ def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
     edits = [Edit(number, kind, *place, row) for place, row in zip(places, added, strict=True)]
     account = {"scale": scale, "match_norm": match_norm}
     return Resolved(edits, Target.of(given), account, vectors)
+
+
+def resolve_clamp(facts: ModelFacts, number: int, given: Clamp) -> Resolved:
+    if (given.value is None) == (given.min is None and given.max is None):
+        raise UsageError("Clamp needs either value=, or one or both of min= and max=.")
+    places = site_places(facts, given.site, given.layer)
+    vectors = layer_vectors(facts, places, given.layer, given.direction, "Clamp's direction")
+    if not (lengths := np.linalg.norm(vectors.astype(float), axis=-1, keepdims=True)).all():
+        raise UsageError("Clamp's direction has length 0, so it is no direction.")
+    names = ("min", "max") if given.value is None else ("value", "value")
+    low, high = (_bounds(given, places, name) for name in names)
+    if any(a is not None and b is not None and a > b for a, b in zip(low, high, strict=True)):
+        raise UsageError("Clamp's min is above its max. Swap them.")
+    units = (vectors / lengths).astype(np.float32)
+    each = zip(places, units, zip(low, high, strict=True), strict=True)
+    edits = [Edit(number, "clamp", *place, unit, bounds=[*ends]) for place, unit, ends in each]
+    return Resolved(edits, Target.of(given), {"min": low, "max": high}, units)
+
+
+def _bounds(given: Clamp, places: list[Place], name: str) -> list[float | None]:
+    if (bounds := getattr(given, name)) is None:
+        return [None] * len(places)
+    if not arguments.is_several(bounds):
+        found = as_array([[arguments.number(bounds, name)]] * len(places), name)
+    else:
+        if hasattr(bounds, "dims"):
+            bounds = bounds.expand_dims("bound", -1)
+        elif len(bounds := arguments.items(bounds, name, ordered=True)) == len(places):
+            bounds = [[arguments.number(one, f"Each of {name}")] for one in bounds]
+        else:
+            raise UsageError(
+                f"{name} must be one number, or one for each of the {len(places)} layers."
+            )
+        found = by_layer(bounds, _layers(places), (1,), name, places[0][0])
+        _require_order(given.layer, bounds, found)
+    return list(found[:, 0].tolist())
 
 
 def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
@@ -87,6 +123,12 @@ def resolve_ablate(facts: ModelFacts, number: int, given: Ablate) -> Resolved:
 
 def resolve_patch(facts: ModelFacts, number: int, given: Patch, reader: SourceReader) -> Resolved:
     places, columns, account = _units(facts, given)
+    if not isinstance(given.source, Trace):
+        units = account.get("head", account.get("neuron"))
+        kept, target = given_values(given, places, _shape(facts, places), units)
+        each = zip(places, kept, columns, strict=True)
+        edits = [Edit(number, "set", *place, rows, own) for place, rows, own in each if own != []]
+        return Resolved(edits, target, account, kept)
     source, edits = SourceRows(given, reader), []
     for (site, layer), own in zip(places, columns, strict=True):
         values = source.values(site, layer)
@@ -112,7 +154,7 @@ def resolve_hook(facts: ModelFacts, number: int, given: Hook) -> Resolved:
     return Resolved(edits, Target.of(given), account, hook=given.fn)
 
 
-def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
+def site_places(facts: ModelFacts, site: Any, layers: Any, argument: str = "layer") -> list[Place]:
     """The sites and layers to change, in the order given."""
     if not isinstance(site, str):
         raise WrongTypeError(
@@ -128,9 +170,9 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
     if named.layer_dim is None:
         places: list[Place] = [(name, None) for name in matching_sites(facts, site)]
     else:
-        order = layers_as_given(layers, facts.layer_count, facts.model, "layer")
+        order = layers_as_given(layers, facts.layer_count, facts.model, argument)
         if named.is_routing:
-            held = resolve_moe_layers(facts, layers, "layer")
+            held = resolve_moe_layers(facts, layers, argument)
         else:
             held = layers_by_site(facts, [site], order, layers, "change")[site]
         places = [(site, layer) for layer in order if layer in held]
@@ -140,6 +182,15 @@ def site_places(facts: ModelFacts, site: Any, layers: Any) -> list[Place]:
     for name, layer in places:
         require_site(facts, name, (layer,), "change")
     return places
+
+
+def layer_vectors(
+    facts: ModelFacts, places: list[Place], layers: Any, given: Any, argument: str
+) -> np.ndarray:
+    """(place, 1, width), from one vector for all of ``layers`` or one for each."""
+    vectors = _vectors(facts, places, given, argument)
+    _require_order(layers, given, vectors)
+    return vectors
 
 
 def _default_site(given: Ablate | Patch) -> Any:

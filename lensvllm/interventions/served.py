@@ -22,6 +22,7 @@ from lensvllm.plan.positions import KINDS, check_positions
 MOST_EDITS, MOST_RUNS = 1024, 1024
 """A worker goes through them in every step."""
 _ANY_REQUEST = -1
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def intervention_spec(name: str | None, resolved: Resolved) -> InterventionSpec:
@@ -46,6 +47,7 @@ def intervention_spec(name: str | None, resolved: Resolved) -> InterventionSpec:
                 e.layer,
                 None if e.values is None else Array.of(e.values),
                 e.columns,
+                cast(Any, e.bounds),
             )
             for e in resolved.edits
         ],
@@ -98,7 +100,9 @@ def edits_from(facts: ModelFacts, specs: list[InterventionSpec]) -> list[Edit]:
         _require(sources is None or target.count in (None, len(sources)), number, "positions")
         for one in spec.edits:
             values = None if one.values is None else one.values.to_numpy()
-            edits.append(edit := Edit(number, one.kind, one.site, one.layer, values, one.columns))
+            bounds = None if one.bounds is None else list(one.bounds)
+            edit = Edit(number, one.kind, one.site, one.layer, values, one.columns, bounds)
+            edits.append(edit)
             _check_edit(facts, edit, target.first + max(target.count or 1, 1))
     return edits
 
@@ -113,6 +117,9 @@ def _check_edit(facts: ModelFacts, edit: Edit, rows_used: int) -> None:
     number, values, layer, columns = edit.intervention, edit.values, edit.layer, edit.columns
     is_listed = columns is None or (columns and columns == sorted(set(columns)))
     _require(is_listed and (columns is None or edit.kind in ("set", "mask")), number, "columns")
+    ends = [end for end in edit.bounds or () if end is not None]
+    is_bounded = ends and ends == sorted(ends) and all(abs(end) < _LARGEST for end in ends)
+    _require(is_bounded if edit.kind == "clamp" else edit.bounds is None, number, "bounds")
     if edit.kind == "mask":
         _require(values is None and columns and edit.site == "router_logits", number, "mask")
         resolve_experts.resolve_mask(facts, number, MaskExperts({layer: columns}))  # type: ignore[dict-item]

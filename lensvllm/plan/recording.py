@@ -18,7 +18,7 @@ FINAL = replace(SITES["resid_post"], name="final", dims=("hidden",))
 class Recording:
     layout: Layout
     directions: np.ndarray | None = None
-    """(layer, direction, width), with one layer if all share it."""
+    """(layer, direction, width), with one layer if all share it. A bias is one more channel."""
     attention: dict[int, AttentionRule] = field(default_factory=dict)
 
     @property

@@ -15,6 +15,7 @@ from lensvllm.plan.transformer_lens_names import transformer_lens_advice
 Place = tuple[str, int | None]
 """A site, and its layer if it has layers."""
 MOST_NAMES = 1 << 14
+_SCORED = "a linear model's scores"
 _OWN_LAYER_DIMS = {
     "attn_out": "mixer_layer",
     "resid_mid": "mid_layer",
@@ -112,8 +113,13 @@ class Site:
         """Whether ``compile_taps`` takes it."""
         return self.origin in (Origin.EMBEDDING, Origin.STREAM, Origin.ADDITION, Origin.ROUTER)
 
-    def projected(self) -> Site:
-        meaning = f"{self.meaning}; along each unit direction"
+    @property
+    def has_bias(self) -> bool:
+        """Whether it holds a linear model's scores. A store says so only in the meaning."""
+        return self.is_projected and _SCORED in self.meaning
+
+    def projected(self, has_bias: bool = False) -> Site:
+        meaning = f"{self.meaning}; {_SCORED if has_bias else 'along each unit direction'}"
         dims = (*filter(None, [self.layer_dim]), "direction")
         name = f"{self.name}_projection"
         return replace(self, name=name, dims=dims, meaning=meaning, is_projected=True)

@@ -108,6 +108,8 @@ class Block:
         """A block on a server is synced by a thread of its own, and by whoever reads it."""
         self.base_url: Callable[[dict[str, Any]], str] | None = None
         """On a server: from a request's options to the URL that has them."""
+        self.as_asked: Callable[[int, Request], Request] = lambda number, request: request
+        """For a job that sends more than the user's prompt: what interventions are to see."""
         self._given, self._sinks, self._revise = interventions, sinks, revise
         self._recording = next((sink.recording for sink in sinks if sink.recording), None)
         self.media = MediaNotes(describes=self._recording is not None)
@@ -141,7 +143,8 @@ class Block:
 
     def admit(self, request: Request, roles: Roles | None = None) -> list[EditRun]:
         self._check(request)
-        return self.interventions.runs(self.ledger.next_number, request, roles)
+        number = self.ledger.next_number
+        return self.interventions.runs(number, self.as_asked(number, request), roles)
 
     def note_served(self, request: Request, runs: list[EditRun]) -> None:
         self._check(request)

@@ -72,7 +72,8 @@ def capture(
         progress: Show a bar while a long write finishes.
         pool: ``"mean"`` stores one row a request, as ``<site>_mean``.
         project: Directions: one, a matrix or a dict of them. Only each row's length along them is
-            stored, as ``<site>_projection``.
+            stored, as ``<site>_projection``. Or probes or a fitted linear model, whose own scores
+            are stored there.
         candidates: How many of the likeliest tokens ``"lens"`` and ``"logprobs"`` keep.
         logit_tokens: Tokens, by id or text, whose ``logits`` are stored for every row.
         order: Requests are numbered and stored as they were ``"submitted"``, or as they

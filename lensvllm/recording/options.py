@@ -9,6 +9,7 @@ from typing import Any
 from lensvllm.errors import UsageError
 from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import Layers, lasting_layers
+from lensvllm.plan.linear_models import linear_scores
 from lensvllm.plan.sites import resolve_sites
 from lensvllm.plan.token_texts import LogitTokens, TokenId, logit_token_ids, named_tokens
 from lensvllm.plan.tokens import check_tokens
@@ -30,6 +31,12 @@ class CaptureOptions:
     logit_tokens: LogitTokens = None
 
     def __post_init__(self) -> None:
+        if scores := linear_scores(self.project):
+            # A probe knows where it was fitted.
+            own = {"project": scores, "sites": scores.site, "layers": scores.layers}
+            for name, value in own.items():
+                if name == "project" or getattr(self, name) is None:
+                    object.__setattr__(self, name, value)
         if self.sites is not None:
             object.__setattr__(self, "sites", resolve_sites(self.sites))
         for name in ("layers", "moe_layers"):

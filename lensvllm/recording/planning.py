@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from lensvllm.errors import UnsupportedError, UsageError
 from lensvllm.plan.arguments import integer, integers, numbers_below, short
 from lensvllm.plan.layers import Layers, resolve_layers
 from lensvllm.plan.layout import Layout
+from lensvllm.plan.linear_models import LinearScores
 from lensvllm.plan.recording import Recording
 from lensvllm.plan.sites import (
     ROUTER,
@@ -27,7 +29,7 @@ from lensvllm.plan.sites import (
     site_named,
     with_logit_sites,
 )
-from lensvllm.plan.vectors import directions_by_layer
+from lensvllm.plan.vectors import as_array, directions_by_layer
 from lensvllm.recording.options import CANDIDATES, CaptureOptions
 
 MOST_CANDIDATES = 1024
@@ -177,8 +179,12 @@ def _projected(recording: Recording, project: Any) -> Recording:
         )
     layers, vector_dims = layout.plain_layers_of(sites[0]), sites[0].vector_dims
     shape = tuple(layout.sizes[name] for name in vector_dims)
-    names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
-    projections = {site.name: site.projected() for site in sites}
+    if is_model := isinstance(project, LinearScores):
+        each = [project.in_layers(layers, math.prod(shape), site.name) for site in sites]
+        names, directions = project.names, as_array(each[0], "project")
+    else:
+        names, directions = directions_by_layer(project, layers, shape, "project", sites[0].name)
+    projections = {site.name: site.projected(is_model) for site in sites}
     layout = replace(layout, coordinates=layout.coordinates | {"direction": names})
     shared = directions[:1] if (directions == directions[0]).all() else directions
     return _renamed(replace(recording, directions=shared), layout, projections)

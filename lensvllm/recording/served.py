@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.server_messages import MOST_BODY_BYTES, Array, RecordingSpec
 from lensvllm.errors import TooLargeError, UsageError
+from lensvllm.plan.linear_models import LinearScores
 from lensvllm.plan.recording import Recording
 from lensvllm.recording.options import CANDIDATES, CaptureOptions
 from lensvllm.recording.planning import plan_recording
@@ -29,11 +31,13 @@ def recording_spec(recording: Recording) -> RecordingSpec:
         logit_tokens=layout.coordinates.get("logit_token", []),
         direction_names=[name if type(name) is int else str(name) for name in names],
         directions=None if directions is None else Array.of(directions),
+        has_bias=any(site.has_bias for site in layout.custom),
     )
 
 
 def recording_from(facts: ModelFacts, spec: RecordingSpec) -> Recording:
-    directions, project = None, None
+    directions = None
+    project: Any = None
     if spec.directions:
         directions, names = spec.directions.to_numpy(), spec.direction_names
         if directions.dtype != np.float32 or directions.shape[1:-1] != (len(set(names)),):
@@ -46,6 +50,8 @@ def recording_from(facts: ModelFacts, spec: RecordingSpec) -> Recording:
                 f"{format_bytes(MOST_BODY_BYTES)}. Project on fewer, or in fewer layers."
             )
         project = dict(zip(names, directions.swapaxes(0, 1), strict=False))
+        if spec.has_bias:
+            project = LinearScores(list(names), directions)
     options = CaptureOptions(
         spec.sites,
         spec.layers or None,

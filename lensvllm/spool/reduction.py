@@ -10,7 +10,10 @@ from lensvllm.spool.transfer import to_device
 
 class Reduction:
     def __init__(self, directions: dict[str, np.ndarray], device: torch.device) -> None:
-        """``directions`` has (slot, direction, width) for each field that is projected."""
+        """``directions`` has (slot, direction, width) for each field that is projected.
+
+        One more channel is a bias.
+        """
         self._device = device
         self._directions = {n: torch.from_numpy(d).to(device).mT for n, d in directions.items()}
 
@@ -25,7 +28,10 @@ class Reduction:
     def reduce(self, name: str, slot: int, rows: torch.Tensor) -> torch.Tensor:
         rows = (rows if self._keep is None else rows.index_select(0, self._keep)).float()
         if name in self._directions:
-            rows = rows @ self._directions[name][slot]
+            weights, width = self._directions[name][slot], rows.shape[1]
+            rows = rows @ weights[:width]
+            if len(weights) > width:
+                rows += weights[width]
         if self._run_of_row is None:
             return rows
         sums = rows.new_zeros(len(self.lengths), rows.shape[1])

@@ -31,6 +31,10 @@ def as_data(result):
         return as_data(result.pairs), as_data(result.errors)
     if isinstance(result, lensvllm.BatchSensitivity):
         return as_data(result.trace)
+    if isinstance(result, lensvllm.Attribution):
+        return as_data(result._whole), as_data(result._units)
+    if isinstance(result, lensvllm.Probes):
+        return as_data(result._fitted)
     if isinstance(result, lensvllm.RunCost):
         return as_data(result.steps)
     if isinstance(result, lensvllm.Explorer):

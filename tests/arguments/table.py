@@ -26,7 +26,7 @@ from lensvllm.views.explorer.panels import PANELS
 from tests.arguments.kinds import FLAG, NO_HUB_NAMES, TEXT, listed, number, one, several, vector
 from tests.release.surface import SAMPLE
 from tests.support.fleet import MIXTRAL_HERE
-from tests.support.traces import random_sites, request, write_trace
+from tests.support.traces import random_sites, random_trace, request, write_trace
 from tests.support.truth import generate, greedy, reference
 from tests.views import cases
 
@@ -96,6 +96,27 @@ class World:
     @cached_property
     def sweep(self):
         return CALLS["lensvllm.patching_sweep"].run(self, {})
+
+    @cached_property
+    def parts(self):
+        return CALLS["lensvllm.attribute"].run(self, {"units": "heads"})
+
+    @cached_property
+    def scores(self):
+        return CALLS["lensvllm.score"].run(self, {"completions": ["a", "b"]})
+
+    @cached_property
+    def steered(self):
+        return CALLS["lensvllm.steering_sweep"].run(self, {})
+
+    @cached_property
+    def probed(self):
+        prompts = [f"p{n}" for n in range(8)]
+        return random_trace(self.folder / "probed.zarr", prompts).label(domain=["a", "b"] * 4)
+
+    @cached_property
+    def probes(self):
+        return self.probed.probe("domain")
 
     @cached_property
     def knock_out(self):
@@ -206,9 +227,21 @@ add("trace[]", lambda w: lambda index: w.trace[index], index=INDEX)
 add_method("trace.token_ids")
 add_method("trace.pool", how=one("last"))
 add_method("trace.logit_lens", {"request": 0})
-add_method("trace.attention", {"request": 0, "layer": 1}, layer=INDEX)
 # A range picks from the layers that a trace has.
 _RECORDED = dict.fromkeys(("layer", "layers"), INDICES.reading(huge_range=[0, 1, 2]))
+add_method("trace.attention", {"request": 0, "layer": 1}, request=INDICES, **_RECORDED)
+add(
+    "trace.probe",
+    attrgetter("probed.probe"),
+    {"label": "domain", "layers": 1},
+    label=one("domain"),
+    held_out=one(0.5),
+    penalty=number(2.0),
+    max_rows=one(15),
+    **_RECORDED,
+)
+add("lensvllm.Probes.plot", attrgetter("probes.plot"))
+add("lensvllm.Probes.scores", attrgetter("probes.scores"), trace=lazily(attrgetter("probed")))
 add_method("trace.batches", {"layer": 1}, size=one(4), memory=one(1000), **_RECORDED)
 add_method("trace.save", {"store": "copy", "progress": False})
 add_method(
@@ -338,7 +371,7 @@ for _name in ("agreement", "balance_loss", "counts", "dead", "max_violation"):
     add_method(f"trace.experts.{_name}")
 for _name in ("entropy", "margin"):
     add_method(f"trace.experts.{_name}", **_MEANS)
-for _name in ("overloaded", "repetition", "scores", "utilization"):
+for _name in ("token_dependence", "overloaded", "repetition", "scores", "utilization"):
     add_method(f"trace.experts.{_name}")
 for _name in ("experts.balancedness", "experts.rank_load", "plot.load"):
     add_method(f"trace.{_name}", {"ranks": 2})
@@ -367,6 +400,8 @@ for _name in ("layer_similarity", "norms", "outlier_channels", "token_norms"):
 for _name in ("projection", "token_projection"):
     add_method(f"trace.plot.{_name}", {"direction": DIRECTION.example})
 add_method("trace.plot.attention", layer=INDEX)
+add_method("trace.plot.head_scores", score=one("first_token"))
+add_method("trace.plot.token_dependence")
 add_method(
     "trace.plot.expert_utilization", beside={"difference": {"by": "domain"}}, difference=FLAG
 )
@@ -574,7 +609,35 @@ add_experiment(
     answers=several(60, 61),
     metric=one(np.max),
     positions=several(1),
+    over=several("position"),
 )
+# One prompt may be a text, and so may one completion.
+_ONE_OR_MORE = PROMPT_LIST.reading(text=["no"], digits=["1"])
+add_experiment(
+    "attribute",
+    {"prompts": [40, 41], "answers": (60, 61), "units": []},
+    prompts=_ONE_OR_MORE,
+    answers=several(60, 61),
+    units=several("heads").reading(empty=[]),
+    uncapped=FLAG,
+)
+add_experiment(
+    "score", {"prompts": [40], "completions": [41]}, prompts=_ONE_OR_MORE, completions=_ONE_OR_MORE
+)
+add_experiment(
+    "steering_sweep",
+    {"prompts": [40], "vector": WIDE.example, "layers": 1, "scales": 2}
+    | {"params": Built(lambda world: greedy(1))},
+    prompts=_ONE_OR_MORE,
+    vector=WIDE,
+    scales=several(2.0, 3.0).reading(float=1, floats=1),
+    positions=several(0),
+    params=lazily(lambda world: greedy(1)),
+)
+add("lensvllm.Attribution.plot", attrgetter("parts.plot"), needs_engine=True, units=one("heads"))
+add("lensvllm.Attribution.top", attrgetter("parts.top"), needs_engine=True)
+add("lensvllm.Scores.plot", attrgetter("scores.plot"), needs_engine=True, prompt=INDEX)
+add("lensvllm.SteeringResult.plot", attrgetter("steered.plot"), needs_engine=True)
 add_experiment(
     "knock_out",
     {"experts": {"a": {1: [1]}}, "held_out": {"a": PROMPTS[:1]}, "controls": 1, "progress": False},
@@ -672,6 +735,14 @@ _KEPT = WIDE.reading(generator=WIDE.example)
 _UNITS = {"head": several(1, 0).reading(empty=()), "neuron": INDICES.reading(empty=())}
 _UNITS |= {"layer": _HEADS_BY_LAYER, "layers": _HEADS_BY_LAYER}
 add_intervention(lensvllm.Steer, {"layer": 1, "vector": WIDE.example}, vector=_KEPT)
+_BOUNDS = several(2.0).reading(float=1, floats=1)
+add_intervention(
+    lensvllm.Clamp,
+    {"layer": 1, "direction": WIDE.example, "value": 3.0},
+    {name: {"value": ...} for name in ("min", "max")},
+    direction=_KEPT,
+    **dict.fromkeys(("value", "min", "max"), _BOUNDS),
+)
 add_intervention(
     lensvllm.Ablate,
     {"layer": 1, "site": "mlp_out"},
@@ -746,6 +817,6 @@ NOT_CALLED = {
     for name in (
         *("BatchSensitivity", "CheckResult", "Comparison", "CostEstimate", "Description"),
         *("Explorer", "Intervened", "Intervention", "KnockOutResult", "PatchingResult"),
-        *("CompiledTaps", "Ranges", "RunCost"),
+        *("CompiledTaps", "Ranges", "RunCost", "Attribution", "Probes", "Scores", "SteeringResult"),
     )
 }

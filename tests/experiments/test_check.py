@@ -62,7 +62,7 @@ def test_a_failure_where_triton_rounds_float32_names_the_setting(llm, engine):
     def summary(rounds, **options):
         facts = discover(Client(llm))
         facts = replace(facts, workers=[facts.workers[0] | {"rounds_float32": rounds}])
-        with mock.patch("lensvllm.experiments.check.discover", lambda client: facts):
+        with mock.patch("lensvllm.experiments.check.discover", return_value=facts):
             return check(llm, "Hi", max_tokens=1, **options).summary
 
     assert "TRITON_F32_DEFAULT=ieee" in summary(True, tolerance=0)

@@ -11,7 +11,7 @@ import xarray as xr
 
 from lensvllm import LensWarning, patching_sweep
 from lensvllm.errors import UsageError
-from lensvllm.experiments.patching_sweep import PatchingResult
+from lensvllm.experiments.patching.result import PatchingResult
 from lensvllm.views.figures.static_svg import to_svg
 from tests.support.cache import ROOT
 from tests.support.engines import Engine
@@ -21,7 +21,7 @@ from tests.support.truth import reference
 
 CLEAN, CORRUPTED = [40, 41, 90, 43, 44, 45], [40, 41, 200, 43, 130, 45]
 RIGHT, WRONG = 77, 301
-module = import_module("lensvllm.experiments.patching_sweep")
+module = import_module("lensvllm.experiments.patching.sweep")
 
 
 def difference(logits):
@@ -141,7 +141,7 @@ def test_patched_router_logits_choose_and_weigh_the_experts(llm, engine):
 
 @pytest.mark.engine(LLAMA)
 def test_a_metric_of_ones_own_sees_the_whole_vocabulary(llm, engine, monkeypatch):
-    monkeypatch.setattr(module, "_LOGITS_AT_ONCE", 512 * 3)
+    monkeypatch.setattr("lensvllm.experiments.patching.metric._LOGITS_AT_ONCE", 512 * 3)
 
     def logprob(logits):
         return logits[RIGHT] - np.logaddexp.reduce(logits)
@@ -185,7 +185,7 @@ def test_bad_arguments_are_refused_before_any_generation(llm, monkeypatch):
         ({"corrupted": CLEAN}, "the same tokens"),
         ({"clean": ""}, "clean is empty"),
         ({"clean": "\ud800"}, "not valid Unicode"),
-        ({"clean": ["one", "two"]}, "clean is .*A prompt is a text"),
+        ({"clean": ["one", "two"]}, "2 clean prompts and 1 corrupted"),
         ({"clean": [5] * 512}, "at most 511"),
         ({"corrupted": [512] * 6}, "names 512"),
         ({"answers": (" Paris", " Zanzibar")}, r"answers\[1\] must be one token.*reads ' Zanz"),

@@ -14,15 +14,12 @@ from lensvllm import LensError, LensWarning, MaskExperts, Steer, activation_rang
 from lensvllm.engine.client.offline_llm import client
 from tests.support.checkpoints import checkpoint
 from tests.support.engines import Engine
-from tests.support.fleet import LLAMA, MIXTRAL, MIXTRALS
-from tests.support.inspector import INSPECTED, on_workers
+from tests.support.fleet import EP, LLAMA, MIXTRAL, MIXTRALS, PP, TP
+from tests.support.inspector import on_workers
 from tests.support.ranges import assert_equal_rows, assert_ranges, hooked_rows
 from tests.support.releases import installed
 from tests.support.truth import PROMPTS, generate, greedy, reference, sequences, token_prompt
 
-TP = Engine("qwen2_moe", tp=2, compiled=True, options=INSPECTED)
-PP = Engine("qwen2_moe", pp=2, options=INSPECTED)
-EP = Engine("qwen2_moe", tp=2, ep=True, options=INSPECTED)
 TIGHT = Engine(
     "mixtral",
     options={"num_gpu_blocks_override": 6, "block_size": 128, "disable_log_stats": False},

@@ -7,13 +7,11 @@ from lensvllm import LensError, capture, describe, open_trace
 from lensvllm.engine.client import engine_client
 from lensvllm.engine.client.offline_llm import client
 from tests.support.engines import Engine, Host
-from tests.support.inspector import INSPECTED, on_workers
+from tests.support.fleet import EP, PP, TP
+from tests.support.inspector import on_workers
 from tests.support.truth import assert_matches, generate, relative_error, token_prompt
 
 ONE = Engine("qwen2_moe")
-TP = Engine("qwen2_moe", tp=2, compiled=True, options=INSPECTED)
-PP = Engine("qwen2_moe", pp=2, options=INSPECTED)
-EP = Engine("qwen2_moe", tp=2, ep=True, options=INSPECTED)
 SITES = ["embed", "resid_post", "router"]
 
 

@@ -16,7 +16,7 @@ from tests.support.servers import KEY, NAME
 
 ODD = [None, True, -1, 0, 1, 3, 7, 127, 128, 10**6, 2**63, 0.5, "", "all", "*", "../x", b"\x80"]
 ODD += [[], [0], [-1], [10**6], [1, 1], [[]], {}, {"a": 1}, "expert_ids", "router_logits", "embed"]
-ODD += ["hook", "set", "force", "scale", "mask", "project_out", "int32"]
+ODD += ["hook", "set", "force", "scale", "mask", "project_out", "clamp", "int32"]
 ODD += [pack(np.full(shape, x, np.float32)) for shape in ((1, 2), (3, 128)) for x in (99, np.nan)]
 NO_MESSAGES = [b"", b"\xc1", b"{}", b"\x91" * 100_000, b"\xa2\xff\xff", b"\xdd\xff\xff\xff\xff"]
 

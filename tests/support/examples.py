@@ -27,7 +27,7 @@ import lensvllm
 from tests.support.cache import ROOT
 from tests.support.engines import Engine
 from tests.support.hub import fetch
-from tests.support.truth import generate
+from tests.support.truth import generate, greedy
 from tests.views.cases import pictured
 
 DEEP = Engine("deep_moe")
@@ -35,6 +35,7 @@ GPT2 = "openai-community/gpt2"
 SAMPLE = ROOT / "notebooks" / "data" / "sample.zarr"
 # The sample has one layer of the stream, no lens, no queries or keys, and nothing saved by hooks.
 NOT_IN_THE_SAMPLE = {"layer_similarity", "logit_lens", "attention", "saved"}
+NOT_IN_THE_SAMPLE |= {"head_scores", "token_logprobs"}
 MODULES = {"IPython": "IPython.display", "re": "re", "torch": "torch", "warnings": "warnings"}
 TEXTS = {
     "code": ["def add(first, second): return first + second", "for x in y: print(x)"],
@@ -143,6 +144,18 @@ class WithEngine(Offline):
     def sweep(self):
         prompts = "The capital of France is", "The capital of Japan is"
         return lensvllm.patching_sweep(self.llm, *prompts, (" Paris", " Tokyo"), layers=[0, 12])
+
+    @cached_property
+    def parts(self):
+        return lensvllm.attribute(self.llm, self.prompts, (" Paris", " Tokyo"))
+
+    @cached_property
+    def scores(self):
+        return lensvllm.score(self.llm, self.prompts, " Paris")
+
+    @cached_property
+    def steered(self):
+        return lensvllm.steering_sweep(self.llm, "Hi", self.direction, layers=3, params=greedy(2))
 
     @cached_property
     def _knock_out(self):

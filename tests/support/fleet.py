@@ -22,6 +22,10 @@ INDUCTOR = LLAMA.but(env={"VLLM_CPU_CI_ENV": "0"})
 ADAPTED = Engine("llama", options={"enable_lora": True, "enable_prompt_embeds": True})
 POOLING = Engine("llama", options={"runner": "pooling", "convert": "embed"})
 
+TP = Engine("qwen2_moe", tp=2, compiled=True, options=INSPECTED)
+PP = Engine("qwen2_moe", pp=2, options=INSPECTED)
+EP = Engine("qwen2_moe", tp=2, ep=True, options=INSPECTED)
+
 GRANITE = Engine("ibm-granite/granite-3.1-1b-a400m-instruct")
 SMOLLM = Engine("HuggingFaceTB/SmolLM2-135M-Instruct")
 

@@ -24,10 +24,44 @@ def attention_layers(snapshot: Snapshot) -> tuple[int, ...]:
 
 
 def attention(
-    snapshot: Snapshot, request: int, layer: int, head: Any = None, positions: slice | None = None
+    snapshot: Snapshot, request: Any, layer: Any, head: Any = None, positions: slice | None = None
 ) -> xr.DataArray:
     """See ``Trace.attention``."""
     arguments.require(snapshot, "attention()", *NEEDED)
+    is_one = [arguments.is_integer(arguments.plain(one)) for one in (request, layer)]
+    if all(is_one):
+        return one_pattern(snapshot, request, layer, head, positions)
+    layers = arguments.layer_numbers(snapshot, str(snapshot.layout.site("q").layer_dim), layer)
+    held = snapshot.requests.index[snapshot.requests["rows"] > 0]
+    asked = held if request is None else integers(request, "request", most=1 << 14)
+    requests = sorted({arguments.request_number(snapshot, one) for one in asked})
+    own = [arguments.rows_of(snapshot, one, positions)["position"].values for one in requests]
+    queries, heads = np.unique(np.concatenate(own)), head_numbers(snapshot, head)
+    shape = len(requests), len(layers), len(heads), len(queries), queries[-1] + 1
+    arguments.require_room("attention()", shape, "Ask for less, or use trace.head_scores().")
+    weights, texts = np.full(shape, np.nan, np.float32), np.full((shape[0], shape[-1]), "", object)
+    for row, number in enumerate(requests):
+        for column, one in enumerate(layers):
+            found = one_pattern(snapshot, number, one, heads, positions)
+            keys = slice(found.sizes["key"])
+            weights[row, column][:, queries.searchsorted(own[row]), keys] = found.values
+        texts[row, keys] = found["key_text"].values
+    dims = "request", "layer", "head", "query", "key"
+    labels: dict[str, Any] = dict(
+        zip(dims, (requests, layers, heads, queries, np.arange(shape[-1])), strict=True)
+    )
+    labels |= {
+        "query_text": (("request", "query"), texts[:, queries]),
+        "key_text": (("request", "key"), texts),
+    }
+    is_one.append(arguments.is_integer(arguments.plain(head)))
+    alone = {dim: 0 for dim, is_alone in zip(dims, is_one, strict=False) if is_alone}
+    return xr.DataArray(weights, labels, dims, "attention", found.attrs).isel(alone)
+
+
+def one_pattern(
+    snapshot: Snapshot, request: int, layer: int, head: Any, positions: slice | None
+) -> xr.DataArray:
     request = arguments.request_number(snapshot, request)
     dim = str(snapshot.layout.site("q").layer_dim)
     layer = arguments.layer_number(snapshot, dim, arguments.plain(layer))

@@ -6,6 +6,7 @@ from lensvllm.analysis.accessor import Accessor, method
 from lensvllm.analysis.routing import cooccurrence, expert_load, expert_parallel, tokens
 from lensvllm.analysis.routing.scores import agreement, balance_loss, entropy, margin, scores
 from lensvllm.analysis.routing.specialization import specialization
+from lensvllm.analysis.routing.token_dependence import token_dependence
 
 
 class Experts(Accessor):
@@ -29,6 +30,7 @@ class Experts(Accessor):
     margin = method(margin)
     specialization = method(specialization)
     vocabulary_specialization = method(tokens.vocabulary_specialization)
+    token_dependence = method(token_dependence)
     top_tokens = method(tokens.top_tokens)
     examples = method(tokens.examples)
     coactivation = method(cooccurrence.coactivation)

@@ -24,7 +24,7 @@ def read_out(
     logit_tokens: Sequence[int] = (),
     norm: bool = True,
 ) -> dict[str, np.ndarray]:
-    """For (..., hidden) vectors and a token id each (or -1): what ``head.py`` finds, alike."""
+    """What ``worker/unembed.py`` finds of (..., hidden) vectors with a token id each, or -1."""
     shape = vectors.shape[:-1]
     vectors, targets = vectors.reshape(-1, facts.hidden), np.broadcast_to(targets, shape).ravel()
     options = {"candidates": candidates, "logit_tokens": list(logit_tokens), "norm": norm}
@@ -38,3 +38,18 @@ def read_out(
         parts.append({name: unpack(values) for name, values in reply.items()})
     joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     return {name: values.reshape(shape + values.shape[1:]) for name, values in joined.items()}
+
+
+def divergence(
+    client: AnyClient, facts: ModelFacts, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
+    """KL(first, second) between the predictions of each pair of last streams."""
+    count, parts = max(_PIECE_BYTES // (8 * facts.hidden), 1), []
+    for start in range(0, len(first), count):
+        own, other = (
+            pack(one[start : start + count] / np.float32(facts.stream_scale))
+            for one in (first, second)
+        )
+        (reply,) = filter(None, client.ask("divergence", first=own, second=other))
+        parts.append(unpack(reply))
+    return np.concatenate(parts)

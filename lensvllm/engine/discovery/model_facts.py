@@ -111,13 +111,26 @@ class ModelFacts:
         locators = enumerate(self._locators)
         return {name: stage for stage, locator in locators for name in locator.module_names}
 
+    @cached_property
+    def inputs(self) -> dict[str, int]:
+        """Like ``modules``, for the names that ``input_site`` gives."""
+        return {name: stage for stage, one in enumerate(self._locators) for name in one.inputs}
+
+    def input_site(self, units: str, layer: int) -> str | None:
+        """The site of what enters the ``"experts"``, or the projection of the ``"heads"``."""
+        named = self._locators[self._layers[layer][0]].inputs.items()
+        return next((name for name, own in named if own == (units, layer)), None)
+
+    def head_count(self, layer: int) -> int:
+        return self._locators[self._layers[layer][0]].head_count(layer)
+
     def problem(self, site: str, layers: Sequence[int | None] | None = None) -> str | None:
         """Why a site cannot be had in one of the given layers, or of those that have it."""
         if site in self._layer_modules:
             return self.problem("resid_post", (self._layer_modules[site],))
         origin = site_named(site).origin
         if origin is Origin.MODULE:
-            found = self._locators[self.modules[site]].module(site)
+            found = self._find(site, None)
             return found if isinstance(found, str) else None
         if SITES[site].is_read_out:
             read = layers if origin is Origin.LENS else (self.layer_count - 1,)
@@ -151,8 +164,9 @@ class ModelFacts:
         return [layer for layer in sorted(every) if not self.problem(site, (layer,))]
 
     def stage_of(self, site: str, layer: int | None) -> int:
-        is_module = site_named(site).origin is Origin.MODULE
-        return self.modules[site] if is_module else self._layers[layer or 0][0]
+        if site_named(site).origin is Origin.MODULE:
+            return self.modules[site] if site in self.modules else self.inputs[site]
+        return self._layers[layer or 0][0]
 
     def point(self, site: str, layer: int | None) -> Point | None:
         """Where a site that has no ``problem`` is tapped; ``None`` if at the router."""

@@ -28,7 +28,8 @@ def require_site(
 
 def matching_sites(facts: ModelFacts, pattern: str) -> list[str]:
     """A site, or modules by layer. A glob matches whole names, and its ``*`` matches dots too."""
-    if site_named(pattern).origin is not Origin.MODULE or pattern in facts.modules:
+    is_module = site_named(pattern).origin is Origin.MODULE
+    if not is_module or pattern in facts.modules or pattern in facts.inputs:
         return [pattern]
     if not (names := [name for name in facts.modules if fnmatchcase(name, pattern)]):
         raise UsageError(

@@ -9,7 +9,7 @@ import numpy as np
 
 from lensvllm.engine.protocol import Point
 from lensvllm.plan.attention import AttentionRule
-from lensvllm.plan.sites import SITES, Origin
+from lensvllm.plan.sites import Origin, site_named
 
 Details = dict[str, Any]
 Found = Point | str
@@ -28,6 +28,13 @@ class StageLocator:
             for name, module in ranks[0]["modules"].items()
             for place, part in enumerate(module.get("names", ()))
         }
+        self.inputs = {
+            f"{seen[0][kind]['point']['module']}.input": (kind, layer)
+            for layer, seen in self._layers.items()
+            for kind in ("heads", "experts")
+            if not any(isinstance(rank[kind], str) for rank in seen)
+        }
+        """What attribution records of heads and experts. Such a name stands for a module's."""
 
     @property
     def module_names(self) -> list[str]:
@@ -45,7 +52,7 @@ class StageLocator:
         if problem := next((rank[site] for rank in seen if isinstance(rank[site], str)), None):
             return problem
         point = Point.from_dict(seen[0][site]["point"])
-        if SITES[site].origin is Origin.ADDITION:
+        if site_named(site).origin is Origin.ADDITION:
             if set(seen[0]["stream_items"]) != set(stream_items or ()):
                 return "its parts do not add up to the residual stream"
             return self._in_stream_units(point)
@@ -65,7 +72,15 @@ class StageLocator:
         problem = next((rule.problem for rule in rules if rule.problem), None)
         return replace(rules[0], sinks=sinks or None, problem=problem)
 
+    def head_count(self, layer: int) -> int:
+        """Of the heads that enter the output projection."""
+        point, own = self.inner("heads", layer, None), self._layers[layer][0]["heads"]["count"]
+        assert isinstance(point, Point)
+        return int(own * point.whole_width(len(self._ranks)) // point.width)
+
     def module(self, name: str) -> Found:
+        if name in self.inputs:
+            return self.inner(*self.inputs[name], None)
         if name in self._ranks[0]["modules"]:
             return self._module(name)
         owner, place = self._fused[name]

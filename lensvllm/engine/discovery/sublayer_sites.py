@@ -11,7 +11,7 @@ import torch
 
 from lensvllm.engine.discovery.additions import Additions
 from lensvllm.engine.discovery.attention import attention_findings
-from lensvllm.engine.discovery.layer_calls import CallWatcher, LayerCalls, Tensors
+from lensvllm.engine.discovery.layer_calls import Call, CallWatcher, LayerCalls, Tensors
 from lensvllm.engine.discovery.layer_kinds import LayerKind, is_attention
 from lensvllm.engine.discovery.structure import ModelStructure, sketch
 from lensvllm.engine.protocol import Point
@@ -33,6 +33,7 @@ class LayerSiteFinder:
             ("q", "k", "v", "z"): partial(self._attention, calls),
             ("mlp_hidden",): partial(self._mlp_hidden, number, calls),
             ("deepstack",): partial(self._deepstack, number, calls),
+            ("heads", "experts"): partial(self._unit_inputs, number, calls),
         }
         for sites, judge in judges.items():
             try:
@@ -72,6 +73,22 @@ class LayerSiteFinder:
         point = Point(own, items[:1], structure.hidden, is_input=True, earlier=earlier)
         return {"deepstack": {"point": asdict(point), "sketch": sketch(calls.inputs[items[0]])}}
 
+    def _unit_inputs(self, number: int, calls: LayerCalls) -> dict[str, Any]:
+        """What enters the experts, and what enters attention's projection after any gate."""
+        structure, found = self._structure, {}
+        attention = [call.module for call in calls.mixers if is_attention(call.module)]
+        runners = [one.runner for one in structure.experts.get(number, ())]
+        for child in calls.children:
+            inside = set(child.module.modules())
+            if len(runners) == 1 and runners[0] in inside and child.inputs:
+                found["experts"] = _first_input(child)
+            if len(attention) == 1 and attention[0] in inside:
+                *_, last = (call for call in calls.linears if call.module in inside)
+                heads: Any = attention[0].num_heads
+                if len(last.inputs) == 1 and last.outputs[0].shape[1] == structure.hidden:
+                    found["heads"] = _first_input(last) | {"count": heads}
+        return found
+
     def _mlp_hidden(self, number: int, calls: LayerCalls) -> dict[str, Any] | str:
         structure = self._structure
         mlps = filter(structure.is_mlp, structure.layers[number].children())
@@ -82,9 +99,13 @@ class LayerSiteFinder:
         downs = [c for c in downs if len(c.inputs) == 1 and not _same(c.inputs, own[0].inputs)]
         if len(downs) != 1:
             return f"it has {len(downs)} projections that could be an MLP's last, not one"
-        ((item, rows),) = downs[0].inputs.items()
-        point = Point(downs[0].name, [item], rows.shape[1], is_input=True)
-        return {"mlp_hidden": {"point": asdict(point), "sketch": sketch(rows)}}
+        return {"mlp_hidden": _first_input(downs[0])}
+
+
+def _first_input(call: Call) -> dict[str, Any]:
+    item, rows = next(iter(call.inputs.items()))
+    point = Point(call.name, [item], rows.shape[1], is_input=True, method=call.method)
+    return {"point": asdict(point), "sketch": sketch(rows)}
 
 
 def _same(first: Tensors, second: Tensors) -> bool:

@@ -27,6 +27,7 @@ from lensvllm.engine.worker.compiled_taps.installation import Installation
 from lensvllm.engine.worker.discovery_block import DiscoveryBlock
 from lensvllm.engine.worker.expert_math import ExpertMath
 from lensvllm.engine.worker.interventions.user_hooks import takes_code
+from lensvllm.engine.worker.linear_maps import LinearMaps
 from lensvllm.engine.worker.model_runners import adapt
 from lensvllm.engine.worker.open_blocks import OpenBlocks
 from lensvllm.engine.worker.ranges.observer import RangeObserver
@@ -35,7 +36,7 @@ from lensvllm.engine.worker.shared_change import SharedChange
 from lensvllm.engine.worker.site_block import SiteBlock
 from lensvllm.engine.worker.solo_step import SoloStep
 from lensvllm.engine.worker.step_budget import halve_steps
-from lensvllm.engine.worker.unembed import read_out
+from lensvllm.engine.worker.unembed import divergence, read_out
 from lensvllm.errors import UnsupportedError, UsageError
 
 _STATE = "_lensvllm_state"
@@ -179,6 +180,20 @@ def _unembed(state: _State, vectors: Any, targets: Any, **options: Any) -> Any:
     return {name: pack(values) for name, values in found.items()}
 
 
+def _divergence(state: _State, first: Any, second: Any) -> Any:
+    if state.model is None or state.model.final_norm is None:
+        return None
+    found = divergence(state.model, state.owner, unpack(first), unpack(second))
+    return None if found is None else pack(found)
+
+
+def _linear_map(state: _State, method: str, arrays: dict[str, Any], others: dict[str, Any]) -> Any:
+    assert state.model is not None
+    given = others | {name: unpack(values) for name, values in arrays.items()}
+    found = LinearMaps(state.model, state.owner).perform(method, given)
+    return found and {name: pack(values) for name, values in found.items()}
+
+
 def _taps_memory(state: _State, **plan: Any) -> dict[str, int]:
     assert state.model is not None
     return Installation(state.owner, state.model, "", **plan).memory()
@@ -286,6 +301,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _details,
         _expert_problems,
         _unembed,
+        _divergence,
+        _linear_map,
         _taps_memory,
         _compile_taps,
         _capture_graphs,

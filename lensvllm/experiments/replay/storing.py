@@ -54,7 +54,7 @@ def _header(plan: ReplayPlan, plain: Header) -> Header:
         dims, shape = layout.site(source).dims, layout.shape(source)
         if directions is not None and original.site(site).is_projected:
             width = np.prod(shape[len(dims) - len(layout.site(source).vector_dims) :])
-            fits = width == directions.shape[-1]
+            fits = width + original.site(site).has_bias == directions.shape[-1]
         else:
             fits = shape == original.shape(site)
         if not fits:
@@ -88,8 +88,9 @@ def _reduced(plan: ReplayPlan, header: Header, replayed: Replayed) -> Iterator[V
         values = {site: piece[source] for site, source in plan.sources.items()}
         for site, rows in values.items():
             if header.directions is not None and layout.site(site).is_projected:
-                vectors = rows.reshape(len(rows), -1, 1, header.directions.shape[-1])
-                along = vectors @ header.directions.swapaxes(1, 2)
+                width = header.directions.shape[-1] - layout.site(site).has_bias
+                weights, bias = np.split(header.directions.swapaxes(1, 2), [width], 1)
+                along = rows.reshape(len(rows), -1, 1, width) @ weights + bias.sum(1, keepdims=True)
                 values[site] = along.reshape(len(rows), *layout.shape(site))
         if not layout.pooled:
             yield values

@@ -3,7 +3,15 @@
 from __future__ import annotations
 
 from lensvllm.analysis.accessor import Accessor, method
-from lensvllm.views.figures import activations, attention, experts, image, logit_lens, tokens
+from lensvllm.views.figures import (
+    activations,
+    attention,
+    experts,
+    image,
+    logit_lens,
+    measures,
+    tokens,
+)
 from lensvllm.views.summaries.render import Summarized, Summary, list_methods
 
 
@@ -17,6 +25,7 @@ class Plots(Accessor, Summarized):
     load = method(experts.load)
     coactivation = method(experts.coactivation)
     transitions = method(experts.transitions)
+    token_dependence = method(measures.token_dependence)
     routing_map = method(tokens.routing_map)
     token_path = method(tokens.token_path)
     token_norms = method(tokens.token_norms)
@@ -28,6 +37,7 @@ class Plots(Accessor, Summarized):
     token_projection = method(tokens.token_projection)
     logit_lens = method(logit_lens.logit_lens)
     attention = method(attention.attention)
+    head_scores = method(measures.head_scores)
     image = method(image.image)
 
     def _summarize(self) -> Summary:

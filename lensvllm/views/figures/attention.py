@@ -59,7 +59,7 @@ def attention(
             "positions=, or use trace.attention()."
         )
     layer = layers[len(layers) // 2] if layer is None else layer
-    found = patterns.attention(window.snapshot, window.request, layer, heads)
+    found = patterns.one_pattern(window.snapshot, window.request, layer, heads, None)
     texts = display_texts(snapshot.vocabulary, snapshot.token_ids(window.request), repeat=True)
     across = min(math.ceil(math.sqrt(len(heads))), 8)
     each = 600 / across

@@ -9,6 +9,7 @@ import xarray as xr
 from lensvllm.views import svg
 from lensvllm.views.captions import base_name
 from lensvllm.views.figures import canvas
+from lensvllm.views.figures.layer_charts import unit_map
 from lensvllm.views.markup import for_plotly, tail, token_name
 from lensvllm.views.theme import resolve_theme
 
@@ -31,6 +32,13 @@ def patching(
         f"{svg.number(corrupted)} corrupted"
     )
     title = f"What patching {for_plotly(about['site'], 40)} from the clean prompt recovers"
+    subtitle += f" · mean over {about['pairs']:,} pairs" if about.get("pairs", 1) > 1 else ""
+    if "head" in patched.dims:
+        if "position" in patched.dims:
+            # Of each head, the position at which it does most.
+            recovered = recovered.isel(position=abs(recovered).argmax("position"))
+            subtitle += " · each head at its strongest position"
+        return unit_map(colours, title, subtitle, recovered, "Share of the gap", is_share=True)
     figure = canvas.new_figure(colours, title, subtitle, height)
     pairs = list(zip(*(patched[n].values for n in ("token_text", "corrupted_text")), strict=True))
     names = [

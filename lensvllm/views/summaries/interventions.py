@@ -58,7 +58,9 @@ def _action(record: Record) -> str:
         case "Ablate", _:
             return f"projected a direction out of {site}"
         case "Patch", _:
-            return f"patched {site} from a trace"
+            return f"patched {site} from {'a trace' if 'source' in record else 'an array'}"
+        case "Clamp", _:
+            return f"clamped {site} along a direction"
         case "Hook", _:
             return f"ran the hook {shorten(record['fn'], _LONGEST_LIST)} on {site}"
         case "MaskExperts", _:

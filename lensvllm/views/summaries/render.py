@@ -77,7 +77,7 @@ class Summary:
             *(_element("div", warning, _NOTE) for warning in self.warnings),
             *(_element("div", sentence, "white-space:pre-wrap") for sentence in self.sentences),
             _table(facts),
-            *(_table_html(*self._cells(table)) for table in self.tables.values()),
+            *(_table_html(table, *self._cells(table)) for table in self.tables.values()),
             *(_element("div", note, _NOTE) for note in self.notes),
         ]
         body = "".join(f'<div style="margin:4px 0">{part}</div>' for part in parts if part)
@@ -144,9 +144,10 @@ def _fact_html(fact: Fact) -> str:
     return _table(map(_cell, line, (_CODE, "", _FAINT)) for line in fact)
 
 
-def _table_html(cells: pd.DataFrame, more: str) -> str:
+def _table_html(given: pd.DataFrame, cells: pd.DataFrame, more: str) -> str:
     labels = cells.index.nlevels if _has_index(cells) else 0
-    styles = [_FAINT] * labels + ["text-align:right"] * len(cells.columns)
+    is_text = (pd.api.types.is_string_dtype(column) for _, column in given.items())
+    styles = [_FAINT] * labels + ["" if text else "text-align:right" for text in is_text]
     names = [*(name or "" for name in cells.index.names[:labels]), *cells.columns]
     lines = (cells.reset_index() if labels else cells).to_numpy()
     heading = map(_cell, names, [f"{style};font-weight:600" for style in styles])

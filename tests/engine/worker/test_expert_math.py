@@ -6,15 +6,12 @@ import torch
 
 from lensvllm import LensError, LensWarning, activation_ranges, capture, describe
 from tests.support.engines import Engine
-from tests.support.inspector import INSPECTED
+from tests.support.fleet import EP, PP, TP
 from tests.support.ranges import assert_ranges, expert_calls
 from tests.support.releases import installed
 from tests.support.truth import generate, reference, token_prompt
 
 MIXTRAL = Engine("mixtral")
-TP = Engine("qwen2_moe", tp=2, compiled=True, options=INSPECTED)
-EP = Engine("qwen2_moe", tp=2, ep=True, options=INSPECTED)
-PP = Engine("qwen2_moe", pp=2, options=INSPECTED)
 FAMILIES = [Engine(name) for name in ("gpt_oss", "gemma4_moe", "deepseek_v3")]
 
 

@@ -18,9 +18,11 @@ from tests.support.traces import random_sites, random_trace, request, write_trac
 from tests.views import cases
 from tests.views.cases import Markup
 
-FIGURES = [name for name in vars(Plots) if not name.startswith("_")]
+FIGURES = [name for name in vars(Plots) if not name.startswith("_") and name != "image"]
+"""That one has a file of its own."""
 ROUTING = ["expert_utilization", "load", "coactivation", "transitions", "routing_map", "token_path"]
-INNER = ["logit_lens", "attention"]
+ROUTING += ["token_dependence"]
+INNER = ["logit_lens", "attention", "head_scores"]
 
 
 def draw(trace, name, **options):
@@ -203,7 +205,7 @@ def test_a_site_that_was_not_recorded_is_named_with_the_fix(tmp_path):
 )
 def test_one_token_and_one_layer_can_be_drawn_under_any_rule(tmp_path, rule):
     tiny = random_trace(tmp_path / "t.zarr", ["a"], rule, layers=1)
-    for name in set(FIGURES) - {"pca", "transitions", *INNER}:
+    for name in set(FIGURES) - {"pca", "transitions", "token_dependence", *INNER}:
         assert "nan" not in Markup(to_svg(draw(tiny, name))).text
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from lensvllm.engine.client.engine_client import EngineClient
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.quiet_params import quiet_params
-from lensvllm.errors import UnsupportedError
+from lensvllm.errors import UnsupportedError, WrongTypeError
 
 
 def require_generation(client: Client, job: str = "this job", otherwise: str = "") -> None:
@@ -20,6 +20,19 @@ def require_generation(client: Client, job: str = "this job", otherwise: str = "
             f"{client.model} was loaded for pooling, and {job} must generate. "
             f"Build the LLM with runner='generate'{otherwise}."
         )
+
+
+def one_sample_params(params: Any, max_tokens: int) -> Any:
+    """The user's ``SamplingParams``, or else greedy ones."""
+    from vllm import SamplingParams
+
+    if params is None:
+        return SamplingParams(temperature=0, max_tokens=max_tokens)
+    if not isinstance(params, SamplingParams) or params.n != 1 or not params.detokenize:
+        raise WrongTypeError(
+            "params must be one vllm.SamplingParams, with n=1 and detokenize=True."
+        )
+    return params
 
 
 def read_prompts(client: Client, prompts: Sequence[Any]) -> None:

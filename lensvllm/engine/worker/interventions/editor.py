@@ -111,6 +111,9 @@ class Editor:
         values = self._constant(edit, "values")
         if edit.kind == "project_out":
             return old - old @ values.T @ values
+        if edit.bounds is not None:
+            along = old @ values.T
+            return old + (along.clamp(*edit.bounds) - along) * values
         if targets.factors is not None:
             values = values * targets.factors
         return old + values * (old.norm(dim=-1, keepdim=True) if edit.kind == "add_normed" else 1)

@@ -1,0 +1,1 @@
+"""Activation patching, over layers and positions or heads."""
