@@ -317,7 +317,7 @@ class Trace(Summarized, HasBaseUrl):
     def image(self, request: int | None = None, image: int = 0) -> Image:
         """The thumbnail of a request's image. ``None`` is the first request that has one.
 
-        >>> pictured.image(request=0).size
+        >>> pictured.image(request=1).size
         (40, 28)
         """
         return images.image(self._snapshot, request, image)

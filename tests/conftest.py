@@ -25,6 +25,9 @@ import pytest
 os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+# Each test has one core, and the idle threads of torch and numpy would only spin on the other.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # nbformat would spend seconds building this optional grammar for URLs, which no test checks.
 sys.modules.setdefault("rfc3987_syntax", None)
 # Thousands of stores would each wait for the disk. store/test_flush.py checks the calls.

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import nbformat
 import pytest
 
 from lensvllm import open_trace
@@ -11,11 +12,12 @@ from lensvllm.reference import load_model
 from tests.support.cache import ROOT
 from tests.support.checkpoints import checkpoint
 from tests.support.engines import Unavailable
-from tests.support.fleet import GRANITE
+from tests.support.fleet import GRANITE, MIXTRAL_HERE
 from tests.support.hub import fetch
-from tests.support.notebooks import outputs, run_notebook
+from tests.support.notebooks import NOTEBOOKS, outputs, run_notebook
+from tests.support.scripts import run_cells
 from tests.support.traces import random_trace
-from tests.support.truth import assert_likeliest
+from tests.support.truth import assert_likeliest, assert_values
 
 
 @pytest.mark.starts_engine
@@ -37,8 +39,17 @@ def test_the_script_replaces_its_last_result_and_prints_little(tmp_path):
     assert not re.search(r"<script[^>]* src=", page)
 
 
+@pytest.mark.engine(MIXTRAL_HERE)
+def test_the_notebooks_cells_run_on_a_tiny_model(llm, engine, tmp_path):
+    cells = nbformat.read(NOTEBOOKS / "01_quickstart.ipynb", 4).cells
+    code = [cell.source.replace("layer=12", "layer=2") for cell in cells if "outputs" in cell]
+    assert run_cells(code, llm, tmp_path)["row"].expert_ids.shape == (2,)
+    assert_values(open_trace(tmp_path / "quickstart.zarr"), engine.path)
+
+
 @pytest.mark.starts_engine
 @pytest.mark.hub
+@pytest.mark.long
 def test_the_notebook_captures_granite_and_draws_its_heatmap(tmp_path):
     try:
         fetch(GRANITE.model)

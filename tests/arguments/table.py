@@ -620,6 +620,7 @@ add_experiment(
     answers=several(60, 61),
     units=several("heads").reading(empty=[]),
     uncapped=FLAG,
+    interventions=several(lensvllm.Ablate(1, "mlp_out")).reading(empty=(), empty_dict=()),
 )
 add_experiment(
     "score", {"prompts": [40], "completions": [41]}, prompts=_ONE_OR_MORE, completions=_ONE_OR_MORE

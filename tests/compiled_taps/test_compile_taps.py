@@ -99,6 +99,7 @@ def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
     assert_recorded(llm, engine, is_eager=True)
 
 
+@pytest.mark.long
 @pytest.mark.engine(INDUCTOR, timeout=600)
 def test_inductor_keeps_every_tap_and_its_cache_of_the_plain_model(llm, engine):
     plain = {

@@ -210,7 +210,7 @@ def test_bad_arguments_are_refused_before_a_store_is_made(llm, tmp_path):
         ("one text", {}, "Put one prompt in a list"),
         (pd.DataFrame({"question": ["a"]}), {}, "column= chooses"),
         ([], {}, "no prompts"),
-        (["a"], {"params": [greedy(1)]}, "one vllm.SamplingParams"),
+        (["a"], {"params": [greedy(1)] * 2}, "params has 2 values, and there are 1"),
         (["a"], {"tokens": "generated"}, "nothing is generated"),
         (["a"], {"labels": ["x"]}, "dict of lists"),
         (["a"], {"labels": {"n": [1, 2]}}, "2 values, and there are 1 prompts"),

@@ -14,6 +14,6 @@ def test_the_pages_cells_run_and_change_the_model(llm, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "0")
     found = run_cells(python_blocks("docs/interventions.md"), llm, tmp_path, layer=2)
     assert found["control"].outputs[0].token_ids != found["treated"].outputs[0].token_ids
-    assert list(found["ablated"].requests.interventions) == ["0", "1", "2"]
+    assert list(found["ablated"].requests.interventions) == ["0", "1", "2", "3"]
     assert not np.isin(found["routed"][0].expert_ids.sel(moe_layer=2), [3, 7]).any()
     assert found["block"].saved["largest"].dims == ("token", "layer")

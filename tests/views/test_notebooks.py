@@ -8,6 +8,7 @@ import pytest
 from lensvllm import Patch, check, intervene
 from tests.server.fleet import WIDE
 from tests.support.engines import Engine, Unavailable
+from tests.support.fleet import GRANITE, SMOLLM
 from tests.support.hub import fetch
 from tests.support.notebooks import NOTEBOOKS, outputs, printed, run_notebook
 from tests.support.scripts import run_notebook_on
@@ -85,3 +86,31 @@ def test_a_patch_of_the_flowers_rows_changes_the_answer_about_the_temple(llm, tm
     assert check(
         llm, [{"prompt": "<image>", "multi_modal_data": {"image": found["temple"]}}], max_tokens=1
     )
+
+
+@pytest.mark.long
+@pytest.mark.engine(Engine("openai-community/gpt2"), timeout=900)
+def test_the_indirect_object_figures_are_the_published_ones(llm, tmp_path):
+    found = run_notebook_on("10_indirect_object.ipynb", llm, tmp_path)
+    assert found["table"].published.tolist() == [3.552, 2.985, 1.384, -1.899, 0.319]
+    assert found["table"].lensvllm.values == pytest.approx(
+        found["table"].published.values, abs=2e-3
+    )
+    induction = found["trace"].head_scores().induction.to_series().nlargest(5)
+    assert sorted(induction.index) == [(5, 1), (5, 5), (6, 9), (7, 2), (7, 10)]
+
+
+@pytest.mark.engine(GRANITE, timeout=900)
+def test_one_of_granites_experts_writes_a_third_of_a_capital(llm, tmp_path):
+    found = run_notebook_on("11_experts_of_a_fact.ipynb", llm, tmp_path)
+    assert found["written"].idxmax() == (22, 19)
+    assert 0.3 < found["written"].max() / float(found["parts"].total.mean()) < 0.4
+
+
+@pytest.mark.long
+@pytest.mark.engine(SMOLLM, timeout=900)
+def test_a_probe_orders_new_sentences_and_steers_in_layer_20(llm, tmp_path):
+    found = run_notebook_on("12_probe_to_steering.ipynb", llm, tmp_path)
+    scores = found["scored"].dataset.resid_post_projection.values.ravel()
+    assert scores[:3].min() > scores[3:].max()
+    assert "struggle" in found["steered"].outputs.sel(layer=20, scale=1).item()
