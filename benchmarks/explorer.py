@@ -47,10 +47,16 @@ def actions(page: Any) -> dict[str, Callable[[int], None]]:
     def token(_: int) -> None:
         live.locator("[data-position]:not(.lens-chosen)").nth(choose.randrange(100)).click()
 
+    def search(number: int) -> None:
+        live.get_by_label("Find").fill(f"{number + 1}1")
+        page.keyboard.press("Enter")
+
     return {
         "heatmap cell": cell,
         "token": token,
         "next page": lambda _: live.get_by_label("Next page").click(),
+        "search": search,
+        "next match": lambda _: live.get_by_label("Next match").click(),
         "label filter": lambda n: live.locator("[name=domain]").select_option(index=1 + n % 4),
         "colour by": lambda n: live.locator("[name=by]").select_option(index=(n + 1) % 3),
         "next request": lambda _: live.locator("button[aria-label='Next request']").click(),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,10 +27,11 @@ from lensvllm.analysis.rows import images
 from lensvllm.analysis.rows.batches import MEMORY, Batches
 from lensvllm.analysis.rows.groups import By
 from lensvllm.analysis.rows.labelling import request_edits, token_edits
+from lensvllm.analysis.rows.search import search
 from lensvllm.analysis.rows.select import select
 from lensvllm.analysis.rows.spans import Spans, span_edits
 from lensvllm.analysis.steps.costs import step_costs
-from lensvllm.errors import NoSuchRequestError, WrongTypeError
+from lensvllm.errors import NoSuchRequestError, WrongTypeError, warn
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import flag, integer, is_integer, items, plain, short, valid_text
 from lensvllm.plan.routing import RoutingRule
@@ -188,6 +191,15 @@ class Trace(Summarized, HasBaseUrl):
         >>> trace.select(where=trace.experts.margin().sel(moe_layer=3) < 1e-3)
         """
         return Trace(self._source, select(self._snapshot, where=where, **conditions))
+
+    def search(self, text: str | re.Pattern[str]) -> Trace:
+        """A selection: the rows under each match, in prompts and outputs, across tokens.
+
+        A text is found in either case. A compiled regular expression is used as it is.
+
+        >>> trace.search("the"), trace.search(re.compile("[0-9]+"))
+        """
+        return Trace(self._source, search(self._snapshot, text))
 
     def label(self, /, **labels: Any) -> Trace:
         """Store a value for each request, for ``select`` and every ``by=``. Returns this trace.
@@ -376,7 +388,7 @@ class Trace(Summarized, HasBaseUrl):
         """
         from lensvllm.views.explorer.widget import Widgets
 
-        return Widgets(self._snapshot)
+        return Widgets(self._snapshot, partial(Trace, self._source))
 
     @takes_options(ExploreOptions)
     def explore(self, **options: Any) -> Explorer:
@@ -384,13 +396,14 @@ class Trace(Summarized, HasBaseUrl):
 
         ``panels`` names some of ``trace.widgets``. The other options say where to start: ``layer``,
         ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``,
-        ``view``, ``head``, and ``by``, which colours each expert by the label that uses it most.
+        ``view``, ``head``, ``search``, and ``by``, which colours each expert by the label that uses
+        it most. ``color`` colours the text by your own numbers for each token.
 
         >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})
         """
         from lensvllm.views.explorer.widget import explore
 
-        return explore(self._snapshot, **options)
+        return explore(self._snapshot, partial(Trace, self._source), **options)
 
     def report(
         self,
@@ -400,29 +413,42 @@ class Trace(Summarized, HasBaseUrl):
         title: str | None = None,
         theme: str = "light",
         interactive: bool = True,
+        context: bool = False,
     ) -> Path:
         """Write one self-contained HTML page about this trace, and return its path.
 
         ``by`` defaults to the first label with 2 to 7 values. ``interactive=False`` draws static
         figures, which saves the 5 MB of plotly. The page holds a sample of the prompts and outputs.
+        Of a selection it quotes only the selected tokens, unless ``context`` is true.
 
         >>> trace.report("run.html", by="domain", theme="dark")
         """
         from lensvllm.views.report.page import write_report
 
         title = None if title is None else valid_text(title, "title")
-        interactive = flag(interactive, "interactive")
-        return write_report(self._snapshot, path, by, title, theme, interactive)
+        interactive, context = flag(interactive, "interactive"), flag(context, "context")
+        return write_report(self._snapshot, path, by, title, theme, interactive, context)
 
-    def save(self, store: StoreLike, *, mode: str = "w-", progress: bool = True) -> Trace:
+    def save(
+        self, store: StoreLike, *, mode: str = "w-", progress: bool = True, context: bool = False
+    ) -> Trace:
         """Copy this trace, or this selection, to a store of its own and return the copy.
 
-        Request numbers and labels are kept. ``mode="w"`` replaces an existing trace.
+        Request numbers and labels are kept. ``mode="w"`` replaces an existing trace. The copy
+        holds its requests' whole texts, with a warning if rows are left out, unless ``context``
+        is true.
 
         >>> trace.save("run.zarr")
         """
-        target = Location.parse(store)
-        copy_snapshot(self._snapshot, target, mode, flag(progress, "progress"))
+        target, snapshot, context = Location.parse(store), self._snapshot, flag(context, "context")
+        copy_snapshot(snapshot, target, mode, flag(progress, "progress"))
+        rows = snapshot.requests["rows"]
+        if not context and (left := (snapshot.all_requests["rows"][rows.index] - rows).sum()):
+            warn(
+                f"The copy holds its requests' whole prompts and outputs, with {left:,} tokens "
+                "that this selection leaves out. Mind that before you share it. Pass "
+                "context=True to say that you know."
+            )
         return Trace(Source.open(target))
 
     def verify(self) -> None:

@@ -169,6 +169,7 @@ STORE = TEXT
 DIRECTION, WIDE = vector(0.5, 1.0, -2.0, 3.0), vector(*np.linspace(-1, 1, 128).tolist())
 DIRECTIONS = WIDE.with_probes(dict=lambda values: {"0": values}).reading(dict={0: WIDE.example})
 STEER = lensvllm.Steer(1, WIDE.example)
+_SOUGHT = one("cat").reading(digits="1")
 PROMPT_LIST = several(*PROMPTS)
 # A list of one float or truth value is no list of token ids.
 PROMPT = several(40, 41, 42).reading(text="no", digits="1")
@@ -243,11 +244,13 @@ add(
 add("lensvllm.Probes.plot", attrgetter("probes.plot"))
 add("lensvllm.Probes.scores", attrgetter("probes.scores"), trace=lazily(attrgetter("probed")))
 add_method("trace.batches", {"layer": 1}, size=one(4), memory=one(1000), **_RECORDED)
-add_method("trace.save", {"store": "copy", "progress": False})
+add_method("trace.save", {"store": "copy", "progress": False}, context=FLAG)
+add_method("trace.search", {"text": "cat"}, text=_SOUGHT)
 add_method(
     "trace.report",
     {"path": "page.html", "interactive": False},
     path=one("page.html"),
+    context=FLAG,
     title=TEXT.with_probes(long_text=None, empty_text=None, digits=None),
     by=listed("domain").with_probes(empty=None),
 )
@@ -432,11 +435,16 @@ _FOCUS = {
         one({"domain": "code"}).reading(empty_dict={}),
         one("code").inside(lambda value: {"domain": value}),
     ),
+    "search": TEXT,
     "token": listed(1, 2),
     "view": one("resid_post"),
 }
 add_method(
-    "trace.explore", {"panels": "text"}, panels=several("text").reading(empty=None), **_FOCUS
+    "trace.explore",
+    {"panels": "text"},
+    panels=several("text").reading(empty=None),
+    color=one("position").with_probes(series=None),
+    **_FOCUS,
 )
 add("trace.explore().show", lambda world: partial(_show, world), **_FOCUS)
 add_method("trace.widgets.text", **_FOCUS)

@@ -1,14 +1,20 @@
 """Pages with no kernel behind them: the report, and an exported notebook."""
 
+import re
+import warnings
+
 import nbformat
 import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
+from plotly.offline import get_plotlyjs
 
-from lensvllm import LensError
+from lensvllm import LensError, LensWarning
+from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.views.explorer.panels import PANELS
+from tests.support.browser import offline_page
 from tests.support.notebooks import run_notebook
-from tests.support.traces import random_sites, random_trace, write_trace
+from tests.support.traces import random_sites, random_trace, request, write_trace
 from tests.views import cases
 from tests.views.figures.test_plots import FIGURES
 from tests.views.pointing import click_cell, coloured
@@ -36,7 +42,46 @@ def test_a_report_is_one_file_that_answers_clicks_offline(tmp_path, page, trace)
     area = page.locator("[data-grid]").bounding_box()
     dots = [dot.bounding_box() for dot in page.locator(".lens circle").all()]
     assert [int((dot["x"] - area["x"]) / area["width"] * 4) for dot in dots] == [0, 1, 3, 0, 2, 1]
+    page.keyboard.press("ArrowRight")
+    expect(page.locator(".lens-chosen")).to_have_text("saw")
+    assert page.locator(".modebar-btn").count() > 0
+    assert page.locator('.modebar-btn[data-title^="Share"]').count() == 0
     assert page.errors == complaints == []
+
+
+def test_a_report_that_may_run_no_script_has_stills_and_says_so(tmp_path, browser, trace):
+    with offline_page(browser, java_script_enabled=False) as page:
+        page.goto(trace.report(tmp_path / "run.html").as_uri())
+        assert "Trust HTML" in page.locator("body").inner_text()
+        heights = [still.bounding_box()["height"] for still in page.locator("figure svg").all()]
+    assert len(heights) == 8
+    assert min(heights) > 100
+
+
+def test_a_report_of_a_selection_holds_no_other_text(tmp_path):
+    words = ["open", " plain", " SECRET", " words", " PRIVATE", " again", " LAST"]
+    vocabulary = Vocabulary.from_pieces([word.encode() for word in words])
+    requests = [request(range(6), [6], prompt_index=n) for n in range(2)]
+    sites = random_sites(12, rule=cases.RULE) | cases.inner(requests)
+    # What the model predicts is its own, and stays.
+    sites["lens_token_ids"] = 0 * sites["lens_token_ids"]
+    options = {"rule": cases.RULE, "vocabulary": vocabulary, "attributes": cases.SCALED}
+    whole = write_trace(tmp_path / "t.zarr", requests, sites, **options)
+    whole.label_tokens(name={(0, 2): "SECRET", (0, 3): "words"})
+    chosen = whole.select(position=[0, 1, 3, 5])
+    with pytest.warns(LensWarning, match="with 4 tokens that this selection leaves out"):
+        saved = chosen.save(tmp_path / "saved.zarr")
+    for one in (chosen, saved):
+        text = one.report(tmp_path / "r.html").read_text().replace(get_plotlyjs(), "")
+        assert " again" in text
+        assert re.findall("SECRET|PRIVATE|LAST", text) == []
+    for one, options in ((chosen, {"context": True}), (whole, {})):
+        assert (
+            "PRIVATE" in one.report(tmp_path / "r.html", interactive=False, **options).read_text()
+        )
+    with warnings.catch_warnings(action="error", category=LensWarning):
+        chosen.save(tmp_path / "known.zarr", context=True)
+        whole.select(request=1).save(tmp_path / "one.zarr")
 
 
 def test_a_dense_report_colours_the_text_by_a_channel(tmp_path, page, dense):

@@ -46,8 +46,8 @@ class Coloring(ABC):
     has_layers = True
     """Otherwise ``layers`` is a lone 0, which is never shown."""
 
-    def __init__(self, passages: Passages, row_bytes: int) -> None:
-        self.passages = passages
+    def _start(self, passages: Passages, layers: tuple[int, ...], row_bytes: int) -> None:
+        self.passages, self.layers = passages, layers
         self._budget = min(_SAMPLE_ROWS, _SAMPLE_BYTES // row_bytes)
         self._sampled = passages.sample(passages.mask({}), self._budget)
         self._recent: Sample | None = None
@@ -64,6 +64,18 @@ class Coloring(ABC):
     def default_cell(self) -> tuple[int, int]:
         """The layer and column to open on."""
 
+    @property
+    def width(self) -> int:
+        """How many columns can be chosen by number."""
+        return len(self.columns)
+
+    @property
+    def is_around_zero(self) -> bool:
+        return False
+
+    def with_column(self, column: int) -> Coloring:
+        return self
+
     @cached_property
     def base(self) -> Sample:
         return self.read(self._sampled)
@@ -78,8 +90,13 @@ class Coloring(ABC):
             self._recent = self.read(rows)
         return self._recent
 
-    def marks(self, rows: np.ndarray, layer: int, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's value in a cell, and how strongly to colour it, from -1 to 1."""
+    def marks(
+        self, rows: np.ndarray, layer: int, column: int, among: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's value in a cell, and how strongly to colour it, from -1 to 1.
+
+        ``among`` are the rows that set the scale, in the place of the whole trace's.
+        """
         index = self.layers.index(layer)
         for sample in (self.base, self._recent):
             if sample is not None and (places := sample.places(rows)) is not None:
@@ -107,8 +124,8 @@ class ExpertColoring(Coloring):
 
     def __init__(self, passages: Passages) -> None:
         layout = passages.snapshot.layout
-        super().__init__(passages, 6 * len(layout.moe_layers) * layout.top_k)
-        self.layers, self.columns = layout.moe_layers, list(range(layout.experts))
+        self._start(passages, layout.moe_layers, 6 * len(layout.moe_layers) * layout.top_k)
+        self.columns = list(range(layout.experts))
         self.chance = layout.top_k / layout.experts
         self.has_weights = "expert_weights" in layout.sites
         self._counted = lru_cache(64)(self._count)

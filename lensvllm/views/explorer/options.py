@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -28,6 +29,13 @@ class Focus:
     """A request and a position."""
     head: int | None = None
     """The head whose attention colours the text."""
+    search: str | re.Pattern[str] | None = None
+    """What to find in the text, as for ``trace.search``."""
+
+    @property
+    def expert(self) -> int | None:
+        """The ``column``, while the view is that of the experts."""
+        return self.column if self.view == "experts" else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +49,7 @@ class PanelOptions(Focus):
 @dataclass(frozen=True, kw_only=True)
 class ExploreOptions(PanelOptions):
     panels: str | Sequence[str] | None = None
+    color: Any = None
 
 
 def takes_options(

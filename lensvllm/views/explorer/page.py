@@ -12,7 +12,9 @@ from lensvllm.views.markup import NO_MATH
 from lensvllm.views.svg import data_url, element
 
 # Quotes in users' text are escaped, so these match our own markup alone.
-_ACTIVE = re.compile(r' data-(?:set|tip|grid|position|page)="[^"]*"|<button\b.*?</button>')
+_ACTIVE = re.compile(
+    r' data-(?:set|tip|grid|position|page)="[^"]*"|<button\b.*?</button>|<details.*?</details>'
+)
 _HINT = re.compile(r'(<span class="lens-faint">[^<]*) · click a (?:cell|token)(?=</span>)')
 _CHART = re.compile(r'<svg class="lens-chart".*?viewBox="0 0 (\d+).*?aria-label="([^"]*)".*?</svg>')
 

@@ -10,6 +10,13 @@ from typing import Any
 import numpy as np
 
 from lensvllm.analysis.rows.coding import factorize_rows
+from lensvllm.analysis.rows.search import (
+    RequestText,
+    as_pattern,
+    matches,
+    request_texts,
+    rows_under,
+)
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.plan.arguments import short
 from lensvllm.store.snapshot import Snapshot
@@ -52,6 +59,18 @@ class Passages:
         self.token_ids = snapshot.rows["token_id"].to_numpy()
         self.sequence = lru_cache(32)(snapshot.token_ids)
         """A request's whole prompt and output."""
+        self.search = lru_cache(2)(self._search)
+
+    def _search(self, text: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The rows of each match, and for each row whether it is one of those."""
+        if text is None:
+            return np.empty((0, 2), int), np.zeros(self.size, bool)
+        found = matches(self._texts, as_pattern(text, "search"))
+        return found, rows_under(found, self.size)
+
+    @cached_property
+    def _texts(self) -> list[RequestText]:
+        return list(request_texts(self.snapshot))
 
     @cached_property
     def fields(self) -> dict[str, FilterField]:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from lensvllm.analysis.arguments import number_among, require_tokens, row_at, whole_number
-from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
-from lensvllm.plan.arguments import short
+from lensvllm.analysis.arguments import row_at
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import require_rows, require_site
 from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample
-from lensvllm.views.explorer.options import Focus, PanelOptions
+from lensvllm.views.explorer.options import Focus
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.value_colorings import NORM, Colorings, VectorColoring
 
@@ -31,65 +27,15 @@ class State:
     passages: Passages
     colorings: Colorings
     focus: Focus
+    cells: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """Where each view was left."""
+    history: tuple[Focus, ...] = ()
 
-    @classmethod
-    def open(cls, snapshot: Snapshot, **changes: Any) -> State:
-        require_rows(snapshot)
-        require_tokens(snapshot, "The explorer")
-        colorings = Colorings.of(snapshot)
-        return cls(colorings.passages, colorings, Focus()).moved(**changes)
-
-    def moved(self, **changes: Any) -> State:
-        """The state after a click or a call. Raises if the trace has no such place."""
-        changes = self._as_focus(changes)
-        focus = replace(self.focus, **changes)
-        name = next(iter(self.colorings)) if focus.view is None else focus.view
-        if not isinstance(name, str) or name not in self.colorings:
-            raise UsageError(
-                f"view={short(name)} is not one of this trace's: {', '.join(self.colorings)}."
-            )
-        if "layer" in changes and "view" not in changes:
-            name = self._view_with(focus.layer, name)
-        coloring, layer, column = self.colorings[name], focus.layer, focus.column
-        if name != self.focus.view:
-            column = changes.get("column")
-            had_layers = self.focus.view is not None and self.coloring.has_layers
-            layer = (
-                layer if "layer" in changes or (had_layers and layer in coloring.layers) else None
-            )
-        if layer is None or column is None:
-            default = coloring.default_cell()
-            layer = default[0] if layer is None else layer
-            column = default[1] if column is None else column
-        if whole_number(coloring.noun, column) not in coloring.columns:
-            column = number_among(
-                coloring.noun, column, [c for c in coloring.columns if c >= 0], "this view"
-            )
-        if not isinstance(focus.filters, Mapping):
-            raise WrongTypeError(
-                f"filters={short(focus.filters)} must be a dict, as {{'domain': 'code'}}."
-            )
-        self.passages.check_filters(focus.filters)
-        token = focus.token
-        if changes.keys() & {"filters", "request"} and "token" not in changes:
-            token = None
-        # A request is read in order, so another expert leaves its page as it is.
-        reorders = {"filters", "request"} | (
-            {"view", "layer", "column"} if focus.request is None else set()
-        )
-        page = 0 if changes.keys() & reorders and "page" not in changes else focus.page
-        focus = Focus(
-            view=name,
-            layer=number_among("layer", layer, coloring.layers, f"the {name} view"),
-            column=int(column),
-            by=None if focus.by is None else self._by(focus.by),
-            filters=dict(focus.filters),
-            request=None if focus.request is None else self._request(focus.request),
-            page=max(whole_number("page", page), 0),
-            token=None if token is None else self._token(token),
-            head=None if focus.head is None else self._head(focus.head),
-        )
-        return replace(self, focus=focus)
+    @property
+    def shown(self) -> Focus:
+        """The focus, with the token and the page that were left to the explorer."""
+        token = None if self.row is None else self.passages.address(self.row)
+        return replace(self.focus, token=token, page=self.page)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -97,7 +43,7 @@ class State:
 
     @property
     def coloring(self) -> Coloring:
-        return self.colorings[str(self.focus.view)]
+        return self.colorings[str(self.focus.view)].with_column(self.cell[1])
 
     @property
     def cell(self) -> tuple[int, int]:
@@ -151,7 +97,29 @@ class State:
     @cached_property
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
         """The value and colour strength of each of ``rows``."""
-        return self.coloring.marks(self.rows, *self.cell)
+        return self.coloring.marks(self.rows, *self.cell, among=self.rows)
+
+    @cached_property
+    def found(self) -> np.ndarray:
+        """For each row, whether it lies under a match of the search."""
+        return self.passages.search(self.focus.search)[1]
+
+    @cached_property
+    def matches(self) -> np.ndarray:
+        """The first row of each match, in any request, that passes the filters."""
+        starts, stops = self.passages.search(self.focus.search)[0].T
+        if not len(starts):
+            return starts
+        passing = np.flatnonzero(self.found & self.passages.mask(self.focus.filters))
+        firsts = np.append(passing, self.passages.size)[passing.searchsorted(starts)]
+        return np.unique(firsts[firsts < stops])
+
+    def neighbour(self, steps: int) -> int | None:
+        """The request so far ahead or behind, or as far as there are any that pass the filters."""
+        passages, own = self.passages, -1 if self.focus.request is None else self.focus.request
+        others = np.unique(passages.owners[passages.numbers_in(passages.mask(self.focus.filters))])
+        others = others[others > own] if steps > 0 else others[others < own][::-1]
+        return int(others[: abs(steps)][-1]) if len(others) and steps else None
 
     @cached_property
     def pages(self) -> list[list[int]]:
@@ -166,6 +134,10 @@ class State:
             order = numbers[
                 np.argsort(-np.bincount(which, self.marks[1]) / (sizes + 8), kind="stable")
             ]
+            if self.focus.token is not None and self.mask[self.row]:
+                # A token may lie outside the sample. Its passage then comes first.
+                own = self.passages.passage_of(self.row)
+                order = order if own in order else np.append(own, order)
         pages: list[list[int]] = [[]]
         room = PAGE_ROWS
         for passage, length in zip(
@@ -194,54 +166,3 @@ class State:
         values = np.nan_to_num(self.coloring.marks(rows, *self.cell)[0], nan=-np.inf)
         # A request's first token is unlike every other, and a poor first example.
         return int(rows[np.where(self.passages.positions[rows] == 0, -np.inf, values).argmax()])
-
-    def _as_focus(self, changes: dict[str, Any]) -> dict[str, Any]:
-        changes = dict(changes)
-        if "expert" in changes:
-            changes |= {"view": ExpertColoring.name, "column": changes.pop("expert")}
-        if "channel" in changes:
-            vectors = self.activations if self.focus.view else self.colorings.first(VectorColoring)
-            name = vectors.name if vectors else "resid_post"
-            changes = {"view": name, "column": changes.pop("channel")} | changes
-        known = [option.name for option in fields(PanelOptions)]
-        for name in changes.keys() - set(known):
-            hint = did_you_mean(name, known)
-            if name in self.passages.fields:
-                hint = f" Did you mean filters={{{short(name)}: {short(changes[name])}}}?"
-            raise UsageError(
-                f"The explorer has no option {short(name)}.{hint} It takes {', '.join(known)}."
-            )
-        return changes
-
-    def _view_with(self, layer: Any, name: str) -> str:
-        """The named coloring, unless only others have this layer."""
-        colorings = (self.colorings[name], *self.colorings.values())
-        number = None if layer is None else whole_number("layer", layer)
-        return next(
-            (one.name for one in colorings if one.has_layers and number in one.layers), name
-        )
-
-    def _head(self, head: Any) -> int:
-        snapshot = self.snapshot
-        require_site(snapshot, ("q", "k"), "head=")
-        return number_among("head", head, range(snapshot.layout.sizes["head"]), "this model")
-
-    def _by(self, by: Any) -> str:
-        if not isinstance(by, str) or by not in self.comparable:
-            raise UsageError(
-                f"by={short(by)} must be a label with 2 to {MOST_COMPARED} values, in a trace with "
-                f"routing. This trace has {', '.join(self.comparable) or 'none'}."
-            )
-        return by
-
-    def _request(self, request: Any) -> int:
-        return number_among("request", request, self.passages.requests.tolist())
-
-    def _token(self, token: Any) -> tuple[int, int]:
-        if not isinstance(token, list | tuple) or len(token) != 2:
-            raise WrongTypeError(
-                f"token={short(token)} must be a request and a position, as in (0, 5)."
-            )
-        request = self._request(token[0])
-        held = self.passages.positions[self.snapshot.row_span(request)].tolist()
-        return request, number_among("position", token[1], held, f"request {request}")

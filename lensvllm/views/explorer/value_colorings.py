@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
@@ -29,32 +30,41 @@ class _Dense(Coloring):
 
     def __init__(self, passages: Passages, sites: Sequence[str]) -> None:
         layout = passages.snapshot.layout
-        super().__init__(passages, sum(map(layout.site_bytes, sites)))
         self._dim = dim = layout.site(sites[0]).layer_dim
         self.has_layers = dim is not None
-        self.layers = (0,) if dim is None else recorded_layers(passages.snapshot, dim)
+        layers = (0,) if dim is None else recorded_layers(passages.snapshot, dim)
+        self._start(passages, layers, sum(map(layout.site_bytes, sites)))
+
+    def marks(
+        self, rows: np.ndarray, layer: int, column: int, among: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, strengths = super().marks(rows, layer, column)
+        if among is None:
+            return values, strengths
+        return values, self._strengths(values, super().marks(among, layer, column)[0], among)
 
     def _marks(
         self, sample: Sample, at: Any, layer: int, column: int
     ) -> tuple[np.ndarray, np.ndarray]:
         place = self.columns.index(column)
-        values = sample.values[at][:, place]
-        centre, reach = self.spread(self.layers.index(layer), place)
-        return values, np.nan_to_num((values - centre) / reach).clip(-1, 1)
+        values, usual = sample.values[at][:, place], self.base.values[self.layers.index(layer)]
+        return values, self._strengths(values, usual[:, place], self.base.rows)
 
     def ordinary(self, rows: np.ndarray) -> np.ndarray:
         """Which rows set a scale: not first tokens, often attention sinks, unless all are."""
         later = self.passages.positions[rows] > 0
         return np.asarray(later if later.any() else ~later)
 
-    def spread(self, index: int, place: int) -> tuple[float, float]:
-        """A cell's median, and the distance from it that gets the full colour."""
-        values = self.base.values[index, self.ordinary(self.base.rows), place]
-        values = values[np.isfinite(values)]
-        if not len(values):
-            return 0, 1
-        centre = float(np.median(values))
-        return centre, float(np.quantile(np.abs(values - centre), 0.95)) or 1
+    def centre(self, values: np.ndarray) -> float:
+        return float(np.median(values))
+
+    def _strengths(self, values: np.ndarray, usual: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The ``usual`` values, of these ``rows``, set the scale."""
+        centre, reach = 0.0, 1.0
+        if len(usual := usual[self.ordinary(rows) & np.isfinite(usual)]):
+            centre = self.centre(usual)
+            reach = float(np.quantile(np.abs(usual - centre), 0.95)) or 1
+        return np.asarray(np.nan_to_num((values - centre) / reach).clip(-1, 1))
 
 
 class VectorColoring(_Dense):
@@ -64,9 +74,21 @@ class VectorColoring(_Dense):
         super().__init__(passages, [site])
         layout, dim = passages.snapshot.layout, passages.snapshot.layout.site(site).dims[-1]
         self.name, self.noun = site, "neuron" if dim == "neuron" else "channel"
-        self.width = layout.sizes[dim]
+        self._width, self._wider = layout.sizes[dim], lru_cache(2)(self._with_channel)
         # A token's vectors lie in one chunk a layer, and most clicks keep the token.
         self.token_vectors = lru_cache(8)(partial(self.vectors, index=slice(None)))
+
+    @property
+    def width(self) -> int:
+        return self._width
+
+    def with_column(self, column: int) -> Coloring:
+        return self if column in self.columns else self._wider(column)
+
+    def _with_channel(self, channel: int) -> VectorColoring:
+        wider = VectorColoring(self.passages, self.name)
+        wider.columns = sorted([*self.columns, channel])
+        return wider
 
     def vectors(self, rows: Any, index: int | slice) -> np.ndarray:
         """Whole vectors, as (row, layer, channel) less any dimension given by a number."""
@@ -98,8 +120,11 @@ class VectorColoring(_Dense):
 class ScalarColoring(_Dense):
     """Columns are heads, directions or measures of a prediction, in their own units."""
 
+    is_mixed = False
+
     def __init__(self, passages: Passages, shown: ScalarSites) -> None:
         super().__init__(passages, shown.sites)
+        self.title, self.is_mixed = shown.title, shown.is_mixed
         self.scalars, self.columns = shown, list(range(shown.width))
         self.name, self.noun, self.names = shown.name, shown.noun, shown.names
 
@@ -111,7 +136,7 @@ class ScalarColoring(_Dense):
         return Sample(rows, np.ascontiguousarray(values.swapaxes(0, 1), np.float32))
 
     def default_cell(self) -> tuple[int, int]:
-        return self.layers[-1 if self.scalars.is_mixed else len(self.layers) // 2], 0
+        return self.layers[-1 if self.is_mixed else len(self.layers) // 2], 0
 
 
 def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -136,6 +161,12 @@ class Colorings(dict[str, Coloring]):
                 colorings.append(VectorColoring(self.passages, site.name))
         colorings += [ScalarColoring(self.passages, shown) for shown in scalar_sites(snapshot)]
         self.update((one.name, one) for one in sorted(colorings, key=lambda x: not x.has_layers))
+
+    def with_first(self, coloring: Coloring) -> Colorings:
+        more = copy(self)
+        more.clear()
+        more.update({coloring.name: coloring} | self)
+        return more
 
     def first(self, kind: type[Kind]) -> Kind | None:
         return next((one for one in self.values() if isinstance(one, kind)), None)

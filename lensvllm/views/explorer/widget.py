@@ -14,12 +14,15 @@ import anywidget
 import traitlets
 
 from lensvllm.analysis.accessor import Accessor
+from lensvllm.analysis.rows.select import select
 from lensvllm.errors import LensError, UsageError, did_you_mean
 from lensvllm.plan.arguments import is_several, items, short
 from lensvllm.plan.sites import MOST_NAMES
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.arguments import require_site
 from lensvllm.views.explorer import page
+from lensvllm.views.explorer.actions import after
+from lensvllm.views.explorer.moves import moved, opened
 from lensvllm.views.explorer.options import Focus, PanelOptions, takes_options
 from lensvllm.views.explorer.panels import PANELS
 from lensvllm.views.explorer.panels.controls import caption, controls
@@ -27,6 +30,8 @@ from lensvllm.views.explorer.panels.parts import faint
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import for_html
 from lensvllm.views.summaries.render import Summarized, Summary, list_methods
+
+AsTrace = Callable[[Snapshot], Any]
 
 
 class Explorer(anywidget.AnyWidget):
@@ -43,13 +48,13 @@ class Explorer(anywidget.AnyWidget):
     _parts = traitlets.Dict().tag(sync=True)
     focus = traitlets.Instance(Focus, args=())
 
-    def __init__(self, state: State, panels: Sequence[str]) -> None:
-        self._state, self._panels = state, tuple(panels)
+    def __init__(self, state: State, panels: Sequence[str], as_trace: AsTrace) -> None:
+        self._state, self._panels, self._as_trace = state, tuple(panels), as_trace
         self._name = f"lens-{uuid.uuid4().hex[:8]}"
         # Wherever the widget comes alive, it hides the static copy that was shown with it.
         hide = f"<style>.{self._name} {{ display: none }}</style>"
         super().__init__(
-            _frame=hide + page.frame(panels, {}), _parts=self._draw(state), focus=state.focus
+            _frame=hide + page.frame(panels, {}), _parts=self._draw(state), focus=state.shown
         )
         self.on_msg(self._on_click)
 
@@ -59,18 +64,29 @@ class Explorer(anywidget.AnyWidget):
 
         >>> explorer.show(filters={"domain": "code"}, token=(0, 5))
         """
-        self._enter(self._state.moved(**changes))
+        self._enter(moved(self._state, **changes))
+
+    @property
+    def selection(self) -> Any:
+        """The rows that pass the filters, as a ``Trace``.
+
+        >>> explorer.selection.experts.utilization()
+        """
+        state = self._state
+        if not state.size:
+            raise UsageError("No token passes the explorer's filters. Set one of them back to all.")
+        return self._as_trace(select(state.snapshot, where=state.mask))
 
     @traitlets.validate("focus")
     def _follow(self, proposal: Any) -> Focus:
-        if proposal.value != self._state.focus:
-            state = self._state.moved(**vars(proposal.value))
+        if proposal.value != self._state.shown:
+            state = moved(self._state, **vars(proposal.value))
             self._parts, self._state = self._draw(state), state
-        return self._state.focus
+        return self._state.shown
 
     def _enter(self, state: State) -> None:
         self._parts, self._state = self._draw(state), state
-        self.focus = state.focus
+        self.focus = state.shown
 
     def _draw(self, state: State) -> dict[str, str]:
         drawn = {name: PANELS[name].draw(state) for name in self._panels}
@@ -78,17 +94,23 @@ class Explorer(anywidget.AnyWidget):
             drawn[self._panels[0]] = "No token passes these filters. Set one of them back to all."
         return {"controls": controls(state), **drawn}
 
-    def _on_click(self, _widget: Any, changes: dict[str, Any], _buffers: Any) -> None:
+    def _on_click(self, _widget: Any, message: dict[str, Any], _buffers: Any) -> None:
+        state, answer = self._state, {}
         # An exception here would reach only Jupyter's log console, where nobody looks.
         try:
-            self.show(**changes)
+            for action in message["actions"]:
+                try:
+                    state = after(state, action)
+                except LensError as error:
+                    answer = {"error": str(error)}
+            self._enter(state)
         except LensError as error:
             self.send({"error": str(error)})
         except Exception as error:
             self.send({"error": f"{type(error).__name__}: {error}. The log console has the rest."})
             raise
         else:
-            self.send({})
+            self.send(answer)
 
     def _static_html(self) -> str:
         focus = self._state.focus
@@ -114,7 +136,11 @@ class Explorer(anywidget.AnyWidget):
 
 
 def explore(
-    snapshot: Snapshot, panels: str | Sequence[str] | None = None, **options: Any
+    snapshot: Snapshot,
+    as_trace: AsTrace,
+    /,
+    panels: str | Sequence[str] | None = None,
+    **options: Any,
 ) -> Explorer:
     """See ``Trace.explore``."""
     asked: list[Any] = [] if panels is None else [panels]
@@ -125,12 +151,12 @@ def explore(
             raise UsageError(_no_such_panel(name))
     if "expert" in options:
         require_site(snapshot, "expert_ids", "expert=")
-    state = State.open(snapshot, **options)
+    state = opened(snapshot, **options)
     for name in asked:
         if not PANELS[name].fits(state):
             require_site(snapshot, PANELS[name].needs, name)
     fitting = [name for name, panel in PANELS.items() if panel.fits(state)]
-    return Explorer(state, list(dict.fromkeys(asked)) or fitting)
+    return Explorer(state, list(dict.fromkeys(asked)) or fitting, as_trace)
 
 
 def _no_such_panel(name: object) -> str:
@@ -140,7 +166,7 @@ def _no_such_panel(name: object) -> str:
 
 def _panel(name: str) -> Callable[..., Explorer]:
     def open_panel(self: Widgets, **options: Any) -> Explorer:
-        return explore(self._snapshot, name, **options)
+        return explore(self._snapshot, self._as_trace, name, **options)
 
     open_panel.__doc__ = PANELS[name].draw.__doc__
     return open_panel
@@ -151,6 +177,10 @@ class Widgets(Accessor, Summarized):
 
     >>> trace.widgets.text(layer=12, expert=7)
     """
+
+    def __init__(self, snapshot: Snapshot, as_trace: AsTrace) -> None:
+        super().__init__(snapshot)
+        self._as_trace = as_trace
 
     heatmap = takes_options(PanelOptions)(_panel("heatmap"))
     text = takes_options(PanelOptions)(_panel("text"))

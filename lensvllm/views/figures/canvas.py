@@ -71,6 +71,7 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
         "height": height,
         "margin": {"l": _LEFT, "r": _RIGHT, "t": _TOP, "b": _BOTTOM},
         "showlegend": False,
+        "modebar": {"remove": ["sendChartToCloud"]},
     }
     return with_static_svg(go.Figure(layout=layout))
 
@@ -188,7 +189,19 @@ def around_zero(
     """Heatmap settings for signed values, with outliers trimmed."""
     known = np.abs(values[np.isfinite(values)])
     reach = (float(np.quantile(known, 0.995) or known.max()) if known.size else 0) or 1
+    if known.size and known.max() > reach:
+        ticks = _clipped_ticks(reach, "%" in ticks.get("tickformat", ""))
     return colour_scale(-reach, reach, theme.diverging, title, pixels, **ticks) | {"zmid": 0}
+
+
+def _clipped_ticks(reach: float, is_share: bool) -> dict[str, Any]:
+    def name(value: float) -> str:
+        return f"{100 * value:+.3g}%" if is_share else svg.number(value)
+
+    inner = svg.round_ticks(-0.8 * reach, 0.8 * reach, 4).tolist()
+    names = [name(tick) if tick else "0" for tick in inner]
+    ends = f"≤ {name(-reach)}", f"≥ {name(reach)}"
+    return {"tickvals": [-reach, *inner, reach], "ticktext": [ends[0], *names, ends[1]]}
 
 
 def faded(colour: str, opacity: float) -> str:

@@ -26,6 +26,7 @@ from lensvllm.views.arguments import require_rows
 from lensvllm.views.captions import model_name, row_noun
 from lensvllm.views.explorer import page
 from lensvllm.views.explorer.colorings import ExpertColoring, strengths
+from lensvllm.views.explorer.moves import opened
 from lensvllm.views.explorer.panels import heatmap, parts, text
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.state import State
@@ -34,6 +35,7 @@ from lensvllm.views.figures.activations import MOST_COLOURS
 from lensvllm.views.figures.groups import require_few
 from lensvllm.views.figures.static_svg import to_svg
 from lensvllm.views.markup import count, for_html
+from lensvllm.views.report.own_text import without_other_text
 from lensvllm.views.summaries.trace import routing_rules, summarize
 from lensvllm.views.svg import element
 from lensvllm.views.theme import COOL, OPACITY, WARM, resolve_theme
@@ -42,6 +44,10 @@ _MOST_PASSAGES = 36
 _MOST_CARRIED = 250_000
 _ACTIVATION_BYTES = 1 << 29
 _ACTIVATION_ROWS = 1 << 14
+_NO_SCRIPTS = (
+    "<b>This page may run no script here, so its pictures are still.</b> To click on them, open it "
+    "in a browser, or press Trust HTML in JupyterLab."
+)
 # The browser itself then refuses any request that a figure or a prompt might cause.
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -49,25 +55,35 @@ _POLICY = (
 
 
 def write_report(
-    snapshot: Snapshot, path: Any, by: By, title: str | None, theme: str, interactive: bool
+    snapshot: Snapshot,
+    path: Any,
+    by: By,
+    title: str | None,
+    theme: str,
+    interactive: bool,
+    context: bool,
 ) -> Path:
     """See ``Trace.report``."""
     target, colours = _target(path), resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
     require_rows(snapshot)
+    summary, quoted = summarize(snapshot), None if context else without_other_text(snapshot)
+    snapshot = quoted or snapshot
     # A request's mean belongs to no token, so there is no text to colour.
-    state = None if snapshot.layout.pooled else State.open(snapshot)
+    state = None if snapshot.layout.pooled else opened(snapshot)
     passages = Passages(snapshot) if state is None else state.passages
     if by is None:
         fields = sorted(passages.fields.values(), key=lambda field: field.codes.min() < 0)
         few = [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
         by = next((name for name in few if name in snapshot.labels), None)
     heading = for_html(model_name(snapshot) if title is None else title)
-    summary = summarize(snapshot)
+    if quoted:
+        summary = replace(summary, notes=["Only the selected tokens are quoted."])
     # A page goes to other people, to whom this machine's paths mean nothing.
     facts = replace(summary.without("store", "requests", "try"), title="", subtitle="")
     body = [
         f"<h1>{heading}</h1><p>{summary.subtitle} · made with lensvllm {__version__}</p>",
+        f"<noscript><p>{_NO_SCRIPTS}</p></noscript>",
         facts.html(),
         "" if state is None else _explorer(state),
     ]
@@ -198,7 +214,7 @@ def _figure(figure: go.Figure, interactive: bool) -> str:
             "Plotly.newPlot(document.currentScript.previousElementSibling, "
             f"{{...{_inert(figure.to_json())}, config: {{responsive: true, displaylogo: false}}}})"
         )
-        body = f'<div style="height:{figure.layout.height}px"></div><script>{call}</script>'
+        body = f"<div></div><script>{call}</script><noscript>{to_svg(figure)}</noscript>"
     else:
         body = to_svg(figure)
     return element("figure", body, class_="narrow" if width else None)

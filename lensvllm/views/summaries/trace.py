@@ -43,7 +43,8 @@ def summarize(snapshot: Snapshot) -> Summary:
 
 def routing_rules(snapshot: Snapshot) -> str:
     rules = "; ".join(dict.fromkeys(map(str, snapshot.rules.values())))
-    return f"layers {format_layers(snapshot.layout.moe_layers)}: {rules}"
+    layers = snapshot.layout.moe_layers
+    return f"layer{'s' * (len(layers) > 1)} {format_layers(layers)}: {rules}"
 
 
 def _facts(snapshot: Snapshot) -> dict[str, str]:
@@ -56,7 +57,7 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
         + f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
         + "".join(f", quantized with {setting}" for setting in settings[1:] if setting),
-        "layers": format_layers(layout.layers) if layout.layers else "",
+        "layer" + "s" * (len(layout.layers) > 1): format_layers(layout.layers or ()),
         **{
             dim: format_layers(some)
             for dim, some in layout.layer_axes.items()
@@ -127,6 +128,10 @@ def _labels(snapshot: Snapshot) -> list[tuple[str, str]]:
         values = label.values
         if label.over == "request":
             values = snapshot.requests[name].dropna().unique()
+        else:
+            rows = snapshot.row_numbers
+            codes = np.unique(label.codes if rows is None else label.codes[rows])
+            values = np.asarray(values)[codes[codes >= 0]]
         shown = ", ".join(shorten(str(value), 24) for value in values[:_SHOWN_VALUES])
         more = f", … ({len(values):,} values)" if len(values) > _SHOWN_VALUES else ""
         described.append((name, shown + more + (" (by token)" if label.over == "token" else "")))

@@ -48,7 +48,8 @@ def test_the_detail_gives_shares_by_label_and_typical_tokens(trace):
     shown = panel(trace.explore(layer=5, expert=3), "detail")
     assert "25% of the tokens · 0.50 times chance" in shown.text
     lines = [" ".join(element["text"].split()) for element in shown.having("data-set")]
-    assert lines == ["code 0%", "prose 38%", "prompt 27%", "generated 0%", "␣cat 3/3"]
+    assert lines[:5] == ["code 0%", "prose 38%", "prompt 27%", "generated 0%", "␣cat 3/3"]
+    assert lines[5:] == ["the cat saw the cat saw the cat0.75"] * 3
 
 
 def test_experts_can_be_coloured_by_the_label_that_uses_them_most(trace):

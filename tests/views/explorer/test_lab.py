@@ -1,5 +1,7 @@
 """The explorer and the figures in a real JupyterLab, with real clicks."""
 
+from contextlib import contextmanager
+
 import pytest
 from playwright.sync_api import expect
 
@@ -80,6 +82,87 @@ def test_clicks_lead_from_the_heatmap_to_a_token_and_a_picture_outlives_the_kern
     assert page.errors == []
 
 
+def test_keys_go_where_they_are_meant_and_no_input_is_lost_to_a_busy_kernel(lab, page, trace):
+    notebook = lab.run(page, [opening(trace=trace), "trace.explore(layer=5, expert=3)", "1"])
+    live, gate = page.locator(".lens-live"), lab.folder / "go on"
+    routing, bar = live.locator("[data-panel=token_routing]"), live.locator(".lens-bar")
+    live.locator('[data-request="0"] [data-position="0"]').click()
+    expect(routing).to_contain_text("request 0, position 0")
+
+    with page.expect_response(
+        lambda reply: reply.request.method == "PUT" and "contents" in reply.url
+    ):
+        page.keyboard.press("Control+s")
+    assert "lens-body" in notebook.read_text()
+
+    @contextmanager
+    def busy():
+        gate.unlink(missing_ok=True)
+        code = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.05)"
+        kernel = "jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        page.evaluate(f"code => {{ {kernel}.requestExecute({{code}}) }}", code)
+        page.wait_for_function(f"{kernel}.status === 'busy'")
+        yield
+        gate.touch()
+
+    with busy():
+        for _ in range(9):
+            page.keyboard.press("ArrowRight")
+    expect(routing).to_contain_text("request 1, position 1")
+    with busy():
+        live.locator("[name=domain]").select_option(label="code")
+        live.locator("[name=generated]").select_option(label="prompt")
+    expect(bar).to_contain_text("3 of 12 tokens")
+
+    menu = live.locator("[name=domain]")
+    menu.focus()
+    for key, amount in (("ArrowDown", "8 of 12"), ("ArrowUp", "3 of 12"), ("p", "8 of 12")):
+        page.keyboard.press(key)
+        expect(bar).to_contain_text(amount)
+        expect(menu).to_be_focused()
+    page.keyboard.press("m")
+    assert page.locator(".jp-MarkdownCell").count() == 0
+    live.get_by_label("Back").click()
+    expect(bar).to_contain_text("3 of 12")
+    assert page.errors == []
+
+
+def test_a_reader_finds_text_types_a_cell_and_copies_the_code(lab, page, trace):
+    lab.run(page, [opening(trace=trace), "trace.explore()"])
+    live = page.locator(".lens-live")
+    routing, bar = live.locator("[data-panel=token_routing]"), live.locator(".lens-bar")
+    live.get_by_label("Find").fill("T SAW")
+    for key, place, position in (("Enter", 1, 1), ("Enter", 2, 4), ("Shift+Enter", 1, 1)):
+        page.keyboard.press(key)
+        expect(bar).to_contain_text(f"{place} / 2")
+        expect(routing).to_contain_text(f"request 0, position {position}")
+    expect(live.locator(".lens-found")).to_have_text(["cat", "saw"] * 2)
+
+    live.locator("[name=column]").fill("3")
+    page.keyboard.press("Enter")
+    expect(coloured(live)).to_have_text(["cat"] * 3)
+    live.get_by_text("Strongest snippets").click()
+    live.locator(".lens-snippets > div > :nth-child(2)").nth(1).click()
+    expect(routing).to_contain_text("request 0, position 4")
+    expect(live.locator(".lens-snippets")).to_be_visible()
+    click_cell(routing, row=1, column=3)
+    expect(live.locator(".lens-tip")).to_have_text("Layer 5, expert 3 weight 0.750")
+
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    live.get_by_label("Copy the code").click()
+    code = "trace.explore(layer=5, expert=3, token=(0, 4), search='T SAW')"
+    assert page.evaluate("navigator.clipboard.readText()") == code
+    live.get_by_label("Find").fill("/(/")
+    page.keyboard.press("Enter")
+    expect(live.locator(".lens-notice")).to_contain_text("no regular expression")
+
+    live.locator("[name=view]").select_option(label="resid_post")
+    expect(live).to_contain_text("Largest channels of resid_post")
+    click_cell(live.locator("[data-panel=heatmap]"), row=0, column=0, columns=5)
+    expect(live.locator(".lens-tip")).to_have_text("Layer 2, norm median 10.5")
+    assert page.errors == []
+
+
 def test_markup_and_formulas_stay_text_in_reprs_widgets_and_figures(lab, page, awkward):
     cells = [
         "awkward",
@@ -111,6 +194,8 @@ def test_markup_and_formulas_stay_text_in_reprs_widgets_and_figures(lab, page, a
     expect(figures.nth(1).locator(".hovertext .name")).to_have_text(cases.AWKWARD_LABEL)
 
     expect(page.locator(".jp-RenderedHTML").first).to_contain_text(cases.AWKWARD_LABEL)
+    assert page.locator(".modebar-btn").count() > 0
+    assert page.locator('.modebar-btn[data-title^="Share"]').count() == 0
     assert page.locator("mjx-container").count() == 0
     assert page.errors == []
 

@@ -1,7 +1,8 @@
-"""The bar above the panels: the trace's name, and the filters."""
+"""The bar above the panels: the trace's name, the search and the filters."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,13 +29,28 @@ def controls(state: State) -> str:
         ]
         menus.append(_menu("colour by", "by", colourings))
     for name, field in state.passages.fields.items():
-        others = {key: value for key, value in focus.filters.items() if key != name}
-        choices = [("all", {"filters": others}, name not in focus.filters)] + [
-            (field.word(v), {"filters": others | {name: v}}, focus.filters.get(name) == v)
+        choices = [("all", {"filter": [name, None]}, name not in focus.filters)] + [
+            (field.word(v), {"filter": [name, v]}, focus.filters.get(name) == v)
             for v in field.values
         ]
         menus.append(_menu(_TITLES.get(name, name), name, choices, name in focus.filters))
-    return caption(state) + element("div", "".join(menus) + _request_picker(state))
+    back = button("↩", "Back", {"back": True} if state.history else None)
+    tip = "Copy the code for this view"
+    copy = element("button", "code", data_copy=code(state), aria_label=tip, data_tip=tip)
+    tools = element("span", _finder(state) + back + copy, class_="lens-group")
+    tools = _cell_picker(state) + tools
+    pickers = "".join(menus) + _request_picker(state)
+    return caption(state) + tools + element("div", pickers, class_="lens-menus")
+
+
+def code(state: State) -> str:
+    """The call that opens this view."""
+    options = vars(state.shown).copy()
+    if state.shown.expert is not None:
+        options = {"expert" if n == "column" else n: v for n, v in options.items() if n != "view"}
+    given = [f"{n}={v!r}" for n, v in options.items() if v is not None and v != {}]
+    given = ["color=color"] * ("color" in state.colorings) + [o for o in given if o != "page=0"]
+    return f"trace.explore({', '.join(given)})"
 
 
 def caption(state: State) -> str:
@@ -63,30 +79,48 @@ def _menu(
     return element("label", faint(for_html(title, 24)) + menu)
 
 
+def _box(name: str, value: object, is_set: bool = False, **attributes: object) -> str:
+    kind = "lens-on" if is_set else None
+    box = element("input", name=name, value=value, class_=kind, autocomplete="off", **attributes)
+    return box.removesuffix("</input>")
+
+
+def _cell_picker(state: State) -> str:
+    coloring, (layer, column) = state.coloring, state.cell
+    boxes = [("layer", _box("layer", layer))] * (len(coloring.layers) > 1)
+    if not coloring.names:
+        hint = {"placeholder": "norm"} if column < 0 else {}
+        boxes.append((coloring.noun, _box("column", None if column < 0 else column, False, **hint)))
+    return "".join(element("label", faint(for_html(title)) + box) for title, box in boxes)
+
+
+def _finder(state: State) -> str:
+    search, rows = state.focus.search, state.matches
+    text = f"/{search.pattern}/" if isinstance(search, re.Pattern) else search
+    box = _box("search", text, bool(text), placeholder="find text or /pattern/", aria_label="Find")
+    if search is None:
+        return box
+    place = np.flatnonzero(rows == state.row)
+    amount = f"{place[0] + 1:,} / {len(rows):,}" if len(place) else f"{len(rows):,} found"
+    steps = (("◂", "Previous match", -1), ("▸", "Next match", 1))
+    buttons = (button(sign, tip, {"matches": n} if len(rows) else None) for sign, tip, n in steps)
+    return box + faint(amount) + "".join(buttons)
+
+
 def _request_picker(state: State) -> str:
-    passages, current = state.passages, state.focus.request
-    if len(passages.requests) == 1:
+    current = state.focus.request
+    if len(state.passages.requests) == 1:
         return ""
-    matching = passages.owners[passages.numbers_in(passages.mask(state.focus.filters))]
-    before = matching[matching < (-1 if current is None else current)][-1:]
-    after = matching[matching > (-1 if current is None else current)][:1]
 
-    def step(sign: str, tip: str, found: np.ndarray) -> str:
-        return button(sign, tip, {"request": int(found[0])} if len(found) else None)
+    def step(sign: str, tip: str, steps: int) -> str:
+        return button(sign, tip, None if state.neighbour(steps) is None else {"requests": steps})
 
-    box = element(
-        "input",
-        type="number",
-        name="request",
-        placeholder="all",
-        value=current,
-        class_=None if current is None else "lens-on",
-    )
+    box = _box("request", current, current is not None, placeholder="all")
     return element(
         "span",
-        element("label", faint("request") + box.removesuffix("</input>"))
-        + step("◂", "Previous request", before)
-        + step("▸", "Next request", after)
+        element("label", faint("request") + box)
+        + step("◂", "Previous request", -1)
+        + step("▸", "Next request", 1)
         + ("" if current is None else button("all", "All requests", {"request": None})),
         class_="lens-group",
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from lensvllm.views import svg
 from lensvllm.views.explorer.colorings import ExpertColoring
+from lensvllm.views.explorer.panels.examples import examples
 from lensvllm.views.explorer.panels.parts import cell_name, chip, chip_row, css, faint, head, sets
 from lensvllm.views.explorer.panels.text import texts_of
 from lensvllm.views.explorer.passages import FilterField
@@ -39,7 +40,7 @@ def detail(state: State) -> str:
         if len(known) and state.is_in_rms:
             note += " times the token's RMS"
         bars, tokens = _bars(state, 0, svg.number), _extremes(state, values)
-    return head(cell_name(coloring, *state.cell), note) + bars + tokens
+    return head(cell_name(coloring, *state.cell), note) + bars + tokens + examples(state)
 
 
 def _measure(state: State, filters: dict[str, Any]) -> float:
@@ -55,7 +56,7 @@ def _measure(state: State, filters: dict[str, Any]) -> float:
     return float(np.nanmedian(values)) if np.isfinite(values).any() else np.nan
 
 
-def _groups(state: State) -> Iterator[Bar]:
+def _groups(state: State, notes: list[str]) -> Iterator[Bar]:
     room, coloring, size = _MOST_BARS, state.coloring, state.passages.size
     for name, field in state.passages.fields.items():
         # A filter outside the table costs a pass over the trace for each of its values.
@@ -65,7 +66,10 @@ def _groups(state: State) -> Iterator[Bar]:
         choices = [{**state.focus.filters, name: value} for value in field.values]
         found = [(field, _measure(state, f), f) for f in choices]
         found = [bar for bar in found if np.isfinite(bar[1])]
+        if len(found) > 1 and name in state.focus.filters:
+            notes.append(f"The bars of {for_html(name, 24)} ignore its filter.")
         if len(found) > room:
+            notes.append(f"The {room} highest of the {len(found)} values of {for_html(name, 24)}.")
             found = sorted(found, key=lambda bar: -bar[1])[:room]
         if len(found) > 1:
             yield from found
@@ -75,8 +79,8 @@ def _groups(state: State) -> Iterator[Bar]:
 
 
 def _bars(state: State, centre: float, show: Any) -> str:
-    bars = list(_groups(state))
-    if not bars:
+    notes: list[str] = []
+    if not (bars := list(_groups(state, notes))):
         return ""
     values = [bar[1] for bar in bars]
     low, high = min(0, *values), max(min(4 * centre, 1), *values)
@@ -99,11 +103,13 @@ def _bars(state: State, centre: float, show: Any) -> str:
                 + element("span", track, class_="lens-track")
                 + f" <span>{show(value)}</span>",
                 class_="lens-apart" if place and bars[place - 1][0] is not field else None,
-                data_set=sets(filters=filters),
+                data_set=sets(filter=[field.name, filters[field.name]]),
                 data_tip=f"The line marks {'chance' if centre else 'zero'}. Click to filter.",
             )
         )
-    return element("div", "".join(lines), class_="lens-shares")
+    return element("div", "".join(lines), class_="lens-shares") + "".join(
+        faint(note, "div") for note in notes
+    )
 
 
 def _typical(state: State, visits: np.ndarray) -> str:

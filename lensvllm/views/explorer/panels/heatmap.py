@@ -9,7 +9,16 @@ import numpy as np
 from lensvllm.analysis.rows.groups import ratio
 from lensvllm.views import svg
 from lensvllm.views.explorer.colorings import ExpertColoring
-from lensvllm.views.explorer.panels.parts import CellGrid, chart, faint, head, packed
+from lensvllm.views.explorer.panels.parts import (
+    CellGrid,
+    chart,
+    chip,
+    chip_row,
+    faint,
+    head,
+    packed,
+    sets,
+)
 from lensvllm.views.explorer.state import State
 from lensvllm.views.explorer.value_colorings import ScalarColoring, VectorColoring
 from lensvllm.views.markup import count, for_html, percent, shorten, visible
@@ -17,6 +26,7 @@ from lensvllm.views.svg import element, label
 from lensvllm.views.theme import GREEN, HUES, SIGNED, chance_ceiling
 
 _WIDTH = 640
+_MARKING = 6
 
 
 def heatmap(state: State) -> str:
@@ -61,6 +71,8 @@ def _leaders(state: State, coloring: ExpertColoring, grid: CellGrid, by: str) ->
     shares, names, hues = [], [], []
     for value, hue in zip(field.values, HUES, strict=False):
         filters = {**state.focus.filters, by: value}
+        if state.focus.filters.get(by, value) != value:
+            continue
         if size := int(np.count_nonzero(state.passages.mask(filters, request))):
             shares.append(coloring.counts(filters, request) / size)
             names.append(shorten(visible(field.word(value)), 40))
@@ -83,7 +95,25 @@ def _leaders(state: State, coloring: ExpertColoring, grid: CellGrid, by: str) ->
     hover = {"names": names, "leaders": "".join(map(str, leaders.ravel())), **packed(leads)}
     picture = _chart(state, grid, colours, legend, "the experts' preferences", **hover)
     note = f"which uses each one most; full colour is a lead of {percent(reach)[:-1]} points"
-    return head(f"Experts by {for_html(by, 24)}", f"{note} · click a cell") + picture
+    marking = [
+        _marking(coloring, name, hue, np.where(leaders == place, leads, 0))
+        for place, (name, hue) in enumerate(zip(names, hues, strict=True))
+    ]
+    heading = head(f"Experts by {for_html(by, 24)}", f"{note} · click a cell")
+    return heading + picture + faint("The largest leads, as layer.expert", "div") + "".join(marking)
+
+
+def _marking(coloring: ExpertColoring, name: str, hue: str, leads: np.ndarray) -> str:
+    """The experts in which one value leads by most."""
+    chips = []
+    for flat in np.argsort(-leads, axis=None, kind="stable")[: min(_MARKING, (leads > 0).sum())]:
+        index, expert = divmod(int(flat), leads.shape[1])
+        layer, points = coloring.layers[index], f"{100 * leads[index, expert]:.0f}"
+        tip = f"Layer {layer}, expert {expert}: {name} leads by {points} points"
+        action = sets(view=coloring.name, layer=layer, column=expert)
+        chips.append(chip(f"{layer}.{expert}", f"+{points}", data_set=action, data_tip=tip))
+    title = element("span", for_html(name, 14), style=f"color:{hue};min-width:64px")
+    return chip_row(title, *chips) if chips else ""
 
 
 def _vectors(state: State, grid: CellGrid) -> str:
@@ -100,20 +130,20 @@ def _vectors(state: State, grid: CellGrid) -> str:
     noun = state.coloring.noun
     ticks = {0.5 + r / 2: f"{r * abs(r) * reach:+.2g} RMS" for r in (-1, -0.5, 0.5, 1)} | {0.5: "0"}
     key = _key(grid, svg.paint(np.linspace(1, 0, 64)[:, None], SIGNED), ticks)
-    hover = {"unit": "times the token's RMS", **packed(means)}
+    hover = {"unit": "times the token's RMS", "norms": [*map(svg.number, norms)], **packed(means)}
     picture = _chart(state, grid, colours, key, state.coloring.name, **hover)
     return head(for_html(f"Largest {noun}s of {state.coloring.name}"), _over(state)) + picture
 
 
 def _scalars(state: State, coloring: ScalarColoring, grid: CellGrid) -> str:
     values, note = state.sample.values[:, state.mask[state.sample.rows]], _over(state)
-    if not coloring.scalars.is_mixed and not (later := coloring.ordinary(state.rows)).all():
+    if not coloring.is_mixed and not (later := coloring.ordinary(state.rows)).all():
         values, note = values[:, later], _over(state, ", less first ones")
     known = np.isfinite(values)
     means = ratio(values.sum(1, np.float64, where=known), known.sum(1))
     scale: list[tuple[float, Any]] = [(0.0, (*GREEN, 12)), (1.0, (*GREEN, 255))]
     top = float(np.abs(np.nan_to_num(means)).max()) or 1
-    if coloring.scalars.is_mixed:
+    if coloring.is_mixed:
         low, high = np.fmin.reduce(means), np.fmax.reduce(means)
         shares, ticks = (means - low) / np.where(high > low, high - low, 1), {0: "low", 1.0: "high"}
     elif (means < 0).any():
@@ -131,7 +161,7 @@ def _scalars(state: State, coloring: ScalarColoring, grid: CellGrid) -> str:
     picture = _chart(
         state, grid, svg.paint(shares, scale), written + key, coloring.name, means=texts
     )
-    return head(for_html(coloring.scalars.title), note) + picture
+    return head(for_html(coloring.title), note) + picture
 
 
 def _chart(

@@ -29,8 +29,8 @@ def text(state: State) -> str:
     pager = " ".join(
         [
             faint(f"{page + 1} / {pages:,}"),
-            button("◂", "Previous page", {"page": page - 1} if page else None),
-            button("▸", "Next page", {"page": page + 1} if page + 1 < pages else None),
+            button("◂", "Previous page", {"pages": -1} if page else None),
+            button("▸", "Next page", {"pages": 1} if page + 1 < pages else None),
         ]
     )
     if state.focus.request is not None:
@@ -56,7 +56,8 @@ def key(state: State) -> str:
     """What the colours and the underline mean."""
     coloring = state.coloring
     if not isinstance(coloring, ExpertColoring):
-        entries = [(tint(-0.8), "below the median"), (tint(0.8), "above it")]
+        centre = "zero" if coloring.is_around_zero else "the median"
+        entries = [(tint(-0.8), f"below {centre}"), (tint(0.8), "above it")]
     elif coloring.has_weights and coloring.passages.snapshot.layout.top_k > 1:
         entries = [(tint(1), "its first choice"), (tint(0.3), "chosen with less weight")]
     else:
@@ -73,7 +74,7 @@ def _passage(state: State, number: int, linked: bool) -> str:
     rows = passages.rows_of([number])
     is_last = rows[-1] + 1 == snapshot.row_span(request).stop
     rows = rows[state.mask[rows]]
-    values, strengths = state.coloring.marks(rows, *state.cell)
+    values, strengths = state.coloring.marks(rows, *state.cell, among=state.rows)
     ids, prompt_tokens = passages.sequence(request), snapshot.requests.at[request, "prompt_tokens"]
     place_of = {position: place for place, position in enumerate(passages.positions[rows].tolist())}
     words = []
@@ -84,6 +85,7 @@ def _passage(state: State, number: int, linked: bool) -> str:
             continue
         kinds = {
             "lens-generated": position >= prompt_tokens,
+            "lens-found": state.found[rows[place]],
             "lens-chosen": rows[place] == state.row,
         }
         name = token_name(piece) if piece else "part of a character"
@@ -110,6 +112,7 @@ def _with_context(
     ends = np.arange(kept[0] - _LEAD, kept[0]), np.arange(kept[-1], kept[-1] + _LEAD * is_last)
     shown = np.unique(np.concatenate([near, *ends]))
     shown = shown[(shown >= 0) & (shown < len(ids))]
+    shown = shown[ids[shown] >= 0]
     for run in np.split(shown, np.flatnonzero(np.diff(shown) > 1) + 1):
         if run[0]:
             yield -1, " … "

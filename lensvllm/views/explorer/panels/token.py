@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from lensvllm.analysis.rows.text import in_context
+from lensvllm.plan.routing import UNKNOWN
 from lensvllm.views import svg
 from lensvllm.views.explorer.colorings import ExpertColoring
 from lensvllm.views.explorer.panels.parts import (
@@ -25,6 +26,7 @@ from lensvllm.views.svg import element, label
 from lensvllm.views.theme import COOL, GREEN, WARM
 
 _WIDTH = 420
+_PASSED_OVER = 3
 
 
 def routing(state: State) -> str:
@@ -58,13 +60,45 @@ def routing(state: State) -> str:
         + element("g", dots[0], fill=css(COOL, 0.7))
         + element("g", dots[1], fill=css(WARM))
         + (grid.marker(*state.cell) if state.coloring is coloring else "")
-        + grid.area()
+        + grid.area(**({"visits": _visits(ids, weights)} if coloring.has_weights else {}))
     )
     return (
         _heading(state, row, "Experts of")
         + chart(body, _WIDTH, grid.height + 38, "The token's experts in every layer")
         + _choices(state, coloring, ids, weights)
+        + _passed_over(state, coloring, row, ids)
     )
+
+
+def _visits(ids: np.ndarray, weights: np.ndarray) -> list[dict[int, str]]:
+    """For hover text: each layer's weights, by expert."""
+    return [
+        {expert: f"{weight:.3f}" for expert, weight in zip(own, sizes, strict=True)}
+        for own, sizes in zip(ids.tolist(), weights.tolist(), strict=True)
+    ]
+
+
+def _passed_over(state: State, coloring: ExpertColoring, row: int, ids: np.ndarray) -> str:
+    """The best of the experts that the router did not choose, beside the worst that it did."""
+    snapshot, layer = state.snapshot, state.layer_among(coloring.layers)
+    rule, index = snapshot.rules.get(layer), coloring.layers.index(layer)
+    if "router_logits" not in snapshot.layout.sites or rule is None or rule.scoring == UNKNOWN:
+        return ""
+    logits = snapshot.rows["router_logits"].variable[row, index].to_numpy()
+    scores = np.where(rule.is_masked(logits), -np.inf, rule.ranking(logits))
+    order = np.argsort(-scores, kind="stable")
+    others = order[~np.isin(order, ids[index]) & np.isfinite(scores[order])][:_PASSED_OVER]
+    lowest = svg.number(scores[ids[index]].min())
+    chips = [
+        chip(
+            expert,
+            svg.number(scores[expert]),
+            data_set=sets(view=coloring.name, layer=layer, column=expert),
+            data_tip=f"The router's score for expert {expert}. The lowest chosen one has {lowest}.",
+        )
+        for expert in others.tolist()
+    ]
+    return chip_row(faint(f"Not chosen, scoring under {lowest}"), *chips) if chips else ""
 
 
 def activations(state: State) -> str:

@@ -34,8 +34,13 @@ function describe({ grid, row, place }) {
   const name = cellName(grid, grid.layers[row], column);
   const mean = grid.means?.[row * grid.columns.length + place];
   if (mean !== undefined) return `${name}\n${mean ? `mean ${mean}` : "no value"}`;
+  if (grid.visits) {
+    const weight = grid.visits[row][column];
+    return `${name}\n${weight ? `weight ${weight}` : "not chosen"}`;
+  }
+  if (column < 0) return `${name}\nmedian ${grid.norms[row]}`;
   const code = grid.values?.[row * grid.columns.length + place];
-  if (code === undefined || column < 0) return name;
+  if (code === undefined) return name;
   const value = grid.low + code * grid.step;
   if (grid.leaders) {
     const leader = grid.names[grid.leaders[row * grid.columns.length + place]];
@@ -59,27 +64,17 @@ function listen(root, send) {
   root.addEventListener("click", (event) => {
     const target = event.target.closest("[data-set], [data-position], [data-grid]");
     if (!target || target.disabled) return;
-    root.focus({ preventScroll: true });
+    (target.matches("button") ? target : root).focus({ preventScroll: true });
     if (target.dataset.set) return send(JSON.parse(target.dataset.set));
     if (target.dataset.position) return send(tokenAt(target));
     const { grid, row, place } = cellAt(target, event);
     send({ view: grid.view, layer: grid.layers[row], column: grid.columns[place] });
   });
 
-  root.addEventListener("change", ({ target }) => {
-    if (target.matches("select")) send(JSON.parse(target.value));
-    else send({ request: target.value === "" ? null : Number(target.value) });
-  });
-
   root.addEventListener("keydown", (event) => {
-    // Leaving the box submits it. A notebook may swallow the key before the browser does that.
-    if (event.key === "Enter" && event.target.matches("input")) root.focus({ preventScroll: true });
-    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (!step || event.target !== root) return;
-    const chosen = root.querySelector(".lens-chosen");
-    const spans = [...(chosen?.closest(".lens-panel") ?? root).querySelectorAll("[data-position]")];
-    const next = spans[spans.indexOf(chosen) + step];
-    if (next) send(tokenAt(next));
+    const tokens = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!tokens || event.target.matches("input, select") || event.altKey || event.metaKey) return;
+    send({ tokens });
     event.preventDefault();
     event.stopPropagation();
   });

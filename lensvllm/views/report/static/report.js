@@ -70,7 +70,11 @@ function startReport(root, data) {
 
   colour(...data.cell);
   listen(root, (change) => {
-    if (change.token) follow(change.token);
+    if (change.tokens) {
+      const shown = [...root.querySelectorAll("[data-position]")];
+      const next = shown[shown.indexOf(root.querySelector(".lens-chosen")) + change.tokens];
+      if (next) follow(tokenAt(next).token);
+    } else if (change.token) follow(change.token);
     else if ("column" in change) colour(change.layer, change.column);
   });
 }
