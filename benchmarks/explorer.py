@@ -24,7 +24,7 @@ WATCH = """() => {
   const root = document.querySelector(".lens-live");
   window.answer = new Promise((resolve) => {
     let start;
-    for (const kind of ["click", "change"])
+    for (const kind of ["click", "change", "keydown"])
       root.addEventListener(kind, () => (start ??= performance.now()), {once: true, capture: true});
     const observer = new MutationObserver(() => {
       observer.disconnect();

@@ -141,7 +141,9 @@ JOBS: dict[str, Job] = {
     "pca": lambda t, _: t.activations.pca(0),
     "plot.norms": lambda t, _: t.plot.norms(),
     "plot.pca": lambda t, _: t.plot.pca(0, by="domain"),
-    "save": lambda t, _: t.select(position=slice(1, None)).save("copy.zarr", progress=False),
+    "save": lambda t, _: t.select(position=slice(1, None)).save(
+        "copy.zarr", progress=False, context=True
+    ),
     "verify": lambda t, _: t.verify(),
     "planning a replay": lambda t, _: _plan_replay(t),
 }

@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from lensvllm.errors import UsageError
+from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import Patch
 from lensvllm.interventions.targets import MOST_PATCH_BYTES, Share, Target, too_large
 from lensvllm.plan.sites import LAYER_DIMS, Place
@@ -24,6 +25,10 @@ def given_values(
     if given.source_requests is not None or given.source_positions is not None:
         raise UsageError("An array has no source_requests or source_positions. Index it instead.")
     source, width = given.source, math.prod(shape)
+    if isinstance(source, xr.Dataset):
+        raise WrongTypeError(
+            "Patch takes one site's array, or values from a Trace, not from a Dataset."
+        )
     dim = next((dim for dim in getattr(source, "dims", ()) if dim in LAYER_DIMS), None)
     if dim is not None:
         layers = [layer for _, layer in places]

@@ -64,7 +64,10 @@ def moved(state: State, /, **changes: Any) -> State:
     )
     new = replace(state, focus=focus, cells={**state.cells, view: (layer, column)})
     if "search" in changes and "token" not in changes and len(new.matches):
-        new = _with_token_shown(_looking(new, token=new.passages.address(new.matches[0])), {})
+        # The first match in the request that is being read, or else in any.
+        row = new.matches[new.mask[new.matches].argmax()]
+        if new.mask[row] or "request" not in changes:
+            new = _with_token_shown(_looking(new, token=new.passages.address(row)), {})
     elif changes.get("token") is not None and "page" not in changes:
         new = _with_token_shown(new, changes)
     if new.focus == state.focus:

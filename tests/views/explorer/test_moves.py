@@ -88,12 +88,13 @@ def test_matches_are_gone_through_in_a_circle_and_within_the_filters(trace):
     for steps in (1, 1, 1, 1, 1, -1, 2):
         seen.append(outlined(explorer))
         act(explorer, {"matches": steps})
-    assert seen == [(0, 1), (0, 4), (0, 7), (1, 2), (1, 3), (0, 1), (1, 3)]
-    assert "2 / 5" in panel(explorer, "controls").text
+    assert seen == [(1, 2), (1, 3), (0, 1), (0, 4), (0, 7), (1, 2), (0, 7)]
+    assert "5 / 5" in panel(explorer, "controls").text
     act(explorer, {"filter": ["domain", "code"]}, {"matches": 1})
     assert (outlined(explorer)[0], explorer.focus.filters) == (1, {"domain": "code"})
     act(explorer, {"typed": ["search", "dog"]})
     assert "0 found" in panel(explorer, "controls").text
+    assert trace.explore(search="cat", request=1).focus.request == 1
 
 
 def test_back_returns_step_by_step_and_a_bad_action_loses_no_other(trace):

@@ -11,9 +11,10 @@ from PIL import Image
 
 from lensvllm import LensError
 from lensvllm.plan.routing import RoutingRule
+from lensvllm.views.figures import canvas
 from lensvllm.views.figures.accessor import Plots
 from lensvllm.views.figures.static_svg import to_svg
-from lensvllm.views.theme import THEMES
+from lensvllm.views.theme import THEMES, resolve_theme
 from tests.support.traces import random_sites, random_trace, request, write_trace
 from tests.views import cases
 from tests.views.cases import Markup
@@ -243,3 +244,14 @@ def test_infinite_and_missing_activations_leave_the_rest_visible(tmp_path):
 def test_a_wrong_argument_says_what_is_true(trace, call, message):
     with pytest.raises(LensError, match=message):
         call(trace.plot)
+
+
+def test_a_colour_bar_says_when_values_lie_past_its_ends():
+    values = np.append(np.linspace(-1, 1, 999), 50)
+    scale = canvas.around_zero(values, resolve_theme("light"), "", 100)
+    assert scale["colorbar"]["ticktext"][-1] == f"≥ {scale['zmax']:.3g}"
+    assert scale["zmax"] < 1.01
+    assert (
+        "ticktext"
+        not in canvas.around_zero(np.ones(9), resolve_theme("light"), "", 100)["colorbar"]
+    )

@@ -69,3 +69,8 @@ def test_the_repr_imports_no_plotting_library(trace):
         "assert not {'plotly', 'ipywidgets', 'anywidget'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_one_layer_is_not_written_like_a_count(trace):
+    words = " ".join(repr(trace.select(layer=11, moe_layer=5)).split())
+    assert "layer 11 routing layer 5: top 2" in words
