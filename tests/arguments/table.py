@@ -169,7 +169,6 @@ STORE = TEXT
 DIRECTION, WIDE = vector(0.5, 1.0, -2.0, 3.0), vector(*np.linspace(-1, 1, 128).tolist())
 DIRECTIONS = WIDE.with_probes(dict=lambda values: {"0": values}).reading(dict={0: WIDE.example})
 STEER = lensvllm.Steer(1, WIDE.example)
-_SOUGHT = one("cat").reading(digits="1")
 PROMPT_LIST = several(*PROMPTS)
 # A list of one float or truth value is no list of token ids.
 PROMPT = several(40, 41, 42).reading(text="no", digits="1")
@@ -245,7 +244,7 @@ add("lensvllm.Probes.plot", attrgetter("probes.plot"))
 add("lensvllm.Probes.scores", attrgetter("probes.scores"), trace=lazily(attrgetter("probed")))
 add_method("trace.batches", {"layer": 1}, size=one(4), memory=one(1000), **_RECORDED)
 add_method("trace.save", {"store": "copy", "progress": False}, context=FLAG)
-add_method("trace.search", {"text": "cat"}, text=_SOUGHT)
+add_method("trace.search", {"text": "cat"}, text=one("cat"))
 add_method(
     "trace.report",
     {"path": "page.html", "interactive": False},
