@@ -4,9 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from lensvllm import LensError
+from lensvllm import LensError, capture
 from lensvllm.plan.routing import RoutingRule
+from lensvllm.reference import reference_sites
+from tests.support.fleet import MIXTRAL_HERE, TP
 from tests.support.traces import request, write_trace
+from tests.support.truth import greedy, reference
 
 RULE = RoutingRule(8, 2)
 
@@ -21,7 +24,9 @@ def routed(store, prompts, copies=1):
 
 
 def by_hand(tokens, ids):
-    table = pd.DataFrame(np.eye(8)[ids].sum(1))[pd.Series(tokens).duplicated(keep=False)]
+    table = pd.DataFrame(np.eye(ids.max() + 1)[ids].sum(1))[
+        pd.Series(tokens).duplicated(keep=False)
+    ]
     groups = table.groupby(tokens[table.index])
     within = ((table - groups.transform("mean")) ** 2).sum().sum() / (len(table) - groups.ngroups)
     return 1 - within / table.var().sum()
@@ -42,6 +47,19 @@ def test_it_is_one_by_token_zero_by_chance_and_blind_to_repeated_prompts(tmp_pat
     )
     halves = trace.label(late=np.arange(20) >= 10).experts.token_dependence(by="late")
     assert float(halves[1, 1]) == pytest.approx(by_hand(prompts[10:].ravel(), ids[300:, 1]))
+
+
+@pytest.mark.engine(MIXTRAL_HERE, TP)
+def test_a_captured_measure_is_that_of_transformers_routing(llm, engine):
+    prompts = np.random.default_rng(0).integers(40, 60, (6, 20))
+    prompts[:, 0] = np.arange(40, 46)
+    with capture(llm, sites="expert_ids", tokens="prompt") as trace:
+        llm.generate([{"prompt_token_ids": ids} for ids in prompts.tolist()], greedy(1))
+    model = reference(engine.path)
+    ids = np.concatenate([reference_sites(model, one)["expert_ids"] for one in prompts])
+    truth = [by_hand(prompts.ravel(), own) for own in ids.swapaxes(0, 1)]
+    assert 0.05 < np.mean(truth) < 0.95
+    np.testing.assert_allclose(trace.experts.token_dependence(), truth)
 
 
 def test_without_a_token_in_two_contexts_it_is_refused(tmp_path):
