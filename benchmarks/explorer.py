@@ -14,9 +14,15 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from benchmarks.analysis import TOKENS, large_trace
+from lensvllm.plan.features import Encoding, FeatureSet
+from lensvllm.store.copy import copy_snapshot
+from lensvllm.store.location import Location
 from tests.support.browser import chromium, jupyterlab, offline_page
 
 CLICKS = 12
@@ -63,9 +69,44 @@ def actions(page: Any) -> dict[str, Callable[[int], None]]:
     }
 
 
-def measure(lab: Any, browser: Any, tokens: int, clicks: int) -> dict[str, tuple[float, ...]]:
+def feature_actions(page: Any) -> dict[str, Callable[[int], None]]:
+    live, usual = page.locator(".lens-live"), actions(page)
+
+    def feature(number: int) -> None:
+        live.locator("[name=column]").fill(str(1000 * number + 7))
+        page.keyboard.press("Enter")
+
+    return {
+        "feature": feature,
+        **{name: usual[name] for name in ("token", "label filter", "colour by")},
+    }
+
+
+def with_features(tokens: int) -> Location:
+    """The same text, with 32 of 16,384 random features a token."""
+    snapshot, random = large_trace(tokens)._snapshot, np.random.default_rng(0)
+    encoding = Encoding(1 << 14, 8, 8, ("W_dec", "b_dec"), "topk", 32)
+    about = FeatureSet("res", encoding, "resid_post", 0, None, 32, "")
+    layout = replace(snapshot.layout, sites=()).with_features([about])
+
+    def rows(count: int) -> dict[str, Any]:
+        # A feature from each of 32 groups, with the low ones of a group the most common.
+        ids = (512 * random.random((count, 32)) ** 3).astype(np.int32) + 512 * np.arange(32)
+        values = -np.sort(-random.exponential(size=(count, 32)).astype(np.float32))
+        parts = ids.astype(np.int32), values, np.full(count, 32, np.int32), np.zeros(count, "f4")
+        return dict(zip(about.arrays, parts, strict=True))
+
+    total, target = snapshot.rows.sizes["token"], Location.temporary()
+    pieces = (rows(min(total - at, 1 << 15)) for at in range(0, total, 1 << 15))
+    copy_snapshot(snapshot, target, "w-", False, layout, pieces)
+    return target
+
+
+def measure(
+    lab: Any, browser: Any, path: str, actions: Callable[[Any], Any]
+) -> dict[str, tuple[float, ...]]:
     """For each action: the median and longest seconds, and the most bytes, of an answer."""
-    path, results, received = large_trace(tokens).path, {}, []
+    results, received = {}, []
     with offline_page(browser, height=1200) as page:
         page.on("websocket", lambda s: s.on("framereceived", lambda f: received.append(len(f))))
         lab.run(
@@ -81,7 +122,7 @@ def measure(lab: Any, browser: Any, tokens: int, clicks: int) -> dict[str, tuple
         results["opening"] = (seconds, seconds, sum(received))
         for name, act in actions(page).items():
             times, sizes = [], []
-            for number in range(clicks):
+            for number in range(CLICKS):
                 page.evaluate(WATCH)
                 received.clear()
                 act(number)
@@ -96,10 +137,15 @@ def measure(lab: Any, browser: Any, tokens: int, clicks: int) -> dict[str, tuple
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=TOKENS)
+    parser.add_argument("--features", action="store_true", help="an SAE's, in the place of experts")
     options = parser.parse_args()
     sizes = (options.tokens // 10, options.tokens)
     with tempfile.TemporaryDirectory() as folder, jupyterlab(folder) as lab, chromium() as browser:
-        small, large = (measure(lab, browser, tokens, CLICKS) for tokens in sizes)
+        if options.features:
+            stores = [with_features(tokens) for tokens in sizes]
+            small, large = (measure(lab, browser, str(one), feature_actions) for one in stores)
+        else:
+            small, large = (measure(lab, browser, large_trace(n).path, actions) for n in sizes)
     print(f"{sizes[1]:,} tokens; ratios are to {sizes[0]:,} tokens")
     print(f"{'':<14}{'median s':>10}{'longest s':>11}{'ratio':>7}{'kB sent':>9}{'ratio':>7}")
     for name, (median, longest, sent) in large.items():

@@ -27,8 +27,10 @@ from .experiments.score import score as score
 from .experiments.steering_sweep import SteeringResult as SteeringResult
 from .experiments.steering_sweep import steering_sweep as steering_sweep
 from .interventions.classes import Ablate as Ablate
+from .interventions.classes import AblateFeature as AblateFeature
 from .interventions.classes import BiasRouter as BiasRouter
 from .interventions.classes import Clamp as Clamp
+from .interventions.classes import ClampFeature as ClampFeature
 from .interventions.classes import ForceRouting as ForceRouting
 from .interventions.classes import Hook as Hook
 from .interventions.classes import Intervention as Intervention
@@ -36,6 +38,7 @@ from .interventions.classes import MaskExperts as MaskExperts
 from .interventions.classes import Patch as Patch
 from .interventions.classes import ScaleExperts as ScaleExperts
 from .interventions.classes import Steer as Steer
+from .interventions.classes import SteerFeature as SteerFeature
 from .ranges.activation_ranges import activation_ranges as activation_ranges
 from .ranges.activation_ranges import open_ranges as open_ranges
 from .ranges.result import Ranges as Ranges
@@ -45,9 +48,12 @@ from .recording.describe import describe as describe
 from .recording.intervene import Intervened as Intervened
 from .recording.intervene import intervene as intervene
 from .recording.unembed import unembed as unembed
+from .sae.sae import SAE as SAE
 from .trace import Trace as Trace
 from .trace import open_trace as open_trace
 from .views.explorer.widget import Explorer as Explorer
+from .views.features import Features as Features
+from .views.figures.narrow import fit_figure as fit_figure
 from .views.probes import Probes as Probes
 from .views.run_cost import RunCost as RunCost
 

@@ -45,6 +45,12 @@ class NoSuchRequestError(LensError, IndexError):
     """A trace was indexed past its requests."""
 
 
+class NoSuchFeaturesError(UsageError, KeyError):
+    """``trace.features`` has no such name."""
+
+    __str__ = UsageError.__str__
+
+
 class UnsupportedError(UsageError):
     """This model, engine setting or call cannot be recorded correctly."""
 
@@ -141,6 +147,10 @@ def each_warning_once() -> Iterator[None]:
 def _is_the_users(frame: FrameType) -> bool:
     in_vllm = str(frame.f_globals.get("__name__")).startswith("vllm.")
     return not (in_vllm or frame.f_code.co_filename.startswith(_NOT_THE_USER))
+
+
+def first_sentence(error: BaseException) -> str:
+    return str(error).split(". ")[0].rstrip(".")
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:

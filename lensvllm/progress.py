@@ -1,4 +1,4 @@
-"""A progress bar that shows only when work takes a while."""
+"""Progress bars."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _tqdm(**options: Any) -> Any:
     return tqdm(**options)
 
 
-def progress_bar(total_bytes: int, description: str, enabled: bool) -> Any:
+def bytes_bar(total_bytes: int, description: str, enabled: bool) -> Any:
     return _tqdm(
         total=total_bytes,
         desc=description,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from lensvllm.analysis.activations.pooling import pool
 from lensvllm.analysis.activations.probes import fit_probes
 from lensvllm.analysis.activations.saved import labelled
 from lensvllm.analysis.activations.token_logprobs import token_logprobs
+from lensvllm.analysis.features.encoding import encode
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows import images
 from lensvllm.analysis.rows.batches import MEMORY, Batches
@@ -31,19 +32,20 @@ from lensvllm.analysis.rows.search import search
 from lensvllm.analysis.rows.select import select
 from lensvllm.analysis.rows.spans import Spans, span_edits
 from lensvllm.analysis.steps.costs import step_costs
-from lensvllm.errors import NoSuchRequestError, WrongTypeError, warn
+from lensvllm.errors import NoSuchRequestError, WrongTypeError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import flag, integer, is_integer, items, plain, short, valid_text
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.urls import HasBaseUrl
 from lensvllm.plan.vocabulary import Vocabulary
-from lensvllm.store.copy import copy_snapshot
+from lensvllm.store.copy import copy_snapshot, warn_of_whole_texts
 from lensvllm.store.joined import JoinedSource
 from lensvllm.store.location import Location, StoreLike
 from lensvllm.store.saved import selected_saved
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.source import Source
 from lensvllm.views.explorer.options import ExploreOptions, takes_options
+from lensvllm.views.features import Features, FeaturesByName
 from lensvllm.views.probes import Probes
 from lensvllm.views.run_cost import RunCost
 from lensvllm.views.summaries.render import Summarized, Summary
@@ -89,6 +91,9 @@ class Trace(Summarized, HasBaseUrl):
     @property
     def requests(self) -> pd.DataFrame:
         """One line a request, indexed by its number: texts, lengths, settings and labels.
+
+        Common sampling settings have columns, with -1 or NaN where unset. All are JSON in
+        ``settings``. A setting beyond a signed 64-bit integer, such as a seed, is refused.
 
         >>> trace.requests[["prompt", "output", "finish_reason"]]
         """
@@ -278,6 +283,7 @@ class Trace(Summarized, HasBaseUrl):
 
         ``positions`` and any selection narrow the queries; the keys are all that they saw. A list
         of requests or layers, or ``None`` for all, adds a dimension. NaN pads shorter requests.
+        ``query`` and ``key`` are positions, with ``query_text`` and ``key_text``.
 
         >>> trace.attention(0, layer=12, positions=slice(-1, None)).idxmax("key")
         """
@@ -318,8 +324,17 @@ class Trace(Summarized, HasBaseUrl):
         """Fit a linear probe for a label in each layer, and test it on other prompts.
 
         It is scikit-learn's logistic regression on standardized channels, or its ridge regression
-        for a label of floats. ``held_out`` is the share of prompts kept for the test, ``penalty``
-        the strength of the L2 penalty, and ``max_rows`` the size of a random sample of the rows.
+        for a label of floats.
+
+        Args:
+            label: A label of requests or of tokens, with up to 64 classes.
+            site: Any site with one vector a token and layer.
+            layers: Default: all that the trace has.
+            held_out: The share of prompts kept for the test. A prompt's rows, samples and repeats
+                stay on one side.
+            penalty: The strength of the L2 penalty.
+            max_rows: The size of a random sample of the rows.
+            seed: For all that is random.
 
         >>> trace.select(position=slice(1, None)).probe("domain", penalty=10.0)
         """
@@ -351,6 +366,39 @@ class Trace(Summarized, HasBaseUrl):
         >>> trace.experts.utilization(by="domain")
         """
         return Experts(self._snapshot)
+
+    @property
+    def features(self) -> Mapping[str, Features]:
+        """Measures of sparse features, under the names that ``features=`` or ``encode`` gave.
+
+        >>> encoded.features["res"].dense()
+        """
+        return FeaturesByName(self._snapshot)
+
+    def encode(
+        self,
+        features: Mapping[str, Any],
+        store: StoreLike | None = None,
+        *,
+        sites: str | Iterable[str] | None = None,
+        mode: str = "w-",
+        progress: bool = True,
+        context: bool = False,
+    ) -> Trace:
+        """Compute SAEs' features from stored activations, and return a new trace that has them.
+
+        ``features`` and ``store`` are as for ``capture``. The new trace has these rows, requests
+        and labels, and the ``sites`` that are named: by default all but the activations.
+        ``context`` is as for ``save``.
+
+        >>> trace.encode({"res": sae}).features["res"]
+        """
+        target = Location.temporary() if store is None else Location.parse(store)
+        is_quiet = flag(context, "context") or store is None
+        encode(self._snapshot, features, target, sites, mode, flag(progress, "progress"))
+        if not is_quiet:
+            warn_of_whole_texts(self._snapshot)
+        return Trace(Source.open(target))
 
     @property
     def activations(self) -> Activations:
@@ -394,10 +442,24 @@ class Trace(Summarized, HasBaseUrl):
     def explore(self, **options: Any) -> Explorer:
         """Linked panels: click a cell to read its tokens, and a token to follow it through layers.
 
-        ``panels`` names some of ``trace.widgets``. The other options say where to start: ``layer``,
-        ``expert`` or ``channel``, ``request``, ``token=(request, position)``, ``filters``,
-        ``view``, ``head``, ``search``, and ``by``, which colours each expert by the label that uses
-        it most. ``color`` colours the text by your own numbers for each token.
+        Args:
+            layer: With ``expert``, ``feature`` or ``channel``, the cell to open on. By default,
+                the expert or feature whose use varies most between passages.
+            by: A label with 2 to 7 values, to compare experts or features by.
+            filters: One value for each filter, as in ``{"domain": "code"}``.
+            request: One request, to read in order.
+            token: A request and a position. The text goes there, and a filter that hides it gives
+                way.
+            search: A text or a compiled pattern, as for ``trace.search``.
+            page: Which page of the text.
+            view: An entry of the ``show`` menu. ``column`` is then one of its columns.
+            head: The head that colours the text. By default, the one that looks hardest at a token
+                other than the first or its own.
+            color: Your own numbers to colour the text by, such as ``probes.scores(trace)``: an
+                array along ``token``, perhaps with layers and one more dimension of up to 128, or
+                a label of numbers. Values of both signs are coloured around zero.
+            beside: A second trace, such as a control, to show on the right.
+            panels: Some of the names in ``trace.widgets``.
 
         >>> trace.explore(layer=12, expert=7, filters={"domain": "code"})
         """
@@ -417,9 +479,16 @@ class Trace(Summarized, HasBaseUrl):
     ) -> Path:
         """Write one self-contained HTML page about this trace, and return its path.
 
-        ``by`` defaults to the first label with 2 to 7 values. ``interactive=False`` draws static
-        figures, which saves the 5 MB of plotly. The page holds a sample of the prompts and outputs.
-        Of a selection it quotes only the selected tokens, unless ``context`` is true.
+        The page quotes a sample of the prompts and outputs. Its figures of activations use up to
+        16,384 rows or 512 MiB.
+
+        Args:
+            path: A local file whose name ends in ``.html``.
+            by: The label for facets and colours. By default, the first with 2 to 7 values.
+            title: The heading.
+            theme: ``"light"`` or ``"dark"``.
+            interactive: ``False`` draws static figures, which saves the 5 MB of plotly.
+            context: For a selection, also quote the text around its tokens.
 
         >>> trace.report("run.html", by="domain", theme="dark")
         """
@@ -442,13 +511,8 @@ class Trace(Summarized, HasBaseUrl):
         """
         target, snapshot, context = Location.parse(store), self._snapshot, flag(context, "context")
         copy_snapshot(snapshot, target, mode, flag(progress, "progress"))
-        rows = snapshot.requests["rows"]
-        if not context and (left := (snapshot.all_requests["rows"][rows.index] - rows).sum()):
-            warn(
-                f"The copy holds its requests' whole prompts and outputs, with {left:,} tokens "
-                "that this selection leaves out. Mind that before you share it. Pass "
-                "context=True to say that you know."
-            )
+        if not context:
+            warn_of_whole_texts(snapshot)
         return Trace(Source.open(target))
 
     def verify(self) -> None:

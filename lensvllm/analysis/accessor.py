@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from itertools import chain, repeat
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar
 
 from lensvllm.plan.arguments import flag, plain
 from lensvllm.store.snapshot import Snapshot
@@ -18,6 +18,14 @@ R = TypeVar("R")
 class Accessor:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
+
+
+class Measures(Accessor):
+    _subject: ClassVar[str]
+
+    def __repr__(self) -> str:
+        names = [name for name in vars(type(self)) if not name.startswith("_")]
+        return f"<Measures of {self._subject}: {', '.join(names)}>"
 
 
 def method(

@@ -11,14 +11,12 @@ import xarray as xr
 
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.arguments import (
-    choice,
     integer,
     integer_slice,
     is_integer,
     is_real,
     is_several,
     items,
-    number,
     plain,
     short,
 )
@@ -41,7 +39,7 @@ def require(snapshot: Snapshot, caller: str, *sites: str) -> None:
             raise UsageError(
                 f"There is no site {short(site)}.{advice} This trace holds {listed(recorded)}."
             )
-        if reduced := [name for name in recorded if name.startswith(f"{site}_")]:
+        if reduced := [name for name in recorded if _is_reduced(snapshot.layout.site(name), site)]:
             is_vector = is_activation(snapshot.layout.site(reduced[0])) and len(sites) == 1
             raise UsageError(
                 f"{caller} needs every row of {site}, and this trace holds only {reduced[0]}. "
@@ -69,6 +67,10 @@ def require(snapshot: Snapshot, caller: str, *sites: str) -> None:
         )
 
 
+def _is_reduced(held: Site, site: str) -> bool:
+    return (held.is_pooled or held.is_projected) and held.name.startswith(f"{site}_")
+
+
 def listed(sites: Sequence[str], most: int = 24) -> str:
     return ", ".join(sites[:most]) + f" and {len(sites) - most} more" * (len(sites) > most)
 
@@ -89,10 +91,6 @@ def require_tokens(snapshot: Snapshot, caller: str) -> None:
         )
 
 
-def whole_number(name: str, value: Any) -> int:
-    return integer(value, name)
-
-
 def number_among(name: str, value: Any, held: Sequence[int], owner: str = "this trace") -> int:
     """``value`` if it is among the ascending numbers ``held``; -1 is the last of them."""
     asked = integer(value, name)
@@ -108,7 +106,7 @@ def number_among(name: str, value: Any, held: Sequence[int], owner: str = "this 
 
 def request_number(snapshot: Snapshot, request: Any) -> int:
     """The number of a selected request with rows. Negatives count back from the last of them."""
-    held = snapshot.requests.index[snapshot.requests["rows"] > 0]
+    held = snapshot.requests_with_rows
     return number_among("request", plain(request), held, "this trace, with rows,")
 
 
@@ -117,7 +115,7 @@ def rows_of(snapshot: Snapshot, request: int, positions: Any) -> xr.Dataset:
     rows = snapshot.rows.isel(token=snapshot.row_span(request))
     if positions is None:
         return rows
-    return rows.isel(token=places_in(rows["position"].values, positions, request))
+    return rows.isel(token=positions_in_slice(rows["position"].values, positions, request))
 
 
 def row_at(snapshot: Snapshot, request: int, position: int) -> int | None:
@@ -127,7 +125,7 @@ def row_at(snapshot: Snapshot, request: int, position: int) -> int | None:
     return int(span.start + found[0]) if len(found) else None
 
 
-def places_in(held: np.ndarray, positions: Any, request: int) -> np.ndarray:
+def positions_in_slice(held: np.ndarray, positions: Any, request: int) -> np.ndarray:
     """Which of a request's positions lie in a slice. Negatives count back from the last one."""
     if is_integer(positions := plain(positions)):
         positions = slice(positions, positions + 1 or None)
@@ -219,18 +217,6 @@ def expert_number(snapshot: Snapshot, expert: Any) -> int:
     if not is_integer(expert) or not 0 <= expert < count:
         raise UsageError(f"There is no expert {short(expert)}: the experts are 0 to {count - 1}.")
     return int(expert)
-
-
-def at_least(name: str, value: Any, least: int) -> int:
-    return integer(value, name, least)
-
-
-def factor(name: str, value: Any) -> float:
-    return number(value, name, least=0, finite=False)
-
-
-def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
-    return choice(value, name, choices)
 
 
 def require_room(asked: str, shape: Sequence[int], advice: str) -> None:

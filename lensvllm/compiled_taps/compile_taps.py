@@ -92,7 +92,8 @@ def compile_taps(
     against an eager capture, and takes them out again if the two differ. It replaces earlier taps.
 
     A block is covered if it records only these sites and layers, in any way, and changes only
-    them, with ``Steer``, ``Ablate``, ``MaskExperts`` and ``BiasRouter``. Any other runs eagerly.
+    them, with ``Steer``, ``SteerFeature``, ``Ablate``, ``MaskExperts`` and ``BiasRouter``. Any
+    other runs eagerly.
 
     Args:
         llm: A ``vllm.LLM`` built without ``enforce_eager``, with no unfinished requests.

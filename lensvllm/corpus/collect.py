@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -69,6 +69,7 @@ def collect(
     moe_layer: Layers | str = NOT_GIVEN,
     order: str = "submitted",
     lora_request: Any = None,
+    features: Mapping[str, Any] | None = None,
 ) -> Trace:
     """Record a corpus of any size, and return its ``Trace``. Called again, it resumes.
 
@@ -82,8 +83,8 @@ def collect(
             ``datasets.Dataset``, whose other columns become labels. To resume, give the same ones
             from the start.
         store: A path or fsspec URL.
-        params: ``vllm.SamplingParams``, to generate as well: one, or a list with one a prompt.
-            Without it the prompts are only read: requests have no output, and their
+        params: ``vllm.SamplingParams``, to generate as well: one, or a list with one a prompt and
+            the same ``n``. Without it the prompts are only read: requests have no output, and their
             ``finish_reason`` is ``"prompt_only"``. A pooling LLM takes ``PoolingParams``.
         labels: A dict of lists, or a DataFrame, with one value a prompt.
         column: A table's column with the prompts, or a list of columns to join with blank lines.
@@ -103,7 +104,7 @@ def collect(
     feeder = Feeder(client, params, lora_request)
     corpus = Corpus(prompts, labels, column, feeder.lengths, feeder.own_settings)
     options = CaptureOptions(
-        sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
+        sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens, features
     )
     check_rows_kept(tokens, generates=feeder.generates)
     if corpus.labels:

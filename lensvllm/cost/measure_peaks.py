@@ -42,7 +42,7 @@ def measure(device: str, dtype: str, hardware: str) -> dict[str, Any]:
         makers.append(lambda side: torch.randn(side, side, **options))
     wait = (lambda: None) if device == "cpu" else torch.cuda.synchronize
     # An engine may hold nearly all of the GPU.
-    sides, shape = probe_sizes(sys.maxsize if device == "cpu" else torch.cuda.mem_get_info()[0])
+    sides, shape = benchmark_sizes(sys.maxsize if device == "cpu" else torch.cuda.mem_get_info()[0])
     # Without instructions for 16 bits, a CPU's kernels convert to float32, whose peak then holds.
     flops = max(_product_rate(make, wait, sides) for make in makers)
     if device == "cpu":
@@ -54,7 +54,7 @@ def measure(device: str, dtype: str, hardware: str) -> dict[str, Any]:
     return {"hardware": found, "flops": flops, "bandwidth": matrix.nbytes / seconds}
 
 
-def probe_sizes(free_bytes: int) -> tuple[list[int], tuple[int, int]]:
+def benchmark_sizes(free_bytes: int) -> tuple[list[int], tuple[int, int]]:
     """The sides of matrices to multiply, and the shape of one to read, in half of that memory."""
     if (room := free_bytes // 2) < _FEWEST_BYTES:
         raise MemoryError(f"only {free_bytes >> 20} MiB of the device are free")

@@ -57,8 +57,8 @@ def _run_benchmark(*arguments: str) -> dict[str, Any]:
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE, env=env)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise NoPeaksError(f"the probe did not run to its end ({type(error).__name__})") from None
+        raise NoPeaksError(f"the benchmark did not finish ({type(error).__name__})") from None
     if done.returncode:
         reason = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
-        raise NoPeaksError(f"the probe failed ({reason[:200]})")
+        raise NoPeaksError(f"the benchmark failed ({reason[:200]})")
     return dict(json.loads(done.stdout.strip().rpartition("\n")[2]))

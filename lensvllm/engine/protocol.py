@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lensvllm.plan.features import Encoding, FeatureSet, encoding_from
 from lensvllm.spool.fields import Field
 
 _KEY, _TARGETS = "lensvllm", "lensvllm_targets"
@@ -27,11 +28,21 @@ EditRun = list[int]
 
 
 @dataclass(frozen=True)
+class FeatureRead:
+    """The features whose values an ``encode`` edit keeps for its ``decode`` edit."""
+
+    sae: str
+    """The key under which the encoder's weights are sent."""
+    encoding: Encoding
+    ids: list[int]
+
+
+@dataclass(frozen=True)
 class Edit:
     intervention: int
     """Its place in the list that the user gave."""
     kind: str
-    """One of add, add_normed, set, project_out, clamp, hook, mask, scale and force."""
+    """add, add_normed, set, project_out, clamp, encode, decode, hook, mask, scale or force."""
     site: str
     layer: int | None
     values: np.ndarray | None = None
@@ -40,17 +51,23 @@ class Edit:
     """The columns to change, unless all are."""
     bounds: list[float | None] | None = None
     """For clamp: the least and the most length along its one unit vector."""
+    features: FeatureRead | None = None
+    """For encode. Its decode edit adds each one's value times a row, and then the last row."""
 
     @property
     def place(self) -> str:
         return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "values": None if self.values is None else pack(self.values)}
+        values = None if self.values is None else pack(self.values)
+        return {**vars(self), "values": values, "features": self.features and asdict(self.features)}
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> Edit:
-        return cls(**{**plain, "values": plain["values"] and unpack(plain["values"])})
+        if read := plain["features"]:
+            read = FeatureRead(**{**read, "encoding": encoding_from(read["encoding"])})
+        values = plain["values"] and unpack(plain["values"])
+        return cls(**{**plain, "values": values, "features": read})
 
 
 @dataclass(frozen=True)
@@ -124,6 +141,14 @@ class StagePlan:
     directions: dict[str, np.ndarray] = field(default_factory=dict)
     """For each field of projections: (slot, direction, width)."""
     pooled: bool = False
+    features: list[FeatureSet] = field(default_factory=list)
+    """An SAE's input is tapped for the field of its values, and a transcoder's target for that of
+    its error."""
+
+    def encodings(self, rank: int) -> dict[str, Encoding]:
+        """The SAEs that a rank holds, by the keys under which their weights are sent."""
+        recorded = {one.name: one.encoding for one in self.features if rank == self.ranks[0]}
+        return recorded | {e.features.sae: e.features.encoding for e in self.edits if e.features}
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -132,6 +157,7 @@ class StagePlan:
             "fields": list(map(asdict, self.fields)),
             "edits": [edit.to_dict() for edit in self.edits],
             "directions": {name: pack(values) for name, values in self.directions.items()},
+            "features": list(map(asdict, self.features)),
         }
 
     @classmethod
@@ -144,6 +170,7 @@ class StagePlan:
             [Edit.from_dict(edit) for edit in plain["edits"]],
             {name: unpack(values) for name, values in plain["directions"].items()},
             plain["pooled"],
+            list(map(FeatureSet.from_dict, plain["features"])),
         )
 
 
@@ -156,7 +183,7 @@ def unpack(plain: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(plain["data"], plain["dtype"]).reshape(plain["shape"]).copy()
 
 
-class Targets(NamedTuple):
+class RequestPlan(NamedTuple):
     """What the workers must know of one request."""
 
     number: int = -1
@@ -168,7 +195,7 @@ class Targets(NamedTuple):
 
 
 def mark_request(
-    request: Any, mark: str, targets: Targets | None = None, salt: str | None = None
+    request: Any, mark: str, targets: RequestPlan | None = None, salt: str | None = None
 ) -> None:
     """Mark an ``EngineCoreRequest``. It shares the prefix cache only with those of its ``salt``."""
     # The parameters may be the user's own object, or shared with other samples.
@@ -190,8 +217,8 @@ def mark_of(params: Any) -> Any:
     return (getattr(params, _extras_name(params), None) or {}).get(_KEY)
 
 
-def targets_of(params: Any) -> Targets:
-    return Targets(*getattr(params, _extras_name(params))[_TARGETS])
+def request_plan_of(params: Any) -> RequestPlan:
+    return RequestPlan(*getattr(params, _extras_name(params))[_TARGETS])
 
 
 def _extras_name(params: Any) -> str:

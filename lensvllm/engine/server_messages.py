@@ -10,8 +10,9 @@ from msgspec import Meta, Struct
 
 from lensvllm import errors
 from lensvllm.engine.discovery.model_facts import EngineSettings, ModelFacts
-from lensvllm.engine.protocol import PIECE_BYTES, EditRun, pack, unpack
+from lensvllm.engine.protocol import PIECE_BYTES, EditRun, FeatureRead, pack, unpack
 from lensvllm.plan.conversation import Chat
+from lensvllm.plan.features import MOST_SETS, FeatureSet
 from lensvllm.plan.tokens import UNBOUNDED
 from lensvllm.spool.fields import Field
 from lensvllm.spool.files import Extent
@@ -101,15 +102,28 @@ class RecordingSpec(Message):
     directions: Array | None
     has_bias: bool = False
     """The directions are a linear model's weights, with its bias last."""
+    features: Annotated[list[FeatureSet], Meta(max_length=MOST_SETS)] = []
 
 
 class EditSpec(Message):
-    kind: Literal["add", "add_normed", "set", "project_out", "clamp", "mask", "scale", "force"]
+    kind: Literal[
+        "add",
+        "add_normed",
+        "set",
+        "project_out",
+        "clamp",
+        "encode",
+        "decode",
+        "mask",
+        "scale",
+        "force",
+    ]
     site: Name
     layer: Count | None
     values: Array | None
     columns: Numbers | None
     bounds: tuple[float | None, float | None] | None = None
+    features: FeatureRead | None = None
 
 
 class Slice(Message):
@@ -210,6 +224,15 @@ class Piece(Message):
     part: Literal["rows", "log"]
     offset: Count
     size: Count
+
+
+class WeightsPiece(Message):
+    """Some float32 values of one flattened tensor of an SAE."""
+
+    sae: Name
+    name: Name
+    offset: Annotated[int, Meta(ge=0, le=1 << 48)]
+    data: bytes
 
 
 class Unembed(Message):

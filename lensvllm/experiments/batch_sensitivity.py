@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lensvllm.analysis.comparing.matching import shared_start
 from lensvllm.engine.client.discover import discover
 from lensvllm.engine.client.offline_llm.batcher import Answer, Batcher, engine_traits, logprob_gap
 from lensvllm.engine.client.offline_llm.client import Client
@@ -25,6 +24,7 @@ from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import integer, integers, is_several, short
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
+from lensvllm.plan.tokens import shared_start
 from lensvllm.recording.capture import capture
 from lensvllm.recording.coverage import eager_blocks
 from lensvllm.recording.options import CaptureOptions

@@ -31,7 +31,7 @@ class BatchSensitivity(Summarized):
     """
 
     runs: pd.DataFrame
-    """A line a run. docs/comparing.md explains the columns."""
+    """A line for each run, against the run that it is compared with."""
     trace: Trace
     """The captured runs, with the labels ``run`` and ``batch_size``."""
     comparisons: dict[int, Comparison]

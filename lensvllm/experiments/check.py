@@ -21,14 +21,14 @@ from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, r
 from lensvllm.engine.client.token_ids import has_media, prompt_ids
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import matching_sites
-from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
+from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError, first_sentence
 from lensvllm.experiments.compare import compare
 from lensvllm.experiments.replay.replay import replay
 from lensvllm.plan.arguments import integer, number, short
 from lensvllm.plan.images import Images
 from lensvllm.plan.prompt_arguments import named_prompts
 from lensvllm.plan.routing import UNKNOWN, RoutingRule
-from lensvllm.plan.sites import ROUTER, resolve_sites, site_named
+from lensvllm.plan.sites import LOGITS, ROUTER, resolve_sites, site_named
 from lensvllm.recording.capture import capture
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.trace import Trace
@@ -157,7 +157,7 @@ def check_sites(
         reference = load_model(reference, **loading)
     skipped |= _lacking_in(reference, facts, [s for s in usual + more if s not in skipped], more)
     sites = [site for site in usual + more if site not in skipped]
-    logit_tokens = _LOGIT_TOKENS if {"logits", "lens_logits"} & set(sites) else None
+    logit_tokens = _LOGIT_TOKENS if LOGITS & set(sites) else None
     trace, logprobs = run(sites=sites, logit_tokens=logit_tokens)
     truth = replay(reference, trace, sites=[*sites, "next_logprob"], progress=False, images=images)
     logprob_error = float(np.abs(logprobs - truth.dataset["next_logprob"].to_numpy()).max())
@@ -204,7 +204,7 @@ def _lacking_in(
     try:
         shown = reference_sites(reference, [0, 0], routing=bool(routed and facts.rules))
     except UnsupportedError as error:
-        lacking, routed = dict.fromkeys(routed, str(error).split(". ")[0]), []
+        lacking, routed = dict.fromkeys(routed, first_sentence(error)), []
         shown = reference_sites(reference, [0, 0], routing=False)
     theirs = (*shown["resid_post"].shape[1:], len(shown.get("moe_layer", ())))
     if theirs != (ours := (facts.layer_count, facts.hidden, len(facts.rules) * bool(routed))):
@@ -221,7 +221,7 @@ def _lacking_in(
                 reference, [0, 0], sites=site, routing=False, logit_tokens=_LOGIT_TOKENS
             )
         except UsageError as error:
-            lacking[site] = str(error).split(". ")[0].rstrip(".")
+            lacking[site] = first_sentence(error)
         else:
             shown, dim = values[site][0], site_named(site).layer_dim
             own = list(facts.having(site, range(facts.layer_count))) if dim == "layer" else ...

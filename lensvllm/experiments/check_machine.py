@@ -14,6 +14,7 @@ from lensvllm.engine.client.offline_llm.generation import next_token_logprobs, r
 from lensvllm.engine.client.support_checks import check_compilable
 from lensvllm.errors import UnsupportedError
 from lensvllm.experiments.check import PROMPTS, check
+from lensvllm.experiments.check_server import verdict_of
 from lensvllm.interventions.classes import Steer
 from lensvllm.recording.capture import capture
 
@@ -28,9 +29,6 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
 
     def logprobs() -> np.ndarray:
         return next_token_logprobs(run_greedy(client, [PROMPTS[0]], _NEW_TOKENS)[0])
-
-    def verdict(passed: bool, sentence: str) -> tuple[bool, str]:
-        return passed, f"{'Passed' if passed else 'FAILED'}: {sentence}"
 
     before = logprobs()
     result = check(llm, sites=_SITES)
@@ -47,13 +45,13 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
         logprobs()
     gap = np.linalg.norm(moved.pool("embed").to_numpy() - rows.mean(0) - vector)
     error = float(gap / np.linalg.norm(vector))
-    yield verdict(
+    yield verdict_of(
         error < _ROUNDING and bool(moved.steps["eager"].all()),
         f"steering, and a mean taken in the worker, are off by {error:.2g}.",
     )
 
     cost = plain.steps["seconds"]
-    yield verdict(
+    yield verdict_of(
         bool((cost > 0).all()), f"{len(cost)} steps were timed, at {cost.sum():.3g} s in all."
     )
 
@@ -62,9 +60,9 @@ def check_machine(llm: Any) -> Iterator[tuple[bool, str]]:
     except UnsupportedError as error:
         yield True, f"Not checked: compiled taps. {error}"
     else:
-        yield verdict(*check_compiled_taps(client))
+        yield verdict_of(*check_compiled_taps(client))
 
     drift = float(np.abs(logprobs() - before).max())
-    yield verdict(
+    yield verdict_of(
         drift < 1e-3, f"afterwards, the engine's log-probabilities have moved by {drift:.2g}."
     )

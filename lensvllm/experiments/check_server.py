@@ -67,7 +67,7 @@ class _Server:
             answers = self._answers(trace.base_url)
         gaps = abs(trace.dataset["next_logprob"] - np.concatenate(answers)).compute()
         error = float(gaps.groupby("generated").median().max())
-        return _verdict(
+        return verdict_of(
             error < self._rounding,
             f"the last layer's rows give the server's own log-probabilities within {error:.2g}, "
             f"on {len(answers)} engine{'s' * (len(answers) > 1)}.",
@@ -106,7 +106,7 @@ class _Server:
         speed = (
             "eagerly, which slows every user" if moved.steps["eager"].any() else "in compiled code"
         )
-        return _verdict(
+        return verdict_of(
             bool(error < self._rounding and drift <= min(self._rounding, change / 4) and change),
             f"steering layer {self._layer} is off by {error:.2g}. It moves the block's answers by "
             f"{change:.2g}, and another user's by {drift:.2g}. It ran {speed}.",
@@ -119,7 +119,7 @@ class _Server:
         closed = self._post(*self._request(trace.base_url)).status_code
         without_key = self._post(f"{self._url}{ROOT}/tokens", None, {"authorization": "Bearer ?"})
         is_open = without_key.status_code != 401
-        return _verdict(
+        return verdict_of(
             (without_secret, closed) == (403, 410),
             f"a block gives {without_secret} without its secret, and {closed} once it has ended. "
             + ("The server has no API key, so anyone" if is_open else "Only holders of the API key")
@@ -155,5 +155,5 @@ class _Server:
             ) from None
 
 
-def _verdict(passed: bool, sentence: str) -> Verdict:
+def verdict_of(passed: bool, sentence: str) -> Verdict:
     return passed, f"{'Passed' if passed else 'FAILED'}: {sentence}"

@@ -28,19 +28,25 @@ class CostEstimate(Summarized):
     """
 
     parameters: int
+    """With the embedding."""
     active_parameters: int
     """Without the routed experts that a token does not visit."""
     weight_bytes: float
+    """Scales and zero points included."""
     kv_cache_bytes: float
     """What the batch holds in the cache at its end."""
     prefill_flops: float
+    """This and the next three are totals of the phase, over all of its steps."""
     prefill_bytes: float
     decode_flops: float
     decode_bytes: float
     components: pd.DataFrame
-    """A column for each of the numbers above, and a line for each part of the model."""
+    """A column for each of the numbers, and a line for each part of the model: ``embedding``,
+    ``attention_projections``, ``attention``, ``mlp``, ``router``, ``experts``, ``shared_experts``,
+    ``norms``, ``head`` and ``recurrence``."""
     per_device: pd.DataFrame
-    """The same for one of ``tensor_parallel`` devices, with its copies of what cannot be split."""
+    """The same for one of ``tensor_parallel`` devices. Each has a copy of the norms, routers,
+    latent down projections and latent cache, and of KV heads if there are fewer than devices."""
     notes: list[str]
     """What was assumed or left out for this model."""
     _summary: Summary = field(kw_only=True)
@@ -62,13 +68,20 @@ def estimate_cost(
 ) -> CostEstimate:
     """Count a model's parameters, and the FLOPs and bytes moved to serve a batch of requests.
 
-    ``model`` is a folder, a ``config.json``, a name on the Hugging Face hub, or a config as a dict
-    or as Transformers' object. No weights are read. ``dtype`` and ``quantization`` default to the
-    config's, and ``kv_cache_dtype`` to ``dtype``.
-
     Prefill is one step, which gives the first token; decode is ``output_len - 1`` steps. FLOPs are
     those of matrix products, with the causal half of attention and the head on sampled rows only.
     Bytes are the weights that each step reads, and the KV cache read and written.
+
+    Args:
+        model: A folder, a ``config.json``, a config as a dict or as Transformers' object, or a name
+            on the Hugging Face hub. A name needs ``huggingface_hub``, and fetches only the config.
+        batch: How many requests run together, each with ``input_len`` and ``output_len`` tokens.
+        tensor_parallel: The number of devices for ``per_device``.
+        dtype: ``float32``, ``bfloat16`` or ``float16``. Default: the config's. vLLM serves a
+            float32 checkpoint in 16 bits unless told otherwise, so give it for those.
+        kv_cache_dtype: Those, ``fp8`` or ``int8``. Default: ``dtype``.
+        quantization: ``fp8``, ``int8``, ``int4``, ``awq``, ``gptq``, ``mxfp4``, ``nvfp4`` or
+            ``none``. Default: the config's, which may also be compressed-tensors or bitsandbytes.
 
     >>> config = {"model_type": "gpt2", "n_layer": 12, "n_head": 12, "n_embd": 768}
     >>> config |= {"vocab_size": 50257, "n_positions": 1024}

@@ -45,7 +45,11 @@ class KnockOutResult(Summarized):
     """
 
     dataset: xr.Dataset
-    """Each held-out prompt's loss in nats a token: ``baseline``, ``masked`` and ``random``."""
+    """Each held-out prompt's loss in nats a token: ``baseline``, ``masked`` and ``random``.
+
+    A loss is over every token after the first. It also has ``displaced``, ``domain``, ``tokens``
+    and ``in_trace``.
+    """
     masks: dict[str, Mask]
     """Each domain's experts by layer, as ``MaskExperts`` takes them."""
     random_masks: dict[str, list[Mask]]
@@ -105,7 +109,7 @@ class KnockOutResult(Summarized):
         return "\n".join([*sentences, *_overlap_note(self.dataset.in_trace.values)])
 
     def plot(self, *, theme: str | None = None) -> Figure:
-        """Each mask's increase of each domain's loss, beside the random masks', in plotly.
+        """Each mask's increase of each domain's loss, beside the random masks', for up to 144.
 
         >>> result.plot(theme="dark")
         """
@@ -145,7 +149,8 @@ def knock_out(
         llm: An ordinary ``vllm.LLM`` of a mixture of experts.
         experts: A trace of routing with the label ``by``, in which to find each domain's experts.
             Or the experts themselves, as in ``{"code": {12: [3, 7]}}``.
-        held_out: Each domain's prompts, as texts, lists of token ids or chats.
+        held_out: Each domain's prompts, as texts, lists of token ids or chats, of two tokens or
+            more. A domain that the trace lacks is measured, and gets no mask.
         by: The trace's label that names the domains.
         per_layer: How many experts to take in each MoE layer of the trace: those with the largest
             ``contrast`` in ``trace.experts.specialization(by)``.

@@ -30,7 +30,7 @@ class Prompt:
     chat: Chat | None
 
 
-def read_prompt_list(client: Client, given: Any, argument: str, purpose: Purpose) -> list[Prompt]:
+def tokenized_prompts(client: Client, given: Any, argument: str, purpose: Purpose) -> list[Prompt]:
     """From one prompt or several: texts, token ids or chats."""
     templates, rendered = ChatTemplates(client.engine), Rendered()
 

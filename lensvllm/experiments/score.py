@@ -13,7 +13,7 @@ from lensvllm.analysis.arguments import number_among, require_room
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.errors import each_warning_once
 from lensvllm.experiments.completions import predicting_rows, read_completions
-from lensvllm.experiments.questions import prompt_coordinates, read_prompt_list, with_completions
+from lensvllm.experiments.questions import prompt_coordinates, tokenized_prompts, with_completions
 from lensvllm.interventions.plan import Interventions
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.views.captions import base_name
@@ -79,7 +79,7 @@ def score(llm: Any, prompts: Any, completions: Any, interventions: Interventions
     """
     client = Client(llm)
     asked, ids = with_completions(
-        client, read_prompt_list(client, prompts, "prompts", "predict"), completions
+        client, tokenized_prompts(client, prompts, "prompts", "predict"), completions
     )
     shape = len(ids), max(map(len, ids))
     require_room("score()", shape, "Score fewer completions at a time.")

@@ -19,7 +19,7 @@ from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import require_site
 from lensvllm.errors import UsageError, each_warning_once
 from lensvllm.experiments.completions import as_asked, predicting_rows, read_completions
-from lensvllm.experiments.questions import Prompt, prompt_coordinates, read_prompt_list
+from lensvllm.experiments.questions import Prompt, prompt_coordinates, tokenized_prompts
 from lensvllm.interventions.classes import Steer
 from lensvllm.interventions.plan import as_list
 from lensvllm.interventions.resolve_activations import layer_vectors, site_places
@@ -99,6 +99,7 @@ def steering_sweep(
     """Generate from each prompt at each scale, in each layer on its own, all in one batch.
 
     A second batch measures the damage. Scale 0, the plain model, is always among the results.
+    A sweep has at most 10,000 outputs.
 
     Args:
         llm: An ordinary ``vllm.LLM``.
@@ -116,7 +117,7 @@ def steering_sweep(
     client, layers = Client(llm), lasting_layers(one_spelling(layers, layer), "layers")
     require_generation(client)
     params, factors = one_sample_params(params, max_tokens=32), _scales(scales)
-    asked, facts = read_prompt_list(client, prompts, "prompts", "predict"), discover(client)
+    asked, facts = tokenized_prompts(client, prompts, "prompts", "predict"), discover(client)
     require_site(facts, "logits", (None,), "read")
     vectors = _vectors(facts, site, layers, vector)
     cells = [(layer, scale) for layer, scale in product(vectors, factors) if scale]

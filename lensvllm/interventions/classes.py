@@ -97,9 +97,16 @@ class Clamp(Intervention):
 class Ablate(Intervention):
     """Zero a site, or set it to a ``mean``, or project a ``direction`` out of it.
 
-    ``head`` and ``neuron`` limit it to those, and make the default site ``z`` or ``mlp_hidden``.
-    A dict in the place of ``layer`` has each layer's own heads, or its neurons of ``mlp_hidden``.
-    ``mean`` is a vector, or a trace to average. ``direction`` may be a matrix, with one a row.
+    Args:
+        layer: Layers. Or a dict with each layer's own heads, as in ``{9: [6, 9], 10: [0]}``; with
+            the site ``mlp_hidden``, its neurons.
+        site: By default ``resid_post``; with heads ``z``, and with neurons ``mlp_hidden``.
+        head: Only these heads of ``q``, ``k``, ``v`` or ``z``. ``k`` and ``v`` count key-value
+            heads.
+        neuron: Only these columns of any other site.
+        mean: A vector of the whole site, or a trace whose rows are all averaged. ``positions``
+            does not narrow that trace, so select its rows.
+        direction: A vector, or a matrix with one a row. The space that they span is projected out.
 
     >>> Ablate(5, "attn_out"), Ablate({9: [2, 3], 10: [0]})
     >>> Ablate(5, head=3, mean=trace.select(position=slice(1, None)), positions=slice(1, None))
@@ -141,6 +148,44 @@ class Patch(Intervention):
     head: int | Iterable[int] | None = None
     neuron: int | Iterable[int] | None = None
     layers: InitVar[Layers] = NOT_GIVEN
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SteerFeature(Intervention):
+    """Add ``scale`` to the activation of an SAE's feature, or of several.
+
+    ``sae`` is as for ``capture(features=...)``, and gives the site and layer. The stream changes by
+    the feature's row of the decoder, so it keeps the SAE's error. A transcoder changes its output.
+
+    >>> SteerFeature(sae, 7, 4.0, positions=slice(1, None))
+    """
+
+    sae: Any
+    feature: int | Iterable[int]
+    scale: float | Iterable[float] = 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ClampFeature(Intervention):
+    """Set the activation of an SAE's feature to ``value``. Otherwise it is like ``SteerFeature``.
+
+    >>> ClampFeature(sae, [3, 7], [0.0, 10.0], positions="sampling")
+    """
+
+    sae: Any
+    feature: int | Iterable[int]
+    value: float | Iterable[float]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AblateFeature(Intervention):
+    """Take out what an SAE's feature writes, where it is active. Other rows keep their bits.
+
+    >>> AblateFeature(sae, 7)
+    """
+
+    sae: Any
+    feature: int | Iterable[int]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -206,7 +251,8 @@ class Hook(Intervention):
 
     ``fn(rows)`` gets ``rows.values``, a float32 tensor with a row for each of ``rows.request``,
     ``rows.position`` and ``rows.token_id``; and ``rows.site`` and ``rows.layer``.
-    ``rows.save(name=tensor)`` keeps a small result for each row, which comes back labelled in the
+    Changing the values and returning ``None`` is an error. ``rows.save(name=tensor)`` keeps
+    a small result for each row, which comes back labelled in the
     block's ``saved``.
 
     This sends code to the workers. It needs an engine in this process, or vLLM's own
@@ -231,6 +277,8 @@ def _lasting(value: Any, argument: str) -> Any:
 def _short(value: Any) -> str:
     if getattr(value, "shape", ()):
         return f"<array {tuple(value.shape)}>"
+    if hasattr(value, "W_dec") or (isinstance(value, Mapping) and "W_dec" in value):
+        return "<SAE>"
     if hasattr(value, "dataset"):
         return "<trace>"
     text = getattr(value, "__name__", None) or short(value)

@@ -29,7 +29,7 @@ def _undone(facts: ModelFacts, edit: Edit) -> Ratios:
     match edit.kind, edit.site:
         case "add_normed", _:
             return facts.first_token_ratios(edit.site, [edit.layer]) if values.any() else {}
-        case "clamp", _:
+        case "clamp" | "decode", _:
             return facts.first_token_ratios(edit.site, [edit.layer])
         case "set", "mlp_out" | "mlp_hidden" | "router_logits":
             undoes = edit.columns is None

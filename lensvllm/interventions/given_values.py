@@ -54,6 +54,11 @@ def given_values(
             "a layer coordinate."
         )
     ((count, is_units),) = readings
+    if units and len(units) == shape[0] and units != sorted(units):
+        raise UsageError(
+            "Patch names every head or neuron, out of order, so the order of its array is unclear. "
+            "Name them in ascending order, and sort the array to match."
+        )
     if (size := 4 * len(places) * (count or 1) * width) > MOST_PATCH_BYTES:
         raise too_large(size)
     read = as_array(source, _SOURCE).reshape(len(places) if dim else 1, count or 1, -1)

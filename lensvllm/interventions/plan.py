@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from lensvllm.engine.client.connect import AnyClient
 from lensvllm.engine.client.hook_code import hook_code
@@ -21,6 +21,7 @@ from lensvllm.interventions.deepstack import unpatched_additions
 from lensvllm.interventions.first_tokens import check_attention_sink
 from lensvllm.interventions.hook_digest import hook_digest
 from lensvllm.interventions.resolve_activations import Resolved
+from lensvllm.interventions.resolve_features import FeatureChange, SAEReader, resolve_feature
 from lensvllm.interventions.served import intervention_spec
 from lensvllm.interventions.targets import (
     MOST_PATCH_BYTES,
@@ -40,6 +41,7 @@ _RESOLVERS: dict[type, Callable[..., Resolved]] = {
     kinds.Clamp: resolve_activations.resolve_clamp,
     kinds.Ablate: resolve_activations.resolve_ablate,
     kinds.Patch: resolve_activations.resolve_patch,
+    **dict.fromkeys(get_args(FeatureChange), resolve_feature),
     kinds.Hook: resolve_activations.resolve_hook,
     kinds.MaskExperts: resolve_experts.resolve_mask,
     kinds.ScaleExperts: resolve_experts.resolve_scale,
@@ -92,9 +94,9 @@ class InterventionPlan:
     def __init__(self, client: AnyClient, facts: ModelFacts, given: InterventionList) -> None:
         self._given = given
         self._resolved: list[Resolved] = []
-        size, reader = 0, SourceReader()
+        size, readers = 0, {"source": SourceReader(), "sae": SAEReader()}
         for number, one in enumerate(given):
-            reading = (reader,) if hasattr(one, "source") else ()
+            reading = [reader for field, reader in readers.items() if hasattr(one, field)]
             self._resolved.append(resolved := _RESOLVERS[type(one)](facts, number, one, *reading))
             size += sum(edit.values.nbytes for edit in resolved.edits if edit.values is not None)
             if size > MOST_PATCH_BYTES:
@@ -104,6 +106,7 @@ class InterventionPlan:
                 break
         numbered = list(enumerate(self._resolved))
         self.edits = [edit for resolved in self._resolved for edit in resolved.edits]
+        self.saes = {key: sae for one in self._resolved for key, sae in one.saes.items()}
         self.vectors = {n: one.vectors for n, one in numbered if one.vectors is not None}
         self.hooks = [
             [n, {"code": hook_code(client, facts, one.hook), "shape": _shape(facts, one)}]
@@ -198,10 +201,14 @@ def _account(given: Intervention, resolved: Resolved) -> dict[str, Any]:
     target, edits, digest = resolved.target, resolved.edits, hashlib.sha256()
     for edit in edits:
         digest.update(b"" if edit.values is None else edit.values.tobytes())
+        if edit.features:
+            digest.update(repr((edit.features.encoding, edit.site, edit.layer)).encode())
+    for sae in resolved.saes.values():
+        digest.update(sae.digest.encode())
     return {
         "kind": type(given).__name__,
-        "sites": list(dict.fromkeys(edit.site for edit in edits)),
-        "layers": [edit.layer for edit in edits if edit.layer is not None],
+        "sites": list(dict.fromkeys(edit.site for edit in edits if not edit.features)),
+        "layers": [edit.layer for edit in edits if edit.layer is not None and not edit.features],
         "requests": target.requests,
         "positions": as_plain(target.positions),
         **resolved.account,

@@ -18,7 +18,7 @@ from lensvllm.engine.discovery.site_lookup import (
     resolve_moe_layers,
 )
 from lensvllm.engine.protocol import Edit
-from lensvllm.errors import UsageError, WrongTypeError
+from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.interventions.classes import Ablate, Clamp, Hook, Patch, Steer
 from lensvllm.interventions.given_values import given_values
 from lensvllm.interventions.targets import SourceReader, SourceRows, Target
@@ -27,6 +27,7 @@ from lensvllm.plan.arguments import flag, is_integer, numbers_below, short
 from lensvllm.plan.layers import layers_as_given
 from lensvllm.plan.sites import GROUPS, LAYER_DIMS, Place, resolve_sites, site_named
 from lensvllm.plan.vectors import as_array, by_layer, directions_by_layer
+from lensvllm.sae.weights import Weights
 from lensvllm.trace import Trace
 
 _UNITS = {"q": "head", "k": "head", "v": "head", "z": "head", "mlp_hidden": "neuron"}
@@ -41,6 +42,8 @@ class Resolved:
     vectors: np.ndarray | None = None
     """(place, row, width): what the store keeps of it, where no trace holds that."""
     hook: Callable[..., Any] | None = None
+    saes: dict[str, Weights] = field(default_factory=dict)
+    """The encoders that its edits name."""
 
 
 def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
@@ -49,11 +52,12 @@ def resolve_steer(facts: ModelFacts, number: int, given: Steer) -> Resolved:
         flag(given.match_norm, "match_norm"),
     )
     vectors = layer_vectors(facts, places, given.layer, given.vector, "Steer's vector")
-    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True) if match_norm else np.ones(1)
+    exact = vectors.astype(float)
+    lengths = np.linalg.norm(exact, axis=-1, keepdims=True) if match_norm else np.ones(1)
     if not lengths.all():
         raise UsageError("Steer's vector has length 0, so match_norm has no direction to go in.")
     scale = arguments.number(given.scale, "scale")
-    added = as_array(vectors.astype(float) / lengths * scale, "Steer's vector times its scale")
+    added = as_array(exact / lengths * scale, "Steer's vector times its scale")
     kind = "add_normed" if match_norm else "add"
     edits = [Edit(number, kind, *place, row) for place, row in zip(places, added, strict=True)]
     account = {"scale": scale, "match_norm": match_norm}
@@ -181,6 +185,11 @@ def site_places(facts: ModelFacts, site: Any, layers: Any, argument: str = "laye
         raise UsageError(f"{site} has no layers, so give None in the place of {short(layers)}.")
     for name, layer in places:
         require_site(facts, name, (layer,), "change")
+        if not facts.can_change(name, layer):
+            raise UnsupportedError(
+                f"Cannot change {name} of {facts.model}: in layer {layer}, that tensor is also the "
+                "stream or another part's input. Change resid_mid or mlp_out."
+            )
     return places
 
 

@@ -10,6 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.sae_places import find_place
 from lensvllm.engine.protocol import ADDED, Edit
 from lensvllm.engine.server_messages import Array, EditSpec, InterventionSpec, Slice, TargetSpec
 from lensvllm.errors import TooLargeError, UnsupportedError, UsageError
@@ -17,7 +18,9 @@ from lensvllm.interventions import resolve_experts
 from lensvllm.interventions.classes import MaskExperts, ScaleExperts
 from lensvllm.interventions.resolve_activations import Resolved, site_places
 from lensvllm.interventions.targets import Share, Target
+from lensvllm.plan.features import Encoding
 from lensvllm.plan.positions import KINDS, check_positions
+from lensvllm.sae.weights import SAEPlace
 
 MOST_EDITS, MOST_RUNS = 1024, 1024
 """A worker goes through them in every step."""
@@ -48,6 +51,7 @@ def intervention_spec(name: str | None, resolved: Resolved) -> InterventionSpec:
                 None if e.values is None else Array.of(e.values),
                 e.columns,
                 cast(Any, e.bounds),
+                e.features,
             )
             for e in resolved.edits
         ],
@@ -93,7 +97,8 @@ def edits_from(facts: ModelFacts, specs: list[InterventionSpec]) -> list[Edit]:
             f"These interventions make {count:,} changes, counting each layer, at {runs:,} runs of "
             f"positions. A server takes {MOST_EDITS:,} and {MOST_RUNS:,}. Give fewer."
         )
-    edits = []
+    edits: list[Edit] = []
+    encodings: dict[str, Encoding] = {}
     for number, spec in enumerate(specs):
         target_from(target := spec.target)
         sources = target.source_positions
@@ -101,10 +106,27 @@ def edits_from(facts: ModelFacts, specs: list[InterventionSpec]) -> list[Edit]:
         for one in spec.edits:
             values = None if one.values is None else one.values.to_numpy()
             bounds = None if one.bounds is None else list(one.bounds)
-            edit = Edit(number, one.kind, one.site, one.layer, values, one.columns, bounds)
+            edit = Edit(
+                number, one.kind, one.site, one.layer, values, one.columns, bounds, one.features
+            )
             edits.append(edit)
             _check_edit(facts, edit, target.first + max(target.count or 1, 1))
+        _check_features(edits[len(edits) - len(spec.edits) :], number, encodings)
     return edits
+
+
+def _check_features(edits: list[Edit], number: int, encodings: dict[str, Encoding]) -> None:
+    """``encodings`` has those of earlier interventions, which may share an SAE."""
+    if not any(edit.features or edit.kind in ("encode", "decode") for edit in edits):
+        return
+    is_pair = [(e.kind, bool(e.features)) for e in edits] == [("encode", True), ("decode", False)]
+    _require(is_pair, number, "features")
+    read, rows = edits[0].features, edits[1].values
+    assert read is not None
+    assert rows is not None
+    is_known = read.ids and all(0 <= one < read.encoding.size for one in read.ids)
+    is_same = read.sae[:1] == "#" and encodings.setdefault(read.sae, read.encoding) == read.encoding
+    _require(is_known and is_same and len(rows) == len(read.ids) + 1, number, "features")
 
 
 def _most_runs(target: TargetSpec) -> int:
@@ -124,12 +146,18 @@ def _check_edit(facts: ModelFacts, edit: Edit, rows_used: int) -> None:
         _require(values is None and columns and edit.site == "router_logits", number, "mask")
         resolve_experts.resolve_mask(facts, number, MaskExperts({layer: columns}))  # type: ignore[dict-item]
         return
+    if edit.kind == "encode":
+        _require(values is None and edit.features, number, "features")
+        assert edit.features is not None
+        place, encoding = SAEPlace(edit.site, layer), edit.features.encoding
+        _require(find_place(facts, place, encoding, "The SAE") == place, number, "site")
+        return
     _require(values is not None and (values.dtype, values.ndim) == (np.float32, 2), number, "type")
     assert values is not None
     if not np.isfinite(values).all():
         raise UsageError(f"Intervention {number} holds NaN or an infinity. Give finite numbers.")
     rows, width = values.shape
-    has_own_rows = edit.kind in ("set", "force") and rows >= rows_used
+    has_own_rows = edit.kind == "decode" or (edit.kind in ("set", "force") and rows >= rows_used)
     _require(
         rows == 1 or has_own_rows or (edit.kind == "project_out" and rows <= width), number, "rows"
     )

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.analysis.comparing.matching import shared_start
 from lensvllm.engine.protocol import EditRun
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.interventions.classes import ForceRouting, Intervention, Patch
@@ -26,7 +25,7 @@ from lensvllm.plan.positions import (
     position_runs,
     runs_where,
 )
-from lensvllm.plan.tokens import UNBOUNDED
+from lensvllm.plan.tokens import UNBOUNDED, shared_start
 from lensvllm.store.request import Request
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.trace import Trace

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from lensvllm.errors import UsageError
+from lensvllm.plan.features import FeatureSet
 from lensvllm.plan.sites import OWN_LAYER_DIMS, SITES, Site, site_named
 from lensvllm.plan.tokens import kept_positions
 
@@ -33,6 +36,8 @@ class Layout:
     """The variables that the table of sites lacks: modules' outputs, means and projections."""
     pooled: bool = False
     """A request has one row, at its last kept position, with the mean of the kept ones."""
+    features: tuple[FeatureSet, ...] = ()
+    """Their variables are among ``sites``."""
 
     @classmethod
     def from_dict(cls, plain: dict[str, Any]) -> Layout:
@@ -41,11 +46,13 @@ class Layout:
         known |= {name: tuple(plain[name]) for name in ("sites", "layers", "moe_layers")}
         is_pooled = plain.get("pooled", False)
         known["custom"] = tuple(_stored_site(one, is_pooled) for one in plain.get("custom", ()))
+        known["features"] = tuple(map(FeatureSet.from_dict, plain.get("features", ())))
         return cls(**known)
 
     def to_dict(self) -> dict[str, Any]:
         custom = tuple({key: getattr(site, key) for key in _STORED} for site in self.custom)
-        return asdict(replace(self, custom=())) | {"custom": custom}
+        plain = asdict(replace(self, custom=())) | {"custom": custom}
+        return {key: value for key, value in plain.items() if value or key != "features"}
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -56,15 +63,34 @@ class Layout:
             "expert": self.experts,
             "slot": self.top_k,
             **self.widths,
+            **{one.slot_dim: one.slots for one in self.features},
             **{dim: len(labels) for dim, labels in self.coordinates.items()},
         }
 
     def site(self, name: str) -> Site:
         if name not in SITES:
-            return {site.name: site for site in self.custom}[name]
+            return self._others[name]
         if (dim := (site := SITES[name]).own_layer_dim) in self.coordinates:
             return replace(site, dims=(str(dim), *site.dims[1:]))
         return site
+
+    @cached_property
+    def _others(self) -> dict[str, Site]:
+        of_features = (site for one in self.features for site in one.sites)
+        return {site.name: site for site in (*self.custom, *of_features)}
+
+    def without_features(self) -> Layout:
+        names = {name for one in self.features for name in one.arrays}
+        return replace(self, sites=tuple(s for s in self.sites if s not in names), features=())
+
+    def with_features(self, sets: Sequence[FeatureSet]) -> Layout:
+        if self.pooled:
+            raise UsageError(
+                "pool='mean' keeps one row a request, and features are stored for each token. "
+                "Leave pool= out, and use trace.features[name].mean(by='request')."
+            )
+        names = [name for one in sets for name in one.arrays]
+        return replace(self, sites=(*self.sites, *names), features=(*self.features, *sets))
 
     def each_site(self) -> list[Site]:
         return [self.site(name) for name in self.sites]

@@ -8,6 +8,8 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from lensvllm.plan.tokens import shared_start
+
 TEXT = "text"
 MODALITIES = (TEXT, "image", "video", "audio")
 
@@ -62,8 +64,8 @@ def expansion(given: list[int], expanded: list[int], ranges: list[range]) -> lis
         kept[some.start + 1 : some.stop], ids[some.start] = False, -1
     starts, short = [*np.flatnonzero(kept).tolist(), len(expanded)], ids[kept].tolist()
     # Matching takes the square of the length, and most of a long prompt lies at its ends.
-    head = _shared(given, short)
-    tail = _shared(given[head:][::-1], short[head:][::-1])
+    head = shared_start(given, short)
+    tail = shared_start(given[head:][::-1], short[head:][::-1])
     old, new = given[head : len(given) - tail], short[head : len(short) - tail]
     return [
         (starts[head + start], starts[head + stop], old[first:end])
@@ -81,8 +83,3 @@ def unexpanded(ids: np.ndarray, media: Sequence[Medium]) -> tuple[np.ndarray, np
         parts += [ids[at:start], np.array(before, ids.dtype)]
         at, count = stop, count + start - at + len(before)
     return np.concatenate(parts), places
-
-
-def _shared(one: list[int], other: list[int]) -> int:
-    pairs = enumerate(zip(one, other, strict=False))
-    return next((place for place, (a, b) in pairs if a != b), min(len(one), len(other)))

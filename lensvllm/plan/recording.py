@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,12 @@ class Recording:
     directions: np.ndarray | None = None
     """(layer, direction, width), with one layer if all share it. A bias is one more channel."""
     attention: dict[int, AttentionRule] = field(default_factory=dict)
+    saes: dict[str, Any] = field(default_factory=dict)
+    """The ``LoadedSAE`` of each of the layout's features. A server has none."""
+
+    @property
+    def is_read_out(self) -> bool:
+        return self.has_lens or self.has_prediction
 
     @property
     def has_lens(self) -> bool:

@@ -19,6 +19,7 @@ _SCORED = "a linear model's scores"
 _OWN_LAYER_DIMS = {
     "attn_out": "mixer_layer",
     "resid_mid": "mid_layer",
+    "mlp_in": "mlp_in_layer",
     "mlp_out": "mlp_layer",
     **dict.fromkeys("qkvz", "attention_layer"),
     "mlp_hidden": "dense_layer",
@@ -48,6 +49,8 @@ class Origin(Enum):
     """The last layer's stream, read through the model's final norm and head."""
     LENS = auto()
     """Each layer's stream, read in the same way."""
+    FEATURES = auto()
+    """Another site, encoded by an SAE."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,10 @@ class Site:
         return self.origin in (Origin.PREDICTION, Origin.LENS)
 
     @property
+    def holds_activations(self) -> bool:
+        return not (self.is_read_out or self.is_at_router)
+
+    @property
     def can_be_compiled(self) -> bool:
         """Whether ``compile_taps`` takes it."""
         return self.origin in (Origin.EMBEDDING, Origin.STREAM, Origin.ADDITION, Origin.ROUTER)
@@ -146,6 +153,7 @@ _TABLE = (
     ),
     _addition("attn_out", _HIDDEN, "What attention, or another token mixer, adds to the stream"),
     _addition("resid_mid", _HIDDEN, "The residual stream between attention and the MLP"),
+    _inner("mlp_in", _HIDDEN, "What enters the MLP or MoE block, after any norm"),
     _addition("mlp_out", _HIDDEN, "What the MLP or MoE block adds to the stream"),
     _inner("q", _HEADS, "Queries, after rotary embedding"),
     _inner("k", _KV_HEADS, "Keys, after rotary embedding"),
@@ -174,6 +182,7 @@ _TABLE = (
 )
 SITES = {site.name: site for site in _TABLE}
 READ_OUT = tuple(site.name for site in _TABLE if site.is_read_out)
+LOGITS = frozenset(("logits", "lens_logits"))
 ROUTER = tuple(site.name for site in _TABLE if site.origin is Origin.ROUTER)
 GROUPS = {
     "router": ROUTER,
@@ -194,7 +203,7 @@ def module_site(name: str, width: int, hidden: int) -> Site:
 def with_logit_sites(names: Iterable[str], logit_tokens: object) -> list[str]:
     """``logit_tokens=`` asks for logits by itself."""
     asked = list(names)
-    if logit_tokens is not None and not {"logits", "lens_logits"} & set(asked):
+    if logit_tokens is not None and LOGITS.isdisjoint(asked):
         asked += ["logits", *(["lens_logits"] if "lens_probs" in asked else [])]
     return asked
 

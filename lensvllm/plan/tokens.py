@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from lensvllm.errors import UsageError, did_you_mean
 from lensvllm.plan.arguments import short
 
@@ -47,3 +51,14 @@ def kept_positions(tokens: str, prompt_length: int, output_length: int) -> range
         return range(0)
     candidates = candidate_positions(tokens, prompt_length)
     return range(candidates.start, min(candidates.stop, rows))
+
+
+def shared_start(ids: Any, ids_b: Any) -> int:
+    """For how many tokens two sequences agree.
+
+    >>> shared_start([5, 6, 7], [5, 6, 9, 1]), shared_start([5], [5, 6])
+    (2, 1)
+    """
+    length = min(len(ids), len(ids_b))
+    differs = np.flatnonzero(np.asarray(ids[:length]) != np.asarray(ids_b[:length]))
+    return int(differs[0]) if len(differs) else length

@@ -23,7 +23,7 @@ _EQUIVALENTS = {
     "attn_scores": f"is not stored: {_PATTERN}, after the softmax",
     "result": "is not stored: capture 'z', and multiply each head's by its part of the output "
     "projection",
-    "mlp_in": "is 'resid_mid'",
+    "mlp_in": "is 'resid_mid'; the site 'mlp_in' comes after the norm",
     **dict.fromkeys(("post", "mlp_post"), "is 'mlp_hidden'"),
     **dict.fromkeys(
         ("pre", "mlp_pre", "pre_linear"), f"comes out of the MLP's first projection: {_MODULE}"

@@ -101,15 +101,19 @@ def by_layer(
         return np.broadcast_to(as_array(given, argument).reshape(width), (len(layers), width))
     if found in ((len(layers), *shape), (len(layers), width)):
         if dim is None and hasattr(given, "dims"):
-            raise UsageError(
-                f"{argument} has a vector for each {given.dims[0]!r}, not for each layer. Pick one "
-                f"with .sel({given.dims[0]}=...), or rename that dimension to 'layer'."
-            )
+            raise not_by_layer(argument, given.dims[0], "layer")
         return as_array(given, argument).reshape(len(layers), width)
     several = f", or {(len(layers), *shape)} with one for each layer" if len(layers) > 1 else ""
     raise UsageError(
         f"{argument} has shape {found}, and one row of {site} has {shape}. "
         f"Give a vector of that shape{several}."
+    )
+
+
+def not_by_layer(argument: str, dim: object, layer_dim: str | None) -> UsageError:
+    return UsageError(
+        f"{argument} has a vector for each {dim!r}, not for each layer. Pick one with "
+        f".sel({dim}=...), or rename that dimension to {layer_dim!r}."
     )
 
 

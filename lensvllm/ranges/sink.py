@@ -72,7 +72,7 @@ class RangesSink(Sink):
         if aborted := attributes["aborted_rows"]:
             return [
                 f"{aborted:,} of the {attributes['rows']:,} rows counted are of requests that were "
-                "aborted: a running maximum cannot take them back."
+                "aborted: a maximum cannot be undone."
             ]
         return []
 

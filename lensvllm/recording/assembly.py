@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.analysis.features.fit import Fit
 from lensvllm.errors import EngineError
 from lensvllm.plan.half_floats import widened
 from lensvllm.plan.layout import Layout
@@ -64,6 +65,7 @@ class Assembler:
         self._layout = layout
         self._indexes = indexes
         self._read_out = read_out
+        self.fits = [Fit(one) for one in layout.features]
         fields = [field for index in indexes for field in index.fields]
         if read_out or layout.pooled:
             widest = max(layout.bytes_per_token, sum(4 * f.slots * f.width for f in fields))
@@ -155,6 +157,8 @@ class Assembler:
                     parts.setdefault(name, []).append(part)
             values = {name: _all_layers(some) for name, some in parts.items()}
             self._normalize(values)
+            for fit in self.fits:
+                fit.add(values, stages[0]["position"][start : start + piece])
             if self._read_out:
                 values = {name: widened(one) for name, one in values.items()}
                 values |= self._read_out(values, next_ids[start : start + piece])

@@ -16,7 +16,7 @@ from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
 from lensvllm.engine.client.interrupts import deferred_interrupt
 from lensvllm.engine.client.media_notes import MediaNotes
 from lensvllm.engine.client.request_ledger import Entry, Ledger, Revise, Roles
-from lensvllm.engine.client.server.block_handle import ServedBlock
+from lensvllm.engine.client.server.block_handle import ServerBlockHandle
 from lensvllm.engine.client.server.client import ServerClient
 from lensvllm.engine.client.stage_plans import stage_plans
 from lensvllm.engine.discovery.model_facts import ModelFacts
@@ -126,6 +126,8 @@ class Block:
             # An interrupt that was held back must still find the two stacks able to unwind.
             with deferred_interrupt():
                 self.workers = self._start(plans, options, changes, files)
+            self._send_saes()
+            with deferred_interrupt():
                 for sink in self._sinks:
                     patch(files, sink, "is_open", True)
                     sink.open(self, files)
@@ -184,7 +186,7 @@ class Block:
 
     def _start(
         self, plans: list[StagePlan], options: dict[str, Any], changes: ExitStack, files: ExitStack
-    ) -> BlockHandle | ServedBlock:
+    ) -> BlockHandle | ServerBlockHandle:
         client, recording = self.client, self._recording
         if isinstance(client, ServerClient):
             specs = self.interventions.specs()
@@ -200,6 +202,13 @@ class Block:
         if not options["compiled"]:
             client.limit_steps(self.mark)
         return workers
+
+    def _send_saes(self) -> None:
+        recorded = self._recording.saes if self._recording else {}
+        saes = {name: sae.weights for name, sae in recorded.items()} | self.interventions.saes
+        for key, weights in saes.items():
+            for name, offset, values in weights.pieces():
+                self.workers.load_weights(key, name, offset, values.tobytes())
 
     def _sync(self, failure: LensError | None) -> None:
         self.failure = failure or self.workers.sync()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -46,6 +46,7 @@ def capture(
     moe_layer: Layers | str = NOT_GIVEN,
     order: str = "submitted",
     api_key: str | None = None,
+    features: Mapping[str, Any] | None = None,
 ) -> Iterator[Trace]:
     """Record every request that ``llm`` runs inside the block, and yield the ``Trace``.
 
@@ -56,7 +57,8 @@ def capture(
         llm: An ordinary ``vllm.LLM`` with no unfinished requests. Or, under ``async with``, an
             ``AsyncLLM``: requests that it has already are left alone. Or a server's URL: then the
             block has the requests that are sent to ``trace.base_url``.
-        store: A path or fsspec URL. ``None`` is a temporary store, which ``trace.save`` keeps.
+        store: A path or fsspec URL. ``None`` is a temporary store on disk. That lives as long as
+            any trace or lazy array made from it, and ``trace.save`` keeps it.
         sites: Names that ``describe(llm)`` lists, the groups ``"router"``, ``"lens"`` and
             ``"logprobs"``, or modules' names and globs. The default is ``resid_post``, plus
             ``router`` on an MoE model.
@@ -66,19 +68,25 @@ def capture(
         tokens: Which rows to keep: ``"all"``, ``"prompt"``, ``"generated"``, ``"sampling"``,
             ``"last_prompt"`` or ``"last"``; or without position 0, ``"all_but_first"`` or
             ``"prompt_but_first"``.
-        mode: ``"w-"`` refuses an existing store, ``"a"`` appends, ``"w"`` replaces a trace.
+        mode: ``"w-"`` refuses an existing store, ``"a"`` appends. ``"w"`` replaces a trace, never
+            anything else, and only at the new one's first commit.
         interventions: Changes to make, in this order. The trace holds the values after them. A
             dict names them, so that a server's requests can choose.
         progress: Show a bar while a long write finishes.
         pool: ``"mean"`` stores one row a request, as ``<site>_mean``.
-        project: Directions: one, a matrix or a dict of them. Only each row's length along them is
-            stored, as ``<site>_projection``. Or probes or a fitted linear model, whose own scores
-            are stored there.
-        candidates: How many of the likeliest tokens ``"lens"`` and ``"logprobs"`` keep.
-        logit_tokens: Tokens, by id or text, whose ``logits`` are stored for every row.
+        project: Directions: one, a matrix with one a row, or a dict of them; at most 4,096. An
+            xarray with a ``layer`` coordinate gives each layer its own. Only each row's length
+            along them is stored, as ``<site>_projection``. Or probes or a fitted linear model,
+            whose own scores are stored there.
+        candidates: How many likeliest tokens ``"lens"`` and ``"logprobs"`` keep, up to 1,024.
+        logit_tokens: Tokens, by id or text, whose ``logits`` are stored for every row. With
+            ``"lens"``, so are their ``lens_logits``.
         order: Requests are numbered and stored as they were ``"submitted"``, or as they
             ``"finished"``. ``prompt_index`` gives the order submitted either way.
         api_key: A server's, if it has one.
+        features: SAEs or transcoders by name: each a ``sae_lens.SAE``, a ``sparsify.Sae`` or a
+            ``lensvllm.SAE``. Their active features are stored, for ``trace.features``, and
+            ``resid_post`` is then recorded only if ``sites`` names it.
 
     >>> with capture(llm, "run.zarr", layers=[0, -1]) as trace:
     ...     llm.generate(["The capital of France is"])
@@ -88,7 +96,7 @@ def capture(
     moe_layers = one_spelling(moe_layers, moe_layer, "moe_layer")
     client = connect(llm, api_key)
     options = CaptureOptions(
-        sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens
+        sites, layers, moe_layers, tokens, pool, project, candidates, logit_tokens, features
     )
     with record(client, store, options, interventions, mode, progress, order=order) as sink:
         trace = Trace(sink.source)

@@ -10,10 +10,17 @@ from lensvllm.engine.client.stage_plans import why_not_compiled
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.errors import warn
-from lensvllm.interventions.classes import Ablate, BiasRouter, Intervention, MaskExperts, Steer
+from lensvllm.interventions.classes import (
+    Ablate,
+    BiasRouter,
+    Intervention,
+    MaskExperts,
+    Steer,
+    SteerFeature,
+)
 from lensvllm.plan.layers import format_layers
 
-_COMPILED = (Steer, Ablate, MaskExperts, BiasRouter)
+_COMPILED = (Steer, Ablate, MaskExperts, BiasRouter, SteerFeature)
 _stays_eager = ContextVar("stays_eager", default=False)
 
 
@@ -40,6 +47,8 @@ def is_covered(
     elif others := [one for one in interventions if not isinstance(one, _COMPILED)]:
         names = ", ".join(kind.__name__ for kind in _COMPILED)
         reason = f"compiled taps cannot apply a {type(others[0]).__name__}, only {names}."
+    elif any(edit.features for plan in plans for edit in plan.edits):
+        reason = "compiled taps cannot steer with an SAE that normalizes each row."
     elif never := next(filter(None, map(why_not_compiled, missing)), None):
         reason = never
     elif missing:

@@ -15,7 +15,7 @@ from lensvllm.engine.client.provenance import model_provenance, run_provenance
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UsageError
 from lensvllm.plan.layers import format_layers
-from lensvllm.plan.sites import GROUPS, SITES, site_named
+from lensvllm.plan.sites import GROUPS, LOGITS, SITES, site_named
 from lensvllm.recording.options import CaptureOptions
 from lensvllm.recording.planning import plan_recording
 from lensvllm.units import format_bytes
@@ -94,7 +94,7 @@ def describe(llm: Any, *, api_key: str | None = None) -> Description:
 
 
 def _size(facts: ModelFacts, site: str | None) -> int:
-    logit_tokens = 0 if site in ("logits", "lens_logits") else None
+    logit_tokens = 0 if site in LOGITS else None
     return plan_recording(
         facts, CaptureOptions(site, logit_tokens=logit_tokens)
     ).layout.bytes_per_token

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 from lensvllm.errors import UsageError
 from lensvllm.plan.arguments import short
 from lensvllm.plan.layers import Layers, lasting_layers
 from lensvllm.plan.linear_models import linear_scores
-from lensvllm.plan.sites import resolve_sites
+from lensvllm.plan.sites import resolve_sites, site_names
 from lensvllm.plan.token_texts import LogitTokens, TokenId, logit_token_ids, named_tokens
 from lensvllm.plan.tokens import check_tokens
+from lensvllm.sae.sae import load_features
 
 CANDIDATES = 5
+PLACED_ELSEWHERE: Mapping[str, Any] = MappingProxyType({})
+"""For ``features`` on a server, which is sent their sets."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class CaptureOptions:
     project: Any = None
     candidates: int = CANDIDATES
     logit_tokens: LogitTokens = None
+    features: Any = None
+    """Afterwards, the ``LoadedSAE`` of each name."""
 
     def __post_init__(self) -> None:
         if scores := linear_scores(self.project):
@@ -37,8 +43,12 @@ class CaptureOptions:
             for name, value in own.items():
                 if name == "project" or getattr(self, name) is None:
                     object.__setattr__(self, name, value)
+        if self.features is not None and self.features is not PLACED_ELSEWHERE:
+            object.__setattr__(self, "features", load_features(self.features))
         if self.sites is not None:
-            object.__setattr__(self, "sites", resolve_sites(self.sites))
+            names = site_names(self.sites)
+            is_needed = names or self.features is None
+            object.__setattr__(self, "sites", resolve_sites(names) if is_needed else ())
         for name in ("layers", "moe_layers"):
             object.__setattr__(self, name, lasting_layers(getattr(self, name), name))
         if self.logit_tokens is not None:

@@ -30,6 +30,7 @@ from lensvllm.plan.sites import (
     with_logit_sites,
 )
 from lensvllm.plan.vectors import as_array, directions_by_layer
+from lensvllm.recording.feature_planning import feature_sets
 from lensvllm.recording.options import CANDIDATES, CaptureOptions
 
 MOST_CANDIDATES = 1024
@@ -58,8 +59,11 @@ def plan_recording(
         layout = _with_routing(facts, layout, routed, options.layers)
     layout = _with_tokens(facts, _with_widths(facts, layout), options)
     attention = {n: facts.attention(n) for n in by_site.get("q", by_site.get("k", ()))}
-    plain = Recording(layout, attention=attention)
-    return _reduced(plain, options.pool, options.project)
+    recording = _reduced(Recording(layout, attention=attention), options.pool, options.project)
+    if not options.features:
+        return recording
+    layout = recording.layout.with_features(feature_sets(facts, options, layout, numbers))
+    return replace(recording, layout=layout, saes=options.features)
 
 
 def _sites(
@@ -71,7 +75,8 @@ def _sites(
         is_reduced = options.pool is not None or options.project is not None
         # Layers chosen from a model's dense ones leave no router to record by default.
         with_router = facts.is_moe and bool(routed or not facts.rules) and not is_reduced
-        asked = ["resid_post", *(ROUTER if with_router else ())]
+        with_stream = is_reduced or options.features is None
+        asked = ["resid_post"] * with_stream + [*ROUTER] * with_router
     asked = with_logit_sites(asked, options.logit_tokens)
     # Without it, the additions would not add up to the stream.
     if has_deepstack and {"attn_out", "mlp_out"} <= set(asked):
@@ -170,7 +175,7 @@ def _reduced(recording: Recording, pool: str | None, project: Any) -> Recording:
 
 def _projected(recording: Recording, project: Any) -> Recording:
     layout = recording.layout
-    sites = [site for site in layout.each_site() if not (site.is_read_out or site.is_at_router)]
+    sites = [site for site in layout.each_site() if site.holds_activations]
     kinds = {(site.plain_layer_dim, site.vector_dims) for site in sites}
     if len(kinds) != 1:
         raise UsageError(

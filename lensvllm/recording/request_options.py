@@ -103,8 +103,8 @@ class Offer:
             factors[name] = float(number(factor, f"The factor of {name!r}", *limits))
             if factors[name] != 1 and not self.names[name]:
                 raise UsageError(
-                    f"{name!r} takes no factor, as only Steer and BiasRouter do. Give it 1, or "
-                    "leave it out."
+                    f"{name!r} takes no factor, as only Steer, SteerFeature and BiasRouter do. "
+                    "Give it 1, or leave it out."
                 )
         return factors
 

@@ -13,7 +13,8 @@ from lensvllm.engine.server_messages import MOST_BODY_BYTES, Array, RecordingSpe
 from lensvllm.errors import TooLargeError, UsageError
 from lensvllm.plan.linear_models import LinearScores
 from lensvllm.plan.recording import Recording
-from lensvllm.recording.options import CANDIDATES, CaptureOptions
+from lensvllm.recording.feature_planning import require_in_model
+from lensvllm.recording.options import CANDIDATES, PLACED_ELSEWHERE, CaptureOptions
 from lensvllm.recording.planning import plan_recording
 from lensvllm.units import format_bytes
 
@@ -22,7 +23,7 @@ def recording_spec(recording: Recording) -> RecordingSpec:
     layout, directions = recording.layout, recording.directions
     names = layout.coordinates.get("direction", ())
     return RecordingSpec(
-        sites=[site.source for site in layout.each_site()],
+        sites=[site.source for site in layout.without_features().each_site()],
         layers=list(layout.layers),
         moe_layers=list(layout.moe_layers),
         tokens=layout.tokens,
@@ -32,6 +33,7 @@ def recording_spec(recording: Recording) -> RecordingSpec:
         direction_names=[name if type(name) is int else str(name) for name in names],
         directions=None if directions is None else Array.of(directions),
         has_bias=any(site.has_bias for site in layout.custom),
+        features=list(layout.features),
     )
 
 
@@ -61,8 +63,12 @@ def recording_from(facts: ModelFacts, spec: RecordingSpec) -> Recording:
         project,
         spec.candidates,
         spec.logit_tokens or None,
+        PLACED_ELSEWHERE if spec.features else None,
     )
     recording = plan_recording(facts, options)
+    if spec.features:
+        require_in_model(facts, spec.features)
+        recording = replace(recording, layout=recording.layout.with_features(spec.features))
     if directions is None:
         return recording
     if len(spec.direction_names) != directions.shape[1]:

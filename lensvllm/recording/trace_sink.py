@@ -28,10 +28,11 @@ from lensvllm.engine.rpc import EngineLostError
 from lensvllm.errors import DiskFullError, LensError, UsageError
 from lensvllm.plan.recording import Recording
 from lensvllm.plan.tokens import BUT_FIRST
-from lensvllm.progress import progress_bar
+from lensvllm.progress import bytes_bar
 from lensvllm.recording.appending import prepare_append
 from lensvllm.recording.assembly import Assembler
 from lensvllm.recording.block import Block, Sink
+from lensvllm.recording.feature_warnings import FeatureWarnings
 from lensvllm.recording.step_tables import StepTables
 from lensvllm.recording.unembed import read_out_sites
 from lensvllm.recording.writer_thread import EngineCalls, WriterThread
@@ -95,7 +96,7 @@ class TraceSink(Sink):
     ) -> None:
         self.recording, self._location, self._mode = recording, location, mode
         self._progress = progress
-        self._reads_out = recording.has_lens or recording.has_prediction
+        self._reads_out = recording.is_read_out
         self._engine_calls = EngineCalls()
         self._unread = False
         self._pools_first_tokens = recording.layout.pooled and recording.layout.tokens in BUT_FIRST
@@ -123,6 +124,7 @@ class TraceSink(Sink):
             list(map(SpoolIndex, block.workers.readers, block.workers.fields)),
             partial(read_out_sites, self.recording, read) if self._reads_out else None,
         )
+        self._features = FeatureWarnings(self.recording, assembler.fits, client.bos_token_id)
         steps = StepTables([[worker["rank"] for worker in ranks] for ranks in facts.stages])
         self.source, self._open = LiveSource(self), threading.RLock()
         self._thread = WriterThread(writer, self._header, assembler, steps, block.ledger.live)
@@ -130,6 +132,7 @@ class TraceSink(Sink):
 
     def admit(self, request: Request) -> None:
         require_storable(request.settings, request.sample)
+        self._features.check_prompt(request)
         if self._pools_first_tokens and (others := len(request.prompt_ids) - 1):
             self._pools_first_tokens = not self._warn_of_first_tokens(others)
 
@@ -148,6 +151,8 @@ class TraceSink(Sink):
         block = self.block
         self._thread.store(finished, waiting, block.workers.take("steps"), block.failure is None)
         self._unread |= bool(finished)
+        if block.is_running:
+            self._features.check_rows()
         if (finished or waiting) and self._reads_out:
             # The writer needs the engine to read rows out, and this thread may not return soon.
             with suppress(EngineLostError), ExitStack() as pause:
@@ -206,7 +211,7 @@ class TraceSink(Sink):
         ]
         if thread.stored_requests and not thread.stored_rows:
             notes.append(f"tokens={tokens!r} kept no row: {_WHY_NO_ROWS[tokens]}.")
-        return notes
+        return notes + self._features.remaining()
 
     def reading(self) -> AbstractContextManager[Any]:
         """Hold this to read or label the trace."""
@@ -263,7 +268,7 @@ class TraceSink(Sink):
         if future.done():
             return
         start = thread.written_bytes
-        with progress_bar(thread.queued_bytes - start, "Writing the trace", self._progress) as bar:
+        with bytes_bar(thread.queued_bytes - start, "Writing the trace", self._progress) as bar:
             while not future.done():
                 self._engine_calls.serve(0.1)
                 bar.update(thread.written_bytes - start - bar.n)

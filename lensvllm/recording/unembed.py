@@ -35,6 +35,8 @@ def unembed(llm: Any, vectors: Any, *, candidates: int = 5, norm: bool = True) -
 
     Returns:
         ``token_id``, ``token_text`` and ``logprob`` along ``candidate``, and the ``entropy``.
+        A trace's own tokens come back as ``input_token_id`` and ``input_token_text``. One call
+        gives at most 1,048,576 tokens.
 
     >>> unembed(llm, direction).token_text.values
     """

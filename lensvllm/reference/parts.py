@@ -50,7 +50,9 @@ class LayerParts:
         return [{self._modules[name]: self._multiplier(name) for name in one} for one in options]
 
     def readers(self, site: str) -> list[Any]:
-        """The modules that may have ``resid_mid`` or ``mlp_hidden`` as their input."""
+        """The modules that may have ``resid_mid``, ``mlp_in`` or ``mlp_hidden`` as their input."""
+        if site == "mlp_in":
+            return [self._modules[name] for name in self._present("fc1", *self._mlps)[:1]]
         if site == "resid_mid":
             return [self._modules[name] for name in self._present(*_BEFORE_MLPS)]
         if any(map(expert_count, self._modules.values())):

@@ -23,7 +23,6 @@ class Predictions:
             return {}
         last = self._summary(logits, ids)
         found = {
-            "next_logprob": last["lens_logprob"],
             "top_token_ids": last["lens_token_ids"],
             "top_logprobs": last["top_logprobs"],
             "logits": last["lens_logits"],

@@ -12,13 +12,20 @@ from lensvllm.engine.client.doubled_bos import warn_of_doubled_bos
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
 from lensvllm.plan.arguments import flag, integer, numbers_below, short, valid_text
 from lensvllm.plan.prompt_arguments import chat_options, one_prompt
-from lensvllm.plan.sites import READ_OUT, ROUTER, resolve_sites, site_names, with_logit_sites
+from lensvllm.plan.sites import (
+    LOGITS,
+    READ_OUT,
+    ROUTER,
+    resolve_sites,
+    site_names,
+    with_logit_sites,
+)
 from lensvllm.plan.token_texts import LogitTokens, logit_token_ids
 from lensvllm.reference.hooks import decoder_layers, once, unsupported, watch
 from lensvllm.reference.loading import checkpoint_token_id, load_tokenizer
 from lensvllm.reference.predictions import Predictions
 from lensvllm.reference.routing import Routers
-from lensvllm.reference.sublayer_sites import InnerSites
+from lensvllm.reference.sublayer_sites import SublayerSites
 from lensvllm.units import format_bytes
 
 
@@ -59,13 +66,14 @@ def reference_sites(
     _require_room(model, len(ids))
     asked = _asked(sites, logit_tokens)
     predictions = _predictions(model, asked, candidates, logit_tokens)
-    routing = flag(routing, "routing") or not {*ROUTER, "shared_expert_out"}.isdisjoint(asked)
+    needs_routers = not {*ROUTER, "shared_expert_out"}.isdisjoint(asked)
+    routing = flag(routing, "routing") or needs_routers
     with ExitStack() as hooks, torch.no_grad():
         # A layer's other tensors are masks and attention maps, which grow with the length squared.
         calls = [watch(layer, hooks, keep=1) for layer in layers]
         routers = Routers(model, layers if routing else [], hooks)
         others = set(asked) - {"embed", "resid_post", "deepstack", *ROUTER, *READ_OUT}
-        inner = InnerSites(model, layers, others, hooks)
+        inner = SublayerSites(model, layers, others, hooks)
         tokens = torch.as_tensor(ids, device=model.device)
         # PaliGemma would count from 1, which turns its queries and keys and changes nothing else.
         positions = {"position_ids": torch.arange(len(ids), device=model.device)[None]}
@@ -86,7 +94,7 @@ def reference_sites(
         "next_logprob": np.append(logprobs.cpu().numpy(), np.float32("nan")),
         **routers.sites(len(ids)),
     }
-    if "moe_layer" not in found and not {*ROUTER, "shared_expert_out"}.isdisjoint(asked):
+    if "moe_layer" not in found and needs_routers:
         raise unsupported(model, "it has no routers")
     if "deepstack" in asked:
         given = np.stack([once(model, one).inputs[0][0] for one in calls], axis=1)
@@ -126,12 +134,12 @@ def _asked(sites: str | Iterable[str], logit_tokens: Any) -> list[str]:
 def _predictions(model: Any, asked: Sequence[str], candidates: Any, tokens: Any) -> Predictions:
     size = model.get_input_embeddings().num_embeddings
     count = integer(candidates, "candidates", 1, size)
-    if tokens is None and not {"logits", "lens_logits"}.isdisjoint(asked):
+    if tokens is None and not LOGITS.isdisjoint(asked):
         raise UsageError("Logits are given for named tokens. Name them with logit_tokens=.")
     token_id = checkpoint_token_id(model.name_or_path)
     named = [] if tokens is None else logit_token_ids(tokens, token_id)
     ids = numbers_below(named, size, "logit_tokens", "the model has")
-    wanted = [site for site in asked if site in READ_OUT]
+    wanted = [site for site in asked if site in READ_OUT and site != "next_logprob"]
     return Predictions(model, wanted, count, list(dict.fromkeys(ids)))
 
 

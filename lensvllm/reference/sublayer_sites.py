@@ -21,11 +21,12 @@ from lensvllm.reference.parts import LayerParts, Sum
 
 _ADDITIONS = ("attn_out", "resid_mid", "mlp_out")
 _BY_HEAD = ("q", "k", "v", "z")
+_INPUTS = ("mlp_in", "mlp_hidden")
 _TOLERANCE = {"torch.float32": 1e-4, "torch.float64": 1e-4}
 _ROUNDED = 5e-2
 
 
-class InnerSites:
+class SublayerSites:
     """Hooks for the wanted sites and modules. ``sites`` is for after the forward pass."""
 
     def __init__(
@@ -80,7 +81,7 @@ class InnerSites:
         modules, tokens = _needed(self._parts[number], site), len(stream)
         if not modules or not self._calls[modules[0]]:
             return None
-        rows, *gate = (self._rows(one, tokens, site == "mlp_hidden") for one in modules)
+        rows, *gate = (self._rows(one, tokens, site in _INPUTS) for one in modules)
         return rows / (1 + np.exp(-gate[0])) if gate else rows
 
     def _rows(self, module: Any, tokens: int, is_input: bool = False) -> np.ndarray:
@@ -139,4 +140,4 @@ def _needed(parts: LayerParts, site: str) -> list[Any]:
         return [*(module for terms in sums for module in terms), *parts.readers("resid_mid")]
     if site == "shared_expert_out":
         return parts.shared_expert()
-    return parts.readers(site) if site == "mlp_hidden" else []
+    return parts.readers(site) if site in _INPUTS else []

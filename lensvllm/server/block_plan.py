@@ -12,13 +12,15 @@ from lensvllm.engine.client.stage_plans import stage_plans
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import Edit, StagePlan
 from lensvllm.engine.server_messages import BlockSpec, TargetSpec
-from lensvllm.errors import UnsupportedError
+from lensvllm.errors import TooLargeError, UnsupportedError
 from lensvllm.interventions.served import edits_from, factors_taken, target_from
 from lensvllm.interventions.targets import Target
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.tokens import candidate_positions
 from lensvllm.recording.request_options import Offer
 from lensvllm.recording.served import recording_from
+from lensvllm.server.settings import Settings
+from lensvllm.units import format_bytes
 
 _COMPILED_KINDS = ("add", "add_normed", "set", "project_out", "mask")
 
@@ -50,18 +52,25 @@ class BlockPlan:
 
 
 def plan_block(
-    facts: ModelFacts, spec: BlockSpec, mark: str, secret: str, may_be_eager: bool
+    facts: ModelFacts, spec: BlockSpec, mark: str, secret: str, settings: Settings
 ) -> tuple[BlockPlan, list[StagePlan], dict[str, Any]]:
     """The plan, that of each pipeline stage, and the arguments of the workers' ``start``."""
     recording = recording_from(facts, spec.recording) if spec.recording else None
     edits = edits_from(facts, spec.interventions)
     stages = stage_plans(facts, recording, edits)
+    size = max(sum(e.nbytes for e in one.encodings(one.ranks[0]).values()) for one in stages)
+    if size > settings.max_sae_mb * 1e6:
+        raise TooLargeError(
+            f"The SAEs take {format_bytes(size)} in float32, and this server gives a block "
+            f"{format_bytes(int(settings.max_sae_mb * 1e6))}. Start it with a higher --max-sae-mb, "
+            "or capture the site and use trace.encode."
+        )
     compiled = spec.compiled and _is_covered(facts, stages, edits)
-    if not compiled and not may_be_eager:
+    if not compiled and settings.no_eager_blocks:
         raise UnsupportedError(
             "This block would run eagerly and slow every user, which this server refuses "
             "(--no-eager-blocks). Keep to the compiled taps that describe(url) lists, and to "
-            "Steer, Ablate, MaskExperts and BiasRouter."
+            "Steer, SteerFeature, Ablate, MaskExperts and BiasRouter."
         )
     layout = recording.layout if recording else None
     has_prompts = layout and not layout.pooled and 1 in candidate_positions(layout.tokens, 3)

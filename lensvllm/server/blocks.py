@@ -70,7 +70,7 @@ class Blocks:
             raise UsageError("The server's weights have just changed. Enter the block again.")
         key, secret, mark = (secrets.token_hex(16) for _ in range(3))
         plan, stages, start = await asyncio.to_thread(
-            plan_block, model.facts, spec, SERVED + mark, secret, not settings.no_eager_blocks
+            plan_block, model.facts, spec, SERVED + mark, secret, settings
         )
         block = {
             "mark": plan.mark,
@@ -93,6 +93,11 @@ class Blocks:
     async def lease(self, key: str) -> int:
         """Renew it. Returns how many requests have ended."""
         return int(await self.cores.call(HOME, "renew", key=key))
+
+    async def load_weights(self, key: str, given: messages.WeightsPiece) -> None:
+        piece = to_builtins(given, builtin_types=(bytes,))
+        for rank in self.cores.ranks:
+            await self.cores.paced(rank, "load_weights", key=key, piece=piece)
 
     async def sync(self, key: str, cursor: messages.Cursor) -> messages.News:
         cores = self.cores

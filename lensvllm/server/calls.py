@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.api_server.requests import Call
+from lensvllm.engine.api_server.requests import ApiCall
 from lensvllm.engine.client.request_ledger import chat_roles
-from lensvllm.engine.protocol import Targets, unpack
+from lensvllm.engine.protocol import RequestPlan, unpack
 from lensvllm.engine.server_messages import MOST_BODY_BYTES
 from lensvllm.errors import EngineError, TooLargeError
 from lensvllm.interventions.served import MOST_RUNS
@@ -26,7 +26,7 @@ from lensvllm.units import format_bytes
 MOST_SCORES = 1 << 21
 
 
-class BlockCall(Call):
+class BlockCall(ApiCall):
     def __init__(
         self,
         key: str,
@@ -49,7 +49,7 @@ class BlockCall(Call):
 
     def prepare(
         self, request: Request, salt: str | None, chat: Chat | None
-    ) -> tuple[Request, Targets, str | None]:
+    ) -> tuple[Request, RequestPlan, str | None]:
         require_storable(request.settings, request.sample)
         chosen, runs, factors = self._options.interventions, [], []
         if self._goes_by_role and (roles := chat_roles(self._vocabulary, chat)):
@@ -67,7 +67,7 @@ class BlockCall(Call):
         # Equal changes at equal positions give equal keys and values. A recording needs every row.
         changes = ascii((runs, factors, salt)).encode()
         shared = hmac.new(self.mark.encode(), changes, "sha256").hexdigest()
-        targets = Targets(-1, runs, factors, self._options.scores)
+        targets = RequestPlan(-1, runs, factors, self._options.scores)
         return self._as_stored(request), targets, None if self._records else shared
 
     def reserve(self, request: Request, entry: bytes) -> int:

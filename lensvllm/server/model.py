@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from lensvllm.recording.options import CaptureOptions
 from lensvllm.server.settings import Settings
 
 T = TypeVar("T")
+log = logging.getLogger("vllm.lensvllm")
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,8 @@ class ServedModel:
         install = partial(install_taps, options=options, tolerance=settings.tap_tolerance)
         for client in self._clients:
             if discover(client).compiled_places is None:
-                install(client, progress=False)
+                log.info("Compiling lensvllm's taps, which takes as long as vLLM's own compiling.")
+                log.info("%r", install(client, progress=False))
 
     def _examine(self, known: Model | None = None) -> Model:
         client, (facts, *others) = self._clients[0], map(discover, self._clients)

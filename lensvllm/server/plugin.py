@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
 from lensvllm.engine.api_server.cores import Cores
@@ -10,11 +9,9 @@ from lensvllm.engine.api_server.requests import ServedRequests
 from lensvllm.errors import UnsupportedError
 from lensvllm.server.blocks import Blocks
 from lensvllm.server.middleware import BlockUrls
-from lensvllm.server.model import ServedModel
+from lensvllm.server.model import ServedModel, log
 from lensvllm.server.routes import routes
 from lensvllm.server.settings import Settings
-
-_log = logging.getLogger("vllm.lensvllm")
 
 
 class Plugin:
@@ -42,10 +39,10 @@ class Plugin:
             if settings.compile_taps:
                 raise
             self._refusal = str(error)
-            _log.warning("This server will refuse every block. %s", error)
+            log.warning("This server will refuse every block. %s", error)
         else:
             self._blocks = Blocks(cores, model, settings)
-            _log.info("Notebooks can record and steer this server with lensvllm.")
+            log.info("Notebooks can record and steer this server with lensvllm.")
 
     def _open_blocks(self) -> Blocks:
         if self._blocks is None:

@@ -20,6 +20,7 @@ from lensvllm.server.responses import error_response, limited_body
 
 _OF_A_BLOCK: dict[str, type | None] = {
     "lease": None,
+    "load_weights": messages.WeightsPiece,
     "sync": messages.Cursor,
     "read": messages.Piece,
     "unembed": messages.Unembed,

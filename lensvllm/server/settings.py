@@ -24,6 +24,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "--no-eager-blocks": (None, "refuse a block that the compiled taps do not cover"),
     "--max-blocks": (int, "how many blocks may be open at once (default: 16)"),
     "--max-spool-mb": (float, "of rows that a block's notebook has not fetched (default: 4000)"),
+    "--max-sae-mb": (float, "of SAE weights that a block may put on a device (default: 4000)"),
     "--lease-seconds": (float, "how long a block outlives its notebook's last word (default: 30)"),
 }
 
@@ -37,6 +38,7 @@ class Settings:
     no_eager_blocks: bool = False
     max_blocks: int = 16
     max_spool_mb: float = 4000
+    max_sae_mb: float = 4000
     lease_seconds: float = 30
 
     def __post_init__(self) -> None:
@@ -48,6 +50,7 @@ class Settings:
         number(self.tap_tolerance or 0, "--tap-tolerance", 0)
         integer(self.max_blocks, "--max-blocks", 1)
         number(self.max_spool_mb, "--max-spool-mb", 0.001)
+        number(self.max_sae_mb, "--max-sae-mb", 0)
         number(self.lease_seconds, "--lease-seconds", 1, 86400)
 
     @property
@@ -56,12 +59,12 @@ class Settings:
 
     @classmethod
     def from_environment(cls) -> Settings:
-        return cls(**vars(_parser().parse_args(shlex.split(os.environ.get(VARIABLE, "")))))
+        return cls(**vars(flag_parser().parse_args(shlex.split(os.environ.get(VARIABLE, "")))))
 
 
 def take_own_flags(words: list[str]) -> list[str]:
     """Check lensvllm's flags, and move them to the environment. Returns vLLM's."""
-    parser = _parser(converts=False)
+    parser = flag_parser(converts=False)
     own, others = parser.parse_known_args(words)
     if any(word == "-h" or word.startswith("--help") for word in others):
         print(parser.format_help())
@@ -79,7 +82,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. lensvllm serve --help lists the flags, as for {VARIABLE}.")
 
 
-def _parser(converts: bool = True) -> argparse.ArgumentParser:
+def flag_parser(converts: bool = True) -> argparse.ArgumentParser:
     parser = _Parser(
         usage="lensvllm serve MODEL [these flags] [any flag of vllm serve]",
         add_help=False,

@@ -1,1 +1,1 @@
-"""The zarr format: schema, writer and reader. docs/format.md describes it."""
+"""The zarr format: schema, writer and reader. docs/reference/format.md describes it."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from lensvllm.errors import UsageError
-from lensvllm.progress import progress_bar
+from lensvllm.errors import UsageError, warn
+from lensvllm.plan.layout import Layout
+from lensvllm.progress import bytes_bar
 from lensvllm.store import schema
 from lensvllm.store.header import Header, read_vectors
 from lensvllm.store.location import Location
@@ -22,19 +25,29 @@ from lensvllm.store.writer import Writer
 _COLUMN_STEP = 1 << 17
 
 
-def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: bool) -> None:
+def copy_snapshot(
+    snapshot: Snapshot,
+    target: Location,
+    mode: str,
+    progress: bool,
+    layout: Layout | None = None,
+    computed: Iterable[Mapping[str, np.ndarray]] = (),
+) -> None:
+    """With another ``layout``, ``computed`` has the rows of the sites that the snapshot lacks."""
     check_mode(mode)
     if mode == "a":
-        raise UsageError("save() cannot append. Use mode='w-' for a new store or 'w' to replace.")
+        raise UsageError("A copy cannot append. Use mode='w-' for a new store or 'w' to replace.")
     for source in snapshot.stored.locations:
         if f"{target}/".startswith(f"{source}/"):
             raise UsageError(f"This trace is read from {source}. Save it somewhere outside that.")
-    fixed = snapshot.vocabulary, snapshot.rules, snapshot.directions
+    layout = layout or snapshot.layout
+    is_projected = any(site.is_projected for site in layout.custom)
+    fixed = snapshot.vocabulary, snapshot.rules, snapshot.directions if is_projected else None
     vectors, columns = read_vectors(snapshot.stored), snapshot.stored.columns
-    header = Header(snapshot.layout, snapshot.attributes, *fixed, vectors, columns)
+    header = Header(layout, snapshot.attributes, *fixed, vectors, columns)
     with closing(Writer(target, header, mode)) as writer:
         try:
-            _copy_sites(snapshot, writer, progress)
+            _write_sites(snapshot, layout, computed, writer, progress)
             _copy_columns(snapshot, writer)
             _copy_token_ids(snapshot, writer)
             SavedWriter(writer).append(selected_saved(snapshot))
@@ -49,18 +62,36 @@ def copy_snapshot(snapshot: Snapshot, target: Location, mode: str, progress: boo
             raise
 
 
-def _copy_sites(snapshot: Snapshot, writer: Writer, progress: bool) -> None:
-    rows, layout = snapshot.rows, snapshot.layout
-    count = rows.sizes["token"]
-    with progress_bar(count * layout.bytes_per_token, "Saving the trace", progress) as bar:
-        for name in layout.sites:
-            row_bytes = layout.site_bytes(name)
-            step = schema.rows_within(schema.SHARD_BYTES, max(row_bytes, 256))
-            for start in range(0, count, step):
-                values = rows[name].variable[start : start + step].values
-                writer.require_space(values.nbytes)
-                writer.append({name: values})
-                bar.update(len(values) * row_bytes)
+def warn_of_whole_texts(snapshot: Snapshot) -> None:
+    rows = snapshot.requests["rows"]
+    if left := (snapshot.all_requests["rows"][rows.index] - rows).sum():
+        warn(
+            f"The copy holds its requests' whole prompts and outputs, with {left:,} tokens that "
+            "this selection leaves out. Mind that before you share it. Pass context=True to say "
+            "that you know."
+        )
+
+
+def _write_sites(
+    snapshot: Snapshot,
+    layout: Layout,
+    computed: Iterable[Mapping[str, np.ndarray]],
+    writer: Writer,
+    progress: bool,
+) -> None:
+    total = snapshot.rows.sizes["token"] * layout.bytes_per_token
+    with bytes_bar(total, "Saving the trace", progress) as bar:
+        for values in chain(computed, _stored_sites(snapshot, layout)):
+            writer.require_space(size := sum(one.nbytes for one in values.values()))
+            writer.append(values)
+            bar.update(size)
+
+
+def _stored_sites(snapshot: Snapshot, layout: Layout) -> Iterator[dict[str, np.ndarray]]:
+    for name in (name for name in layout.sites if name in snapshot.layout.sites):
+        rows = snapshot.rows.variables[name]
+        step = schema.rows_within(schema.SHARD_BYTES, max(layout.site_bytes(name), 256))
+        yield from ({name: rows[at : at + step].values} for at in range(0, len(rows), step))
 
 
 def _copy_columns(snapshot: Snapshot, writer: Writer) -> None:

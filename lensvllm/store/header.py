@@ -78,10 +78,10 @@ class Header:
         new |= self.layout.to_dict()
         differences = [
             f"they differ in {name}"
-            if name in ("config", "interventions", "custom")
+            if name in ("config", "interventions", "custom", "features")
             else f"it has {name}={old[name]!r}, {called} {name}={new[name]!r}"
             for name in old
-            if old[name] != new[name]
+            if old[name] != new.get(name)
         ]
         if not differences and read_rules(stored) != self.rules:
             differences.append("the routing rules differ")

@@ -121,9 +121,8 @@ def _require_fit(parts: list[StoredArrays]) -> None:
 
 def _join(parts: list[StoredArrays], labels: dict[str, Label]) -> JoinedArrays:
     first = parts[0].manifest
-    nodes = {
-        p: n for p, n in first.nodes.items() if not p.startswith(("labels", "corpus", "saved"))
-    }
+    own = ("labels", "corpus", "saved")
+    nodes = {p: n for p, n in first.nodes.items() if schema.top_node(p) not in own}
     columns = {path: node for part in parts for path, node in part.columns.items()}
     nodes |= columns
     for path in {**schema.growing_arrays(first.layout), **columns}:

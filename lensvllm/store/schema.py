@@ -158,7 +158,9 @@ class ArraySpec:
 
 def format_of(layout: Layout) -> int:
     """The first format whose readers would not misread such a store."""
-    return 1 if layout.coordinates.keys().isdisjoint(OWN_LAYER_DIMS) else 2
+    has_own_layers = not layout.coordinates.keys().isdisjoint(OWN_LAYER_DIMS)
+    has_later_sites = layout.features or not {"deepstack", "mlp_in"}.isdisjoint(layout.sites)
+    return 2 if has_own_layers or has_later_sites else 1
 
 
 def fill_value(dtype: str) -> Any:
@@ -173,6 +175,10 @@ def group_document(attributes: Document | None = None) -> Document:
 def with_rows(document: Document, rows: int) -> Document:
     """An array's metadata with another length."""
     return {**document, "shape": [rows, *document["shape"][1:]]}
+
+
+def top_node(path: str) -> str:
+    return path.partition("/")[0]
 
 
 def table_key(path: str) -> str:

@@ -184,6 +184,10 @@ class Snapshot:
             table["rows"] = stop - first
         return table
 
+    @cached_property
+    def requests_with_rows(self) -> pd.Index:
+        return self.requests.index[self.requests["rows"] > 0]
+
     def row_span(self, request: int) -> slice:
         """Where a request's rows lie along ``token``."""
         place = int(self.requests.index.searchsorted(request))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from lensvllm.errors import DamagedStoreError, StoreError, StorePermissionError
+from lensvllm.store import schema
 from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
 from lensvllm.store.labels import (
@@ -63,8 +64,8 @@ class Source:
                 f"Labels are kept in the store, and {location} is read-only. "
                 "Label a copy: trace = trace.save('copy.zarr')."
             ) from error
-        nodes = {p: n for p, n in seen.manifest.nodes.items() if not p.startswith("labels")}
-        nodes |= {p: n for p, n in latest.nodes.items() if p.startswith("labels")}
+        nodes = {p: n for p, n in seen.manifest.nodes.items() if schema.top_node(p) != "labels"}
+        nodes |= {p: n for p, n in latest.nodes.items() if schema.top_node(p) == "labels"}
         self._snapshot = Snapshot(StoredArrays(location, Manifest(seen.manifest.attributes, nodes)))
 
 

@@ -9,6 +9,7 @@ import xarray as xr
 from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.vectors import vectors
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import integer
 from lensvllm.plan.sites import LAYER_DIMS
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.captions import row_count
@@ -29,14 +30,14 @@ def require_rows(snapshot: Snapshot) -> None:
         )
 
 
-def require_site(snapshot: Snapshot, site: str | tuple[str, ...], view: str) -> None:
+def require_recorded(snapshot: Snapshot, site: str | tuple[str, ...], view: str) -> None:
     """Raise unless the site, or each of several, was recorded, for at least one row."""
     require_rows(snapshot)
     arguments.require(snapshot, view, *(site if isinstance(site, tuple) else [site]))
 
 
 def require_few_channels(n: int, all_of_them: str) -> None:
-    if arguments.at_least("n", n, 1) > MOST_CHANNELS:
+    if integer(n, "n", 1) > MOST_CHANNELS:
         raise UsageError(
             f"n={n} is more than the {MOST_CHANNELS} channels that this figure shows. "
             f"{all_of_them} has them all."

@@ -89,6 +89,10 @@ def tail(text: str, limit: int) -> str:
     return text if len(text) <= limit else "…" + text[1 - limit :]
 
 
+LETTER_WIDTH = 6.6
+"""Pixels that one of ``columns`` takes in a figure."""
+
+
 def columns(text: str) -> int:
     """Roughly how many Latin letters wide a text is.
 

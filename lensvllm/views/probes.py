@@ -35,12 +35,15 @@ class Probes(Summarized, HasLinearScores):
 
     @property
     def accuracy(self) -> xr.DataArray:
-        """(layer): the share of held-out rows that it gets right; for a number, R squared."""
+        """(layer): the share of held-out rows that it gets right; for a number, R squared.
+
+        ``attrs["chance"]`` is the commonest class's share.
+        """
         return self._fitted["accuracy"].assign_attrs(chance=self._fitted.attrs["chance"])
 
     @property
     def control(self) -> xr.DataArray:
-        """(layer): the same, for a probe of the labels shuffled."""
+        """(layer): the same, for shuffled labels. Those of whole prompts are shuffled by prompt."""
         return self._fitted["control"]
 
     @property

@@ -35,15 +35,19 @@ class RunCost(Summarized):
         rates = costs.rates(pd.DataFrame(parts).T)
 
         self.steps: pd.DataFrame = costs.rates(steps)
-        """One line a step: its phase, time, FLOPs, bytes and rates, and the experts it read."""
+        """For each step: ``phase``, ``eager``, ``requests``, ``tokens``, ``seconds``, ``flops``,
+        ``bytes``, ``flops_per_second``, ``bytes_per_second``, ``flops_utilization`` and
+        ``bandwidth_efficiency``. For an MoE model also ``experts_read`` and ``experts_at_random``,
+        which are means over layers, ``routing_known`` and ``imbalance``."""
         self.phases: pd.DataFrame = costs.totals(["phase", "eager"])
         """The sums and rates of prefill, mixed and decode steps, with eager ones apart."""
         self.components: pd.DataFrame = costs.components
         """The run's ``flops`` and ``bytes`` in each part of the model."""
         self.peak_flops: float = costs.peak_flops
+        """The peak that was used, like ``peak_bandwidth``."""
         self.peak_bandwidth: float = costs.peak_bandwidth
         self.flops_per_second = float(rates.loc["whole", "flops_per_second"])
-        """Of all devices together, over all steps."""
+        """Of all devices and steps. Work that ranks repeat counts, as do discarded rows."""
         self.flops_utilization = float(rates.loc["whole", "flops_utilization"])
         """That rate as a share of the devices' peak."""
         self.bandwidth_efficiency = float(rates.loc["decode", "bandwidth_efficiency"])

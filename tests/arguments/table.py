@@ -26,6 +26,7 @@ from lensvllm.views.explorer.panels import PANELS
 from tests.arguments.kinds import FLAG, NO_HUB_NAMES, TEXT, listed, number, one, several, vector
 from tests.release.surface import SAMPLE
 from tests.support.fleet import MIXTRAL_HERE
+from tests.support.saes import plain_weights
 from tests.support.traces import random_sites, random_trace, request, write_trace
 from tests.support.truth import generate, greedy, reference
 from tests.views import cases
@@ -57,6 +58,10 @@ class World:
         return lensvllm.open_trace(shutil.copytree(self.trace.path, store))
 
     @cached_property
+    def encoded(self):
+        return cases.encoded(self.trace, layer=1)
+
+    @cached_property
     def pictured(self):
         return cases.pictured(self.folder / "pictured.zarr")
 
@@ -74,7 +79,7 @@ class World:
 
     @cached_property
     def explorer(self):
-        return self.trace.explore(panels="text")
+        return self.encoded.explore(panels="text")
 
     @cached_property
     def captured(self):
@@ -342,6 +347,54 @@ add(
     quantization=one("int4"),
 )
 
+_WEIGHTS, _WIDE_SAE = (
+    plain_weights(4, 6),
+    lensvllm.SAE(plain_weights(128), layer=1, k=4, subtract_b_dec=True),
+)
+_SAE = lensvllm.SAE(_WEIGHTS, layer=1, subtract_b_dec=True)
+add(
+    "lensvllm.SAE",
+    lambda world: lambda **given: world.trace.encode({"f": lensvllm.SAE(**given)}),
+    {"weights": _WEIGHTS, "site": "resid_post", "layer": 1, "subtract_b_dec": False},
+    weights=(
+        one(_WEIGHTS).with_probes(dict=lambda values: {"W_enc": [1.0]}),
+        DIRECTION.inside(lambda bias: _WEIGHTS | {"b_dec": bias}),
+    ),
+    **dict.fromkeys(("layer", "max_active", "k"), INDEX),
+    output_site=one("resid_post"),
+    subtract_b_dec=FLAG,
+)
+add("lensvllm.SAE.direction", lambda world: _SAE.direction, feature=INDEX)
+add_method(
+    "trace.encode",
+    {"features": {"f": _SAE}},
+    features=(one({"f": _SAE}), one(_SAE).inside(lambda sae: {"f": sae})),
+    sites=several("resid_post").reading(empty=()),
+    context=FLAG,
+)
+_OF_FEATURES = {"feature": INDEX, "features": INDICES, "distinct": one("request")}
+_OF_FEATURES |= {"order": one("share"), "confidence": one(0.5), "resamples": one(21)}
+for _name, _given in {
+    **{name: {} for name in ("dense", "density", "mean", "dead", "experts")},
+    **{name: {"feature": 1} for name in ("examples", "top_tokens")},
+    "expert_pairs": {"min_count": 1},
+    "contrast": {"by": "domain", "resamples": 20},
+}.items():
+    add(
+        f"lensvllm.Features.{_name}",
+        lambda world, name=_name: getattr(world.encoded.features["res"], name),
+        _given,
+        **_OF_FEATURES | _RECORDED | ({"by": listed("domain")} if _name == "contrast" else {}),
+        below=number(0.5),
+    )
+add(
+    "lensvllm.fit_figure",
+    lambda world: lensvllm.fit_figure,
+    {"figure": Built(lambda world: world.trace.plot.load()), "width": 300},
+    figure=lazily(lambda world: world.trace.plot.load()),
+    width=one(400),
+)
+
 _IDS = INDICES.reading(empty=())
 for _name in ("decode", "pieces", "texts", "is_special"):
     add_method(f"trace.vocabulary.{_name}", ids=_IDS.with_probes(long_list=None))
@@ -429,6 +482,7 @@ def _show(world, **changes):
 
 _FOCUS = {
     **dict.fromkeys(("channel", "column", "head", "layer", "page"), INDEX),
+    "feature": INDEX,
     "by": one("domain"),
     "filters": (
         one({"domain": "code"}).reading(empty_dict={}),
@@ -438,15 +492,17 @@ _FOCUS = {
     "token": listed(1, 2),
     "view": one("resid_post"),
 }
-add_method(
+add(
     "trace.explore",
+    attrgetter("encoded.explore"),
     {"panels": "text"},
     panels=several("text").reading(empty=None),
     color=one("position").with_probes(series=None),
     **_FOCUS,
 )
+CALLS["trace.explore"].kinds["beside"] = A_TRACE
 add("trace.explore().show", lambda world: partial(_show, world), **_FOCUS)
-add_method("trace.widgets.text", **_FOCUS)
+add("trace.widgets.text", attrgetter("encoded.widgets.text"), **_FOCUS)
 
 
 def _served(world):
@@ -517,6 +573,7 @@ def _by_layer(inner, **reads):
 _POSITIONS = several(1, 0).reading(dict={1: [1], 0: [1]})
 _RECORDING = {
     "order": one("finished"),
+    "features": one({"f": _WIDE_SAE}),
     "pool": one("mean"),
     "project": DIRECTIONS,
     "logit_tokens": Built(
@@ -789,6 +846,12 @@ add_intervention(
     {"fn": lambda rows: rows.values / 2, "layers": 1},
     fn=one(lambda rows: -rows.values),
 )
+_FEATURE = {"sae": one(_WIDE_SAE), "feature": INDICES}
+add_intervention(lensvllm.AblateFeature, {"sae": _WIDE_SAE, "feature": range(192)}, **_FEATURE)
+for _kind, _name in ((lensvllm.SteerFeature, "scale"), (lensvllm.ClampFeature, "value")):
+    add_intervention(
+        _kind, {"sae": _WIDE_SAE, "feature": 1, _name: 9}, **_FEATURE, **{_name: _BOUNDS}
+    )
 _EXPERTS = _by_layer(INDICES.reading(empty=()), empty_dict={})
 add_intervention(lensvllm.MaskExperts, {"experts": {1: [1, 2]}}, experts=_EXPERTS)
 add_intervention(lensvllm.ScaleExperts, {"experts": {1: [1, 2]}, "scale": 3.0}, experts=_EXPERTS)
@@ -825,6 +888,7 @@ NOT_CALLED = {
     for name in (
         *("BatchSensitivity", "CheckResult", "Comparison", "CostEstimate", "Description"),
         *("Explorer", "Intervened", "Intervention", "KnockOutResult", "PatchingResult"),
+        "Features",
         *("CompiledTaps", "Ranges", "RunCost", "Attribution", "Probes", "Scores", "SteeringResult"),
     )
 }

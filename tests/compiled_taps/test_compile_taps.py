@@ -38,6 +38,7 @@ from tests.compiled_taps.cases import (
 )
 from tests.compiled_taps.graphs import TapGraph
 from tests.recording.test_parallel import TP
+from tests.sae.test_engines import feature_cases, truth
 from tests.support.engines import Engine
 from tests.support.fleet import (
     INDUCTOR,
@@ -48,6 +49,7 @@ from tests.support.fleet import (
     MIXTRAL_V2,
 )
 from tests.support.inspector import INSPECTED, on_workers
+from tests.support.saes import assert_features, sae_lens_sae
 from tests.support.treated import REPORTED, assert_cases
 from tests.support.truth import PROMPTS, assert_matches, generate, sequences, token_prompt
 
@@ -81,6 +83,17 @@ def assert_recorded(llm, engine, is_eager=False, **options):
     return trace
 
 
+def assert_features_stay_compiled(llm, engine):
+    sae = sae_lens_sae("topk")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The SAE 'f' does not fit")
+        with capture(llm, features={"f": sae}) as trace:
+            generate(llm, [*PROMPTS, token_prompt(70)])
+    assert not trace.steps.eager.any()
+    assert_features(trace.features["f"], sae, truth(trace, engine.path, "resid_post", 1))
+    assert_cases(llm, engine.path, {"steer": feature_cases()["steer"]})
+
+
 @pytest.mark.engine(MIXTRAL, MIXTRAL_035, matrix=[MIXTRAL_V2, TP, PP])
 def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
     before, plain = on_workers(llm, "footprint"), sequences(generate(llm))
@@ -92,6 +105,7 @@ def test_covered_blocks_stay_compiled_and_removal_leaves_no_trace(llm, engine):
             assert_cases(llm, engine.path, stream_cases() | routers, DEFAULT)
             if engine == MIXTRAL:
                 assert_cases(llm, engine.path, routers | unfit_case())
+                assert_features_stay_compiled(llm, engine)
         with pytest.warns(LensWarning, match="runs eagerly"):
             assert_recorded(llm, engine, is_eager=True, sites=["resid_post", "attn_out"])
     assert on_workers(llm, "footprint") == before

@@ -1,9 +1,11 @@
 """The manual's page and the example run, and the page lists what the code has."""
 
+import inspect
 import re
 
 import pytest
 
+from lensvllm import CostEstimate, RunCost
 from lensvllm.cost.families import FAMILIES
 from lensvllm.store.schema import STEP_COLUMNS
 from tests.support.cache import ROOT
@@ -14,7 +16,10 @@ from tests.support.truth import generate
 
 
 def quoted():
-    return set(re.findall(r"`(\w+)`", (ROOT / "docs" / "cost.md").read_text()))
+    """The names on the reference page, which shows these two classes' docstrings."""
+    text = (ROOT / "docs/reference/cost.md").read_text()
+    text += inspect.getsource(CostEstimate) + inspect.getsource(RunCost)
+    return set(re.findall(r"`(\w+)`", text))
 
 
 def test_the_page_names_every_model_type_and_step_column():
@@ -25,7 +30,7 @@ def test_the_page_names_every_model_type_and_step_column():
 def test_the_pages_blocks_run(llm, tmp_path):
     # Test engines skip vLLM's warm-up, and a first compiled step of one row would fix that size.
     generate(llm)
-    made = run_cells(python_blocks("docs/cost.md"), llm, tmp_path)
+    made = run_cells(python_blocks("docs/guides/cost.md"), llm, tmp_path)
     assert round(made["estimate"].active_parameters / 1e6) == 429
     assert made["cost"].flops_utilization > 0
     assert {*made["cost"].steps, *made["estimate"].components.index} <= quoted()

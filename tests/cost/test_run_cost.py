@@ -12,7 +12,7 @@ import pytest
 from lensvllm import LensError, open_trace
 from lensvllm.cost import peaks
 from lensvllm.cost.hardware import hardware_name
-from lensvllm.cost.measure_peaks import probe_sizes
+from lensvllm.cost.measure_peaks import benchmark_sizes
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.recording.step_tables import StepTables
 from lensvllm.store.location import Location
@@ -138,10 +138,10 @@ def test_this_machines_peaks_never_stand_in_for_anothers(tmp_path, engine, why):
 
 
 def test_the_probe_takes_at_most_half_of_what_an_engine_has_left_free():
-    assert probe_sizes(2 << 30) == ([512, 1024, 2048, 4096, 8192], (32768, 4096))
-    assert probe_sizes(600 << 20) == ([512, 1024, 2048, 4096], (19200, 4096))
+    assert benchmark_sizes(2 << 30) == ([512, 1024, 2048, 4096, 8192], (32768, 4096))
+    assert benchmark_sizes(600 << 20) == ([512, 1024, 2048, 4096], (19200, 4096))
     with pytest.raises(MemoryError, match="only 500 MiB"):
-        probe_sizes(500 << 20)
+        benchmark_sizes(500 << 20)
 
 
 def test_a_probe_that_fails_leaves_the_peaks_unknown(tmp_path, monkeypatch):
@@ -149,7 +149,7 @@ def test_a_probe_that_fails_leaves_the_peaks_unknown(tmp_path, monkeypatch):
     peaks.measured_peaks.cache_clear()
     cost = write(tmp_path / "t", device="cpu", hardware=hardware_name("cpu")).cost()
     assert np.isnan([cost.peak_flops, cost.peak_bandwidth]).all()
-    assert "the probe failed (exit status 1)" in cost.notes[-1]
+    assert "the benchmark failed (exit status 1)" in cost.notes[-1]
 
 
 def test_what_cannot_be_costed_is_refused_or_named(tmp_path):

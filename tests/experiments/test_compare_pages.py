@@ -16,7 +16,7 @@ NOTEBOOK = "07_divergence.ipynb"
 
 @pytest.mark.engine(MIXTRAL)
 def test_the_manuals_blocks_run(llm, engine, tmp_path):
-    blocks = python_blocks("docs/comparing.md")
+    blocks = python_blocks("docs/guides/comparing.md")
     made = run_cells(blocks, llm, tmp_path, MODEL=engine.path, greedy=greedy(3))
     assert made["comparison"].identical
     assert 0 < made["mismatch"].errors.next_logprob.max() < 1e-4

@@ -246,7 +246,7 @@ def test_the_notebook_runs(llm, tmp_path):
 
 @pytest.mark.engine(MIXTRAL_HERE)
 def test_the_manual_runs(llm, tmp_path):
-    found = run_cells(python_blocks("docs/experiments.md"), llm, tmp_path, {"llm": llm})
+    found = run_cells(python_blocks("docs/guides/experiments.md"), llm, tmp_path, {"llm": llm})
     assert found["sweep"].recovered.sel(layer=3)[-1] == pytest.approx(1, abs=1e-3)
     assert list(found["result"].masks) == ["code", "prose"]
     assert float(found["parts"].total[0]) == pytest.approx(found["sweep"].clean, abs=1e-4)

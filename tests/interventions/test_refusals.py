@@ -121,6 +121,12 @@ def test_a_dense_layer_has_no_experts(llm, tmp_path):
 
 
 @pytest.mark.engine(LLAMA)
+def test_an_array_for_all_heads_out_of_order_is_refused(llm, tmp_path):
+    given = Patch(np.ones((4, 32)), 1, head=[3, 2, 1, 0])
+    assert_refused(llm, [(given, "ascending order")], tmp_path / "store")
+
+
+@pytest.mark.engine(LLAMA)
 def test_logprobs_that_would_miss_a_change_are_not_recorded(llm):
     given = Steer(None, ONES, site="model.norm")
     with (

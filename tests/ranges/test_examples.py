@@ -20,7 +20,7 @@ NOTEBOOK = "04_ranges_and_lens.ipynb"
 def test_the_page_runs(llm, tmp_path):
     import torch
 
-    page = run_cells(python_blocks("docs/ranges.md"), llm, tmp_path)
+    page = run_cells(python_blocks("docs/guides/ranges.md"), llm, tmp_path)
     scales = torch.load(tmp_path / "act_scales.pt")
     assert scales["lm_head"].tolist() == page["ranges"].absmax("lm_head").values.tolist()
 

@@ -137,7 +137,7 @@ def test_only_the_owner_can_read_or_end_a_block(server):
         assert theirs.secret not in theirs.base_url
         for secret in ("", theirs.key, mine.secret):
             replies = [routes.post(f"blocks/{theirs.key}/{n}", theirs.start, secret) for n in names]
-            assert [reply.status_code for reply in replies] == [403] * 7
+            assert [reply.status_code for reply in replies] == [403] * 8
         for path in ("lensvllm/model", f"lensvllm/blocks/{theirs.key}/stop", "../sleep"):
             assert routes.http.post(f"{mine.base_url}/{path}").status_code == 404
         complete(server.openai(theirs.base_url), ids(4))

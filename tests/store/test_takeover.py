@@ -98,7 +98,7 @@ def test_a_job_that_fails_while_starting_does_not_clear_the_next_one(place, monk
 
 def test_a_save_that_fails_does_not_clear_the_next_job(place, tmp_path, monkeypatch):
     trace = numbered(tmp_path / "source", range(5))
-    place.take_over_before(monkeypatch, copy, "_copy_sites")
+    place.take_over_before(monkeypatch, copy, "_write_sites")
     with STOPS:
         trace.save(place.url, progress=False)
     place.assert_untouched()

@@ -27,6 +27,7 @@ import lensvllm
 from tests.support.cache import ROOT
 from tests.support.engines import Engine
 from tests.support.hub import fetch
+from tests.support.saes import plain_weights
 from tests.support.truth import generate, greedy
 from tests.views.cases import pictured
 
@@ -61,6 +62,20 @@ class Offline:
     @cached_property
     def pictured(self):
         return pictured(self._folder / "pictured.zarr")
+
+    @cached_property
+    def weights(self):
+        return plain_weights(self.trace.dataset.sizes["hidden"], 16)
+
+    @cached_property
+    def sae(self):
+        layer = int(self.trace.dataset.layer[-1])
+        return lensvllm.SAE(self.weights, layer=layer, k=8, subtract_b_dec=True)
+
+    @cached_property
+    def encoded(self):
+        with warnings.catch_warnings(action="ignore"):
+            return self.trace.encode({"res": self.sae})
 
     snapshot = property(lambda self: self.trace._snapshot)
     explorer = property(lambda self: self.trace.explore())

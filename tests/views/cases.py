@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 from PIL import Image
 
+from lensvllm import SAE
 from lensvllm.plan.images import thumbnail_of
 from lensvllm.plan.routing import RoutingRule
 from lensvllm.plan.sites import GROUPS
@@ -36,13 +37,14 @@ INNER = ("q", "k", *GROUPS["lens"])
 SCALED = {"attention": {str(layer): {"scale": 0.5, "problem": None} for layer in range(12)}}
 
 
-def by_hand(store, sites=USUAL, attributes=SCALED):
+def by_hand(store, sites=USUAL, attributes=SCALED, reverse=False, factor=1):
     """Request 0 is prose, "the cat saw the cat saw the cat"; 1 is code, " x = 1" and " 2 2".
 
     Layer 2 sends every token to experts 0 and 1. Layer 5 sends " cat" to 3 and 0, the rest of the
     prose to 1 and 0, and code to 2 and 0. Layer 11 sends prompts to 2 and 1, and the one generated
     row to 3 and 1. Weights are 0.75 and 0.25. A row's norm is (its layer + 1) * (its position + 1).
-    ``inner`` gives the lens and attention.
+    ``inner`` gives the lens and attention. ``reverse`` swaps the requests, and ``factor``
+    multiplies the stream.
     """
     requests = [request([0, 1, 2, 3, 1, 2, 3, 1]), request([4, 5, 6], [7, 7], prompt_index=1)]
     ids = np.zeros((12, 3, 2), np.int16)
@@ -55,12 +57,14 @@ def by_hand(store, sites=USUAL, attributes=SCALED):
     stream[:8, :, 0], stream[8:, :, 1] = norms[:8], norms[8:]
     arrays = {
         "embed": stream[:, 0],
-        "resid_post": stream,
+        "resid_post": stream * factor,
         "router_logits": np.random.default_rng(0).standard_normal((12, 3, 4), np.float32),
         "expert_ids": ids,
         "expert_weights": np.broadcast_to(np.float32([0.75, 0.25]), ids.shape),
         **inner(requests),
     }
+    if reverse:
+        requests, arrays = requests[::-1], {n: np.roll(v, 4, 0) for n, v in arrays.items()}
     routed = any(site.startswith(("expert", "router")) for site in sites)
     trace = write_trace(
         store,
@@ -72,7 +76,14 @@ def by_hand(store, sites=USUAL, attributes=SCALED):
         vocabulary=VOCABULARY,
         attributes=attributes,
     )
-    return trace.label(domain=["prose", "code"])
+    return trace.label(domain=["prose", "code"][:: -1 if reverse else 1])
+
+
+def encoded(trace, layer=5):
+    """With the stream's channels as features: in ``by_hand``, 0 for prose and 1 for code."""
+    eye, zeros = np.eye(4), np.zeros(4)
+    sae = SAE({"W_enc": eye, "W_dec": eye, "b_enc": zeros, "b_dec": zeros}, layer=layer)
+    return trace.encode({"res": sae}, sites=list(trace.dataset.data_vars))
 
 
 def inner(requests):

@@ -108,6 +108,17 @@ def test_one_of_granites_experts_writes_a_third_of_a_capital(llm, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.engine(SMOLLM, timeout=1500)
+def test_a_trained_feature_marks_outer_space_and_steers(llm, tmp_path):
+    found = run_notebook_on("13_sparse_features.ipynb", llm, tmp_path)
+    assert (found["best"].contrast_low > 0).all()
+    lawyer, voyage = found["densities"].values
+    assert voyage > lawyer
+    is_in_space = [bool(re.search("planet|galax|stars", found["stories"][n])) for n in (0, 1)]
+    assert is_in_space == [False, True]
+
+
+@pytest.mark.long
 @pytest.mark.engine(SMOLLM, timeout=900)
 def test_a_probe_orders_new_sentences_and_steers_in_layer_20(llm, tmp_path):
     found = run_notebook_on("12_probe_to_steering.ipynb", llm, tmp_path)

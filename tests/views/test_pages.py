@@ -1,11 +1,14 @@
 """Pages with no kernel behind them: the report, and an exported notebook."""
 
+import io
 import re
 import warnings
 
 import nbformat
+import numpy as np
 import pytest
 from nbconvert import HTMLExporter
+from PIL import Image
 from playwright.sync_api import expect
 from plotly.offline import get_plotlyjs
 
@@ -47,6 +50,13 @@ def test_a_report_is_one_file_that_answers_clicks_offline(tmp_path, page, trace)
     assert page.locator(".modebar-btn").count() > 0
     assert page.locator('.modebar-btn[data-title^="Share"]').count() == 0
     assert page.errors == complaints == []
+
+
+def test_a_report_with_features_still_answers_clicks(tmp_path, page, trace):
+    page.goto(cases.encoded(trace).report(tmp_path / "run.html").as_uri())
+    click_cell(page.locator("[data-panel=heatmap]").last, row=1, column=3)
+    expect(page.locator(".lens").last.locator(".lens-passage").first).to_contain_text("38% of 8")
+    assert page.errors == []
 
 
 def test_a_report_that_may_run_no_script_has_stills_and_says_so(tmp_path, browser, trace):
@@ -158,10 +168,11 @@ def test_an_exported_notebook_shows_every_view_offline_and_is_small(tmp_path, pa
     figures = [f"trace.plot.{name}({arguments.get(name, '')})" for name in FIGURES]
     figures.append("trace.plot.load().update_layout(title='Mine').show()")
     widgets = ["trace.explore()", *(f"trace.widgets.{name}()" for name in PANELS)]
+    widgets.remove("trace.widgets.token_features()")
     opening = f"import lensvllm\ntrace = lensvllm.open_trace({full.path!r})\ntrace"
     notebook = run_notebook([opening, *figures, *widgets], tmp_path)
     assert "widgets" not in notebook.metadata
-    assert len(nbformat.writes(notebook)) < 300_000
+    assert len(nbformat.writes(notebook)) < 450_000
 
     # nbconvert's own template would fetch these three, whatever the notebook holds.
     blank = "data:text/javascript,"
@@ -171,10 +182,23 @@ def test_an_exported_notebook_shows_every_view_offline_and_is_small(tmp_path, pa
     repr_cell, *cells = page.locator(".jp-Cell-outputWrapper").all()
     expect(repr_cell).to_contain_text("2 requests, 12 rows")
     for code, cell in zip(figures + widgets, cells, strict=True):
-        widths = cell.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
+        widths = cell.locator("img:visible").evaluate_all(
+            "all => all.map(image => image.naturalWidth)"
+        )
         assert all(widths), code
         shown = "Logit lens" if "logit_lens" in code else "Layer 5, expert 2"
         assert widths or shown in cell.locator(".lens").inner_text(), code
         assert cell.bounding_box()["height"] > 120, code
     expect(coloured_still := cells[len(figures)].locator(".lens-passage [style]")).to_have_count(4)
     expect(coloured_still.first).to_be_visible()
+    expect(cells[len(figures)].locator(".jp-RenderedSVG")).to_be_hidden()
+
+    # This is what JupyterLab's own export does by default.
+    exporter.sanitize_html = True
+    (tmp_path / "n.html").write_text(exporter.from_notebook_node(notebook)[0])
+    page.reload()
+    for code, cell in zip(figures + widgets, cells, strict=True):
+        assert not cell.inner_text().strip(), code
+        expect(picture := cell.locator("img:visible")).to_have_count(1)
+        pixels = np.asarray(Image.open(io.BytesIO(picture.screenshot())).convert("L"))
+        assert (pixels < 200).sum() > 300, code

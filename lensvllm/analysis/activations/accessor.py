@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from lensvllm.analysis.accessor import Accessor, method
+from lensvllm.analysis.accessor import Measures, method
 from lensvllm.analysis.activations import principal_components, vectors
 
 
-class Activations(Accessor):
+class Activations(Measures):
     """Measures of vector sites. Layers go by their real numbers; -1 is the last recorded.
 
     >>> trace.select(special=False).activations.layer_similarity()
@@ -18,6 +18,4 @@ class Activations(Accessor):
     pca = method(principal_components.pca)
     project = method(vectors.project)
 
-    def __repr__(self) -> str:
-        names = [name for name in vars(Activations) if not name.startswith("_")]
-        return f"<Measures of activations: {', '.join(names)}>"
+    _subject = "activations"

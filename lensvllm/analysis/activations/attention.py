@@ -32,7 +32,7 @@ def attention(
     if all(is_one):
         return one_pattern(snapshot, request, layer, head, positions)
     layers = arguments.layer_numbers(snapshot, str(snapshot.layout.site("q").layer_dim), layer)
-    held = snapshot.requests.index[snapshot.requests["rows"] > 0]
+    held = snapshot.requests_with_rows
     asked = held if request is None else integers(request, "request", most=1 << 14)
     requests = sorted({arguments.request_number(snapshot, one) for one in asked})
     own = [arguments.rows_of(snapshot, one, positions)["position"].values for one in requests]

@@ -25,7 +25,7 @@ def head_scores(snapshot: Snapshot) -> xr.Dataset:
     layers, heads = attention_layers(snapshot), snapshot.layout.sizes["head"]
     sums = np.zeros((len(SCORES), len(layers), heads))
     counts, even = np.zeros(len(SCORES), int), np.zeros(len(SCORES))
-    for request in snapshot.requests.index[snapshot.requests["rows"] > 0]:
+    for request in snapshot.requests_with_rows:
         held = arguments.rows_of(snapshot, request, None)["position"].values
         ids, step = snapshot.token_ids(request), max(_CELLS_AT_ONCE // (heads * (held[-1] + 1)), 1)
         for queries in np.split(held, range(step, len(held), step)):

@@ -11,6 +11,7 @@ from lensvllm.analysis import arguments
 from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.blockwise import sum_groups, sum_rows
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import choice
 from lensvllm.plan.tokens import kept_positions
 from lensvllm.store.snapshot import Snapshot
 
@@ -25,11 +26,16 @@ def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
         site = f"{site}_mean"
     arguments.require(snapshot, "pool()", site)
     rows = snapshot.rows[site]
-    if arguments.one_of("how", how, ("mean", "last")) == "last":
+    if choice(how, "how", ("mean", "last")) == "last":
         arguments.require_tokens(snapshot, "pool(how='last')")
     elif rows.dtype.kind != "f":
         advice = "trace.experts.counts(by='request')" if site == "expert_ids" else "how='last'"
         raise UsageError(f"pool() takes no mean of {site}, which holds ids or ranks. Use {advice}.")
+    elif sae := next((one for one in layout.features if one.arrays.values == site), None):
+        raise UsageError(
+            f"pool() takes no mean of {site}, as a slot holds another feature in each row. Use "
+            f"trace.features[{sae.name!r}].mean(by='request')."
+        )
     requests = snapshot.requests[snapshot.requests["rows"] > 0]
     cells = math.prod(rows.shape[1:])
     if (size := len(requests) * cells * rows.dtype.itemsize) > MOST_BYTES:

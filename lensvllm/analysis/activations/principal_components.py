@@ -15,6 +15,7 @@ from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.blockwise import each_block, each_row
 from lensvllm.analysis.rows.groups import ratio
 from lensvllm.errors import UsageError, warn
+from lensvllm.plan.arguments import integer
 from lensvllm.store.snapshot import Snapshot
 
 WIDEST_EXACT = 2048
@@ -47,7 +48,7 @@ def pca(
             )
         rows = rows[:, 0]
     count, width = rows.shape
-    if arguments.at_least("components", components, 1) > min(count - 1, width):
+    if integer(components, "components", 1) > min(count - 1, width):
         raise UsageError(
             f"components={components} is too many: {count:,} rows of width {width:,} have "
             f"{min(count - 1, width)} at most. Ask for fewer, or select more rows."

@@ -16,10 +16,10 @@ from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.analysis.rows.per_row import layer_dims, per_row
 from lensvllm.errors import UsageError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
-from lensvllm.plan.arguments import short
+from lensvllm.plan.arguments import number, short
 from lensvllm.plan.layers import Layers
 from lensvllm.plan.sites import ROUTER
-from lensvllm.plan.vectors import as_array, shape_of
+from lensvllm.plan.vectors import as_array, not_by_layer, shape_of
 from lensvllm.store.snapshot import Snapshot
 
 
@@ -29,6 +29,11 @@ def vectors(
     """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
     arguments.require(snapshot, caller, site)
     kind = snapshot.layout.site(site)
+    if sae := next((one for one in snapshot.layout.features if site in one.arrays[:2]), None):
+        raise UsageError(
+            f"{caller} takes an activation site, and {site} holds features by slot. Use "
+            f"trace.features[{sae.name!r}].contrast(by), or its dense() to fit a model of your own."
+        )
     if not arguments.is_activation(kind):
         is_routing = site in ROUTER
         raise UsageError(
@@ -106,7 +111,7 @@ def outlier_channels(
     >>> trace.activations.outlier_channels().to_dataframe().query("outlier")
     """
     rows = vectors(snapshot, "outlier_channels()", site, by_head=True)
-    above = arguments.factor("above", above)
+    above = number(above, "above", 0, finite=False)
     check_first_rows(snapshot, rows, "which channels are outliers", power=2)
     found = reduce(_Channels.merge, each_block(_Channels.of, rows.variable, np.arange(len(rows))))
     rms = np.sqrt(found.squares / len(rows))
@@ -174,6 +179,8 @@ def _unit_direction(direction: Any, rows: xr.DataArray, dim: str | None) -> np.n
             f"The direction has shape {shape}, and {rows.name} needs {' or '.join(shapes)}: "
             "one vector, or one for each layer."
         )
+    if isinstance(direction, xr.DataArray) and direction.ndim > 1 and dim not in direction.dims:
+        raise not_by_layer("The direction", direction.dims[0], dim)
     values = as_array(direction, "direction", np.float64, finite=False)
     lengths = vector_lengths(values)[..., None]
     if not (np.isfinite(lengths) & (lengths > 0)).all():

@@ -13,9 +13,11 @@ import xarray as xr
 from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import recorded_layers
 from lensvllm.analysis.comparing.matching import Matching
+from lensvllm.analysis.features.rows import FeatureRows
 from lensvllm.analysis.rows.blockwise import each_row
-from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
 from lensvllm.plan.arguments import short
+from lensvllm.plan.features import FeatureSet
 from lensvllm.plan.layers import format_layers
 from lensvllm.plan.sites import GROUPS, LAYER_DIMS, SITES, site_names
 from lensvllm.plan.transformer_lens_names import transformer_lens_advice
@@ -37,6 +39,8 @@ class SharedSites:
     """Either trace's lazy rows, narrowed to the layers and labels that both have."""
     left_out: list[str]
     """The sites that only one trace has, or that the two have in no common layer."""
+    features: dict[str, FeatureSet]
+    """By the name of their values."""
 
     def layer_dim(self, site: str) -> str | None:
         dims = self.rows[0].variables[site].dims
@@ -55,10 +59,14 @@ def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
         for dim in _LABELLED
         if dim in first.indexes and dim in second.indexes
     }
+    # Features are compared as vectors, under the name of their values.
+    parts = {n for one in a.layout.features for n in one.arrays if n != one.arrays.values}
     both = [
         site
         for site in a.layout.sites
-        if site in b.layout.sites and all(common.get(dim, True) for dim in first[site].dims)
+        if site in b.layout.sites
+        and site not in parts
+        and all(common.get(dim, True) for dim in first[site].dims)
     ]
     holdings = f"a holds {_holding(a)}; b holds {_holding(b)}"
     if not both:
@@ -70,8 +78,11 @@ def shared_sites(a: Snapshot, b: Snapshot, asked: Any) -> SharedSites:
     rows = first.sel(common), second.sel(common)
     for site in sites:
         _require_alike(a, b, site, *(one[site] for one in rows))
-    every = dict.fromkeys((*a.layout.sites, *b.layout.sites))
-    return SharedSites(sites, rows, [site for site in every if site not in both and asked is None])
+    every = [
+        site for site in dict.fromkeys((*a.layout.sites, *b.layout.sites)) if site not in parts
+    ]
+    left_out = [site for site in every if site not in both and asked is None]
+    return SharedSites(sites, rows, left_out, {f.arrays.values: f for f in a.layout.features})
 
 
 def error_runs(
@@ -97,6 +108,8 @@ def _run_errors(shared: SharedSites, site: str, rows: tuple[np.ndarray, np.ndarr
     if "slot" in whole.dims and site != "expert_ids":
         has_ids = all("expert_ids" in one for one in shared.rows)
         names, measure = ([site, "expert_ids"], _by_expert) if has_ids else (names, _by_size)
+    elif site in shared.features:
+        names, measure = [site, shared.features[site].arrays.ids], _by_feature
     sides = zip(shared.rows, rows, strict=True)
     inputs = [one[name].variable[at] for one, at in sides for name in names]
     errors = each_row(partial(_quietly, measure), *inputs).reshape(len(rows[0]), -1)
@@ -160,6 +173,20 @@ def _by_expert(a: np.ndarray, ids: np.ndarray, b: np.ndarray, ids_b: np.ndarray)
     return _relative(np.concatenate([a, np.zeros_like(b)], -1), np.concatenate([same, others], -1))
 
 
+def _by_feature(a: np.ndarray, ids: np.ndarray, b: np.ndarray, ids_b: np.ndarray) -> np.ndarray:
+    """As vectors over all features. Rows have too many slots to set each against each."""
+    ids, values = np.concatenate([ids, ids_b], 1), np.concatenate([a, -b], 1)
+    order = ids.argsort(1, kind="stable")
+    ids, gaps = np.take_along_axis(ids, order, 1), np.take_along_axis(values, order, 1)
+    moved = np.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), gaps[:, 1:], 0)
+    gaps[:, 1:] -= moved
+    gaps[:, :-1] += moved
+    gap = vector_lengths(gaps)
+    errors = np.where(gap > 0, np.maximum(gap / np.maximum(vector_lengths(a), 1e-30), _SMALLEST), 0)
+    is_broken, is_broken_b = (~np.isfinite(one).all(1) for one in (a, b))
+    return np.where(is_broken | is_broken_b, np.where(is_broken == is_broken_b, 0, np.inf), errors)
+
+
 def _by_size(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return _relative(np.sort(a, -1), np.sort(b, -1))
 
@@ -188,6 +215,18 @@ def _chosen(asked: Any, both: list[str], holdings: str) -> list[str]:
 
 
 def _require_alike(a: Snapshot, b: Snapshot, site: str, own: Any, other: Any) -> None:
+    saes = [{f.arrays.values: (f.digest, f.encoding) for f in s.layout.features} for s in (a, b)]
+    if site in saes[0]:
+        if saes[0][site] != saes[1].get(site):
+            raise UsageError(
+                f"Cannot compare {site}: the traces were encoded by different SAEs, whose features "
+                "do not correspond. Name other sites=."
+            )
+        for snapshot in (a, b):
+            about = next(one for one in snapshot.layout.features if one.arrays.values == site)
+            if overflow := FeatureRows(snapshot, about).fit.overflow():
+                warn(overflow)
+        return
     sizes = [{dim: one.sizes[dim] for dim in one.dims[1:]} for one in (own, other)]
     if "slot" in own.dims:
         for size, snapshot in zip(sizes, (a, b), strict=True):

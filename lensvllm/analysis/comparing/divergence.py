@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.arguments import factor, require_room
+from lensvllm.analysis.arguments import require_room
 from lensvllm.analysis.comparing.differences import error_runs, lacking, shared_sites, site_errors
 from lensvllm.analysis.comparing.matching import match_rows
 from lensvllm.analysis.comparing.tallies import NO_ROW, FirstDifferences, Spread
 from lensvllm.analysis.routing import scores
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.errors import UsageError
+from lensvllm.plan.arguments import number
 from lensvllm.plan.routing import SCORINGS
 from lensvllm.plan.sites import READ_OUT
 from lensvllm.store.snapshot import Snapshot
@@ -26,9 +27,9 @@ MOST_FLIPS = 1 << 21
 KEPT_ERRORS = 1 << 22
 """Up to this many errors stay in memory. Of more, those that are asked for are computed again."""
 _WITHIN_A_LAYER = (
-    *("q", "k", "v", "z", "attn_out", "resid_mid", "router_logits", "expert_ids"),
-    *("expert_weights", "expert_output_norm", "mlp_hidden", "shared_expert_out", "mlp_out"),
-    *("resid_post", *READ_OUT),
+    *("deepstack", "q", "k", "v", "z", "attn_out", "resid_mid", "mlp_in", "router_logits"),
+    *("expert_ids", "expert_weights", "expert_output_norm", "mlp_hidden", "shared_expert_out"),
+    *("mlp_out", "resid_post", *READ_OUT),
 )
 """The sites in the order in which a layer computes them."""
 _COORDINATES = ("request", "position", "token_id", "token_text", "generated", "request_b")
@@ -73,14 +74,14 @@ class Divergence:
     """The measures behind ``Comparison``, whose docstrings describe them."""
 
     def __init__(self, a: Snapshot, b: Snapshot, pairs: Any, sites: Any, tolerance: Any) -> None:
-        self.a, self.b, self.tolerance = a, b, factor("tolerance", tolerance)
+        self.a, self.b, self.tolerance = a, b, number(tolerance, "tolerance", 0, finite=False)
         self.has_given_pairs = pairs is not None
         self.matching = match_rows(a, b, pairs)
         self.shared = shared_sites(a, b, sites)
         self.main_site = min(self.shared.sites, key=self._preference)
         """The stream if it was compared, and otherwise the most telling site that was."""
         places = [(layer, s) for s in self.shared.sites for layer in self.shared.layers(s)]
-        self._places = sorted(places, key=lambda place: _depth(place[1], place[0]))
+        self._places = sorted(places, key=self._model_order)
         count = len(self.matching.table)
         self._first = FirstDifferences(count, self.tolerance)
         self.spread = Spread()
@@ -98,6 +99,13 @@ class Divergence:
         if is_small:
             # Its errors then outlive the stores.
             self.errors(self.shared.sites)
+
+    def _model_order(self, place: tuple[int | None, str]) -> tuple[float, float]:
+        """An SAE's features come just after the site that they are read from."""
+        if (features := self.shared.features.get(place[1])) is None:
+            return _depth(place[1], place[0])
+        layer, within = _depth(features.site, features.layer)
+        return layer, within + 0.5
 
     def _preference(self, site: str) -> tuple[bool, ...]:
         return not site.startswith("resid_post"), not self.shared.layer_dim(site), site in READ_OUT
@@ -173,6 +181,7 @@ class Divergence:
         line, first = self.differing[0], self._first
         address = {name: self.coordinate(name, [first.row[line]]).item() for name in _ADDRESS}
         layer, site = self._places[first.place[line]]
+        layer = self.shared.features[site].layer if site in self.shared.features else layer
         return Difference(**address, layer=layer, site=site, error=float(first.error[line]))
 
     @cached_property

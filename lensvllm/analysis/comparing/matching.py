@@ -14,7 +14,7 @@ import pandas as pd
 from lensvllm.analysis.arguments import is_integer, plain
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.arguments import MOST_ITEMS, is_several, items, short
-from lensvllm.plan.tokens import candidate_positions
+from lensvllm.plan.tokens import candidate_positions, shared_start
 from lensvllm.store.snapshot import Snapshot
 
 
@@ -95,17 +95,6 @@ def _run_starts(at: np.ndarray, at_b: np.ndarray) -> np.ndarray:
     starts = np.ones(len(at), bool)
     starts[1:] = (at[1:] != at[:-1] + 1) | (at_b[1:] != at_b[:-1] + 1)
     return np.flatnonzero(starts)
-
-
-def shared_start(ids: Any, ids_b: Any) -> int:
-    """For how many tokens two sequences agree.
-
-    >>> shared_start([5, 6, 7], [5, 6, 9, 1]), shared_start([5], [5, 6])
-    (2, 1)
-    """
-    length = min(len(ids), len(ids_b))
-    differs = np.flatnonzero(np.asarray(ids[:length]) != np.asarray(ids_b[:length]))
-    return int(differs[0]) if len(differs) else length
 
 
 def tokenizer_mismatch(own: Any, other: Any, ids: list[int]) -> str | None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from lensvllm.analysis.accessor import Accessor, method
+from lensvllm.analysis.accessor import Measures, method
 from lensvllm.analysis.routing import cooccurrence, expert_load, expert_parallel, tokens
 from lensvllm.analysis.routing.scores import agreement, balance_loss, entropy, margin, scores
 from lensvllm.analysis.routing.specialization import specialization
 from lensvllm.analysis.routing.token_dependence import token_dependence
 
 
-class Experts(Accessor):
+class Experts(Measures):
     """Measures of routing, for E experts of which each token visits k.
 
     Every result has ``attrs["chance"]``, its value under uniformly random routing. ``by`` names
@@ -39,6 +39,4 @@ class Experts(Accessor):
     rank_load = method(expert_parallel.rank_load)
     balancedness = method(expert_parallel.balancedness)
 
-    def __repr__(self) -> str:
-        names = [name for name in vars(Experts) if not name.startswith("_")]
-        return f"<Measures of routing: {', '.join(names)}>"
+    _subject = "routing"

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis.arguments import factor, require
+from lensvllm.analysis.arguments import require
 from lensvllm.analysis.routing.counting import expert_dims, visits
 from lensvllm.analysis.rows.groups import By, Groups, ratio
+from lensvllm.plan.arguments import number
 from lensvllm.store.snapshot import Snapshot
 
 
@@ -48,7 +49,7 @@ def dead(snapshot: Snapshot, by: By = None, *, below: float = 0.0) -> pd.DataFra
 
     >>> trace.experts.dead(below=0.05)
     """
-    below = factor("below", below)
+    below = number(below, "below", 0, finite=False)
     table = _table(snapshot, "dead()", by)
     table = table[table["lift"] <= below].sort_values("lift", kind="stable")
     table.attrs["description"] = f"Experts used at most {below:g} times as often as by chance"
@@ -60,7 +61,7 @@ def overloaded(snapshot: Snapshot, by: By = None, *, above: float = 2.0) -> pd.D
 
     >>> trace.experts.overloaded(above=3)
     """
-    above = factor("above", above)
+    above = number(above, "above", 0, finite=False)
     table = _table(snapshot, "overloaded()", by)
     table = table[table["lift"] >= above].sort_values("lift", ascending=False, kind="stable")
     table.attrs["description"] = f"Experts used at least {above:g} times as often as by chance"

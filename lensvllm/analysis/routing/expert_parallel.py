@@ -14,7 +14,16 @@ from lensvllm.analysis.routing.counting import count_visits, routing
 from lensvllm.analysis.routing.expert_load import random_excess
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
-from lensvllm.plan.arguments import is_integer, is_several, items, plain, short, warn_if_shuffled
+from lensvllm.plan.arguments import (
+    choice,
+    integer,
+    is_integer,
+    is_several,
+    items,
+    plain,
+    short,
+    warn_if_shuffled,
+)
 from lensvllm.plan.vectors import shape_of
 from lensvllm.store.snapshot import Snapshot
 
@@ -88,7 +97,7 @@ def _block_loads(shares: np.ndarray, codes: np.ndarray, groups: int, ids: np.nda
 def _shares(snapshot: Snapshot, caller: str, ranks: int | None, placement: Any) -> np.ndarray:
     """(layer, expert, rank): the part of the expert's tokens that the rank computes."""
     layers, experts = snapshot.layout.shape("router_logits")
-    if ranks is not None and arguments.at_least("ranks", ranks, 1) > experts:
+    if ranks is not None and integer(ranks, "ranks", 1) > experts:
         raise UsageError(f"ranks={ranks} is more than the {experts} experts. Give fewer.")
     if placement is None or isinstance(placement, str):
         placement = _by_strategy(
@@ -105,7 +114,7 @@ def _shares(snapshot: Snapshot, caller: str, ranks: int | None, placement: Any) 
 
 def _by_strategy(caller: str, experts: int, ranks: int | None, strategy: str) -> np.ndarray:
     """Each expert's rank, as vLLM's ``expert_placement_strategy`` gives it."""
-    arguments.one_of("placement", strategy, _STRATEGIES)
+    choice(strategy, "placement", _STRATEGIES)
     if ranks is None:
         raise UsageError(f"{caller} needs the expert-parallel size, as in ranks=8, or placement=.")
     round_robin = np.arange(experts) % ranks

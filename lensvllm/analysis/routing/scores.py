@@ -33,7 +33,7 @@ def scores(snapshot: Snapshot, *, raw: bool = False) -> xr.DataArray:
     """
     rules = _rules(snapshot, "scores()")
     logits = snapshot.dataset["router_logits"]
-    function = partial(_each_layer, RoutingRule.scores if raw else _ranking, rules)
+    function = partial(_each_layer, RoutingRule.scores if raw else masked_ranking, rules)
     result = logits.copy(data=logits.data.map_blocks(function, meta=np.empty((0, 0, 0))))
     result.attrs = {
         "description": "The router's scores before any bias or groups"
@@ -134,7 +134,7 @@ def _each_layer(
     return np.stack(layers, 1)
 
 
-def _ranking(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
+def masked_ranking(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
     return np.where(rule.is_masked(logits), -np.inf, rule.ranking(logits))
 
 
@@ -151,7 +151,7 @@ def _entropy(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
 def _margin(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
     if rule.top_k == rule.experts:
         return np.full(len(logits), np.inf)
-    ordered = np.sort(_ranking(rule, logits), -1)
+    ordered = np.sort(masked_ranking(rule, logits), -1)
     return ordered[:, -rule.top_k] - ordered[:, -rule.top_k - 1]
 
 

@@ -1,24 +1,17 @@
-"""Which groups of rows an expert serves, with intervals from resampling the prompts."""
+"""Which groups of rows an expert serves."""
 
 from __future__ import annotations
 
-import math
-import numbers
+from functools import partial
 
 import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import arguments
 from lensvllm.analysis.routing.counting import expert_dims, visits
-from lensvllm.analysis.rows.coding import factorize_rows
-from lensvllm.analysis.rows.groups import By, CodedValues, Groups, ratio
-from lensvllm.errors import UsageError
-from lensvllm.plan.arguments import short
+from lensvllm.analysis.rows.groups import By, Groups
+from lensvllm.analysis.shares import Resampling, against_the_others, require_groups
 from lensvllm.store.snapshot import Snapshot
-
-MOST_UNITS = 200
-"""More prompts than this in a group are resampled in this many random bundles."""
-_MOST_RESAMPLED = 1 << 32
 
 
 def specialization(
@@ -40,38 +33,15 @@ def specialization(
     >>> table.loc["code"].nlargest(5, "contrast_low")
     """
     arguments.require(snapshot, "specialization()", "expert_ids")
-    if isinstance(by, type(None) | list | tuple) and not by:
-        raise UsageError(
-            "specialization() compares groups of rows, so it needs by=, as in "
-            "trace.label(domain=[...]) and then specialization(by='domain')."
-        )
-    if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
-        raise UsageError(f"confidence={short(confidence)} must lie between 0 and 1, such as 0.95.")
-    resamples, layout = arguments.at_least("resamples", resamples, 20), snapshot.layout
-    random = np.random.default_rng(arguments.at_least("seed", seed, 0))
-    cells = layout.shape("router_logits")
-    groups = Groups.of(snapshot, by, cells)
-    units, group_of_unit, prompts = _units(snapshot, groups, random)
+    require_groups("specialization", by)
+    resampling, layout = Resampling.of(confidence, resamples, seed), snapshot.layout
+    groups = Groups.of(snapshot, by, cells := layout.shape("router_logits"))
     advice = "Use fewer groups or resamples, or fewer layers with trace.select(moe_layer=...)."
-    arguments.require_room(f"Resampling by={by!r}", [units.count, *cells], advice)
-    arguments.require_room(f"resamples={resamples}", [resamples, max(cells[1], MOST_UNITS)], advice)
-    if int((prompts > 1).sum()) * resamples * cells[0] * cells[1] > _MOST_RESAMPLED:
-        raise UsageError(f"by={by!r} makes {groups.count:,} groups, too many to resample. {advice}")
-    sums = visits(snapshot, units)
-    share, low, high = np.full((3, groups.count, *cells), np.nan)
-    edges = np.searchsorted(group_of_unit, np.arange(groups.count + 1))
-    for group in np.flatnonzero(prompts):
-        own = slice(edges[group], edges[group + 1])
-        share[group] = sums[own].sum(0) / groups.tokens[group]
-        if prompts[group] > 1:
-            bounds = _interval(sums[own], units.tokens[own], confidence, resamples, random)
-            widening = _small_sample_factor(own.stop - own.start, confidence)
-            low[group], high[group] = np.clip(
-                share[group] + widening * (bounds - share[group]), 0, 1
-            )
+    counted = partial(visits, snapshot)
+    share, low, high, prompts = resampling.shares(snapshot, groups, cells, counted, advice)
     chance, dims = layout.top_k / layout.experts, expert_dims(snapshot)
-    contrast, contrast_low, contrast_high = _against_the_others(share, low, high)
-    parts = {
+    contrast, contrast_low, contrast_high = against_the_others(share, low, high)
+    parts: dict[str, tuple[np.ndarray, str, float]] = {
         "specialization": (share, "The share of the group's tokens that visit the expert", chance),
         "low": (low, f"The lower end of its {confidence:.0%} interval over prompts", chance),
         "high": (high, f"The upper end of its {confidence:.0%} interval over prompts", chance),
@@ -80,86 +50,7 @@ def specialization(
         "contrast_low": (contrast_low, "The lower end of the contrast's interval", 0.0),
         "contrast_high": (contrast_high, "The upper end of the contrast's interval", 0.0),
     }
-    result = xr.Dataset({n: groups.array(v, dims, n, *rest) for n, (v, *rest) in parts.items()})
+    result = xr.Dataset({n: groups.array(p[0], dims, n, *p[1:]) for n, p in parts.items()})
     result.coords["prompts"] = (tuple(groups.coords), prompts.reshape(groups.shape))
-    settings = {"confidence": confidence, "resamples": resamples, "seed": seed}
+    settings = {"confidence": confidence, "resamples": resampling.resamples, "seed": seed}
     return result.assign_attrs(result["specialization"].attrs, **settings)
-
-
-def _against_the_others(
-    share: np.ndarray, low: np.ndarray, high: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An expert that every token visits has the largest share of each group, but no contrast.
-
-    The groups are taken as independent, so the arms of their intervals add in quadrature.
-    """
-    has_rows = ~np.isnan(share)
-    others = has_rows.sum(0) - 1
-
-    def sum_of_others(values: np.ndarray) -> np.ndarray:
-        return values.sum(0, where=has_rows) - values
-
-    def arm(own: np.ndarray, opposite: np.ndarray) -> np.ndarray:
-        return np.sqrt(own**2 + ratio(sum_of_others(opposite**2), others**2))
-
-    contrast = share - ratio(sum_of_others(share), others)
-    down, up = share - low, high - share
-    return contrast, contrast - arm(down, up), contrast + arm(up, down)
-
-
-def _units(
-    snapshot: Snapshot, groups: Groups, random: np.random.Generator
-) -> tuple[Groups, np.ndarray, np.ndarray]:
-    """What is resampled, the group of each such unit, and how many prompts each group has.
-
-    The tokens of a prompt, and its samples, are not independent, so they stay together.
-    """
-    prompt = CodedValues.of_rows(snapshot, "prompt_index")
-    keys = groups.codes * np.int64(len(prompt.values))
-    keys += prompt.codes
-    pair_of_row, pairs = factorize_rows(keys)
-    # Rows without a group have negative keys, which come first.
-    outside = int(pairs.searchsorted(0))
-    pairs = pairs[outside:]
-    prompts = np.bincount(pairs // len(prompt.values), minlength=groups.count)
-    sizes = np.minimum(prompts, MOST_UNITS)
-    unit_of_pair = np.concatenate(
-        [
-            first + (random.permutation(count) % size if count > size else np.arange(count))
-            for first, count, size in zip(sizes.cumsum() - sizes, prompts, sizes, strict=True)
-        ]
-    )
-    codes = np.append(np.full(outside, -1), unit_of_pair).astype(np.int32)[pair_of_row]
-    units = Groups(codes, {"unit": np.arange(sizes.sum())})
-    return units, np.repeat(np.arange(groups.count), sizes), prompts
-
-
-def _small_sample_factor(count: int, confidence: float) -> float:
-    """How much too narrow a percentile interval from this few units is.
-
-    Resampling understates the variance by (n - 1)/n, and takes it as known, with z in place of t.
-    """
-    from scipy import special
-
-    level = (1 + confidence) / 2
-    t, z = special.stdtrit(count - 1, level), special.ndtri(level)
-    return float(math.sqrt(count / (count - 1)) * t / z)
-
-
-def _interval(
-    sums: np.ndarray,
-    tokens: np.ndarray,
-    confidence: float,
-    resamples: int,
-    random: np.random.Generator,
-) -> np.ndarray:
-    """(2, layer, expert): the percentile interval of the pooled share."""
-    count = len(tokens)
-    draws = random.multinomial(count, np.full(count, 1 / count), resamples).T.astype(np.float64)
-    tail = (1 - confidence) / 2
-    bounds = []
-    for layer in range(sums.shape[1]):
-        shares = np.sort(ratio(sums[:, layer].T @ draws, tokens @ draws), -1)
-        place = int(tail * (resamples - 1))
-        bounds.append([shares[:, place], shares[:, -1 - place]])
-    return np.moveaxis(np.array(bounds), 0, 1)

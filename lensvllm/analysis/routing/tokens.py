@@ -9,18 +9,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from lensvllm.analysis import arguments
+from lensvllm.analysis import arguments, top_k
 from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing, visits
-from lensvllm.analysis.rows.blockwise import each_row
 from lensvllm.analysis.rows.groups import By, CodedValues, Groups
-from lensvllm.analysis.rows.text import in_context
 from lensvllm.errors import UsageError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
 from lensvllm.plan.arguments import integer, integers
 from lensvllm.plan.layers import Layers
 from lensvllm.store.snapshot import Snapshot
-
-_COORDINATES = {"input": "token_id", "next": "next_token_id"}
 
 
 def vocabulary_specialization(
@@ -45,7 +41,7 @@ def vocabulary_specialization(
     arguments.require(snapshot, "vocabulary_specialization()", "expert_ids")
     layout = snapshot.layout
     numbers = arguments.layer_numbers(snapshot, "moe_layer", layer)
-    ids = _token_ids(snapshot, of)
+    ids = top_k.token_ids(snapshot, of)
     n, min_count = integer(n, "n", 1), integer(min_count, "min_count", 1)
     chosen = _frequent(ids, n, min_count) if token_ids is None else _given(ids, token_ids)
     groups = Groups.of(snapshot, by)
@@ -90,26 +86,15 @@ def top_tokens(
     """
     arguments.require(snapshot, "top_tokens()", "expert_ids")
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
-    expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
-    arguments.one_of("order", order, ("evidence", "visits", "share"))
-    ids, layout = _token_ids(snapshot, of), snapshot.layout
-    work = partial(_visits_expert, layout.experts, expert)
-    visited = each_row(work, routing(snapshot, "expert_ids", [layer]))
-    hits = np.bincount(ids[visited & (ids >= 0)])
-    seen = np.flatnonzero(hits)
-    table = pd.DataFrame(
-        {"token_id": seen, "visits": hits[seen], "tokens": np.bincount(ids[ids >= 0])[seen]}
+    expert, layout = arguments.expert_number(snapshot, expert), snapshot.layout
+    ids, check = (
+        _in_layer(snapshot, "expert_ids", layer),
+        partial(check_ids, experts=layout.experts),
     )
-    table["share"] = table["visits"] / table["tokens"]
-    table["evidence"] = _wilson_low(table["share"].to_numpy(), table["tokens"].to_numpy())
-    table = table.sort_values([order, "visits", "token_id"], ascending=[False, False, True])
-    table = table.head(n).reset_index(drop=True)
-    table.insert(1, "text", snapshot.vocabulary.texts(table["token_id"].tolist()))
-    table.attrs = {
+    table = top_k.token_table(snapshot, partial(top_k.rows_with, expert, ids, check), n, of, order)
+    table.attrs |= {
         "description": f"The {of} tokens that expert {expert} of layer {layer} serves most",
         "chance": layout.top_k / layout.experts,
-        "utilization": float(visited.mean()),
-        "tokens": len(visited),
     }
     return table
 
@@ -132,37 +117,20 @@ def examples(
     """
     arguments.require(snapshot, "examples()", "expert_ids", "expert_weights")
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
-    expert, n = arguments.expert_number(snapshot, expert), arguments.at_least("n", n, 1)
-    context, layout = arguments.at_least("context", context, 0), snapshot.layout
-    keys = None if distinct is None else CodedValues.of_rows(snapshot, distinct).codes
-    inputs = [routing(snapshot, site, [layer]) for site in ("expert_ids", "expert_weights")]
-    work = partial(_weights_of, layout.experts, expert)
-    weights, slots, means = each_row(work, *inputs).T
-    rows = np.flatnonzero(slots >= 0)
-    rows = rows[np.argsort(-weights[rows], kind="stable")]
-    if keys is not None:
-        rows = rows[np.sort(np.unique(keys[rows], return_index=True)[1])]
-    rows = rows[:n]
-    names = ("request", "position", "token_id")
-    table = pd.DataFrame({name: snapshot.rows[name].values[rows] for name in names})
-    table["weight"], table["slot"] = weights[rows], slots[rows].astype(np.int64)
-    whole = {request: snapshot.token_ids(request) for request in set(table["request"])}
-    texts = [
-        in_context(snapshot.vocabulary, whole[request], position, context)
-        for request, position in zip(table["request"], table["position"], strict=True)
-    ]
-    table = table.join(pd.DataFrame(texts, columns=["before", "text", "after"], dtype=str))
-    table.index = pd.Index(rows, name="token")
-    table.attrs = {
+    expert = arguments.expert_number(snapshot, expert)
+    ids, given = (_in_layer(snapshot, site, layer) for site in ("expert_ids", "expert_weights"))
+    check = partial(check_ids, experts=snapshot.layout.experts)
+    weights, slots, means = top_k.weights_of(expert, ids, given, check)
+    table = top_k.example_table(snapshot, weights, slots, n, context, distinct)
+    table.attrs |= {
         "description": f"The tokens that give expert {expert} of layer {layer} the most weight",
         "chance": float(means.mean(dtype=np.float64)),
-        "tokens": len(weights),
     }
     return table
 
 
-def _token_ids(snapshot: Snapshot, of: str) -> np.ndarray:
-    return snapshot.rows[_COORDINATES[arguments.one_of("of", of, list(_COORDINATES))]].values
+def _in_layer(snapshot: Snapshot, site: str, layer: int) -> xr.Variable:
+    return routing(snapshot, site, [layer])[:, 0]
 
 
 def _frequent(ids: np.ndarray, n: int, min_count: int) -> np.ndarray:
@@ -184,23 +152,3 @@ def _given(ids: np.ndarray, token_ids: Any) -> np.ndarray:
             f"token_ids names {absent[:8].tolist()}, which no selected row has. Leave those out."
         )
     return pd.unique(chosen)
-
-
-def _visits_expert(experts: int, expert: int, ids: np.ndarray) -> np.ndarray:
-    check_ids(ids, experts)
-    return (ids[:, 0] == expert).any(-1)
-
-
-def _weights_of(experts: int, expert: int, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each row: the expert's weight, its slot or -1, and the mean weight of those chosen."""
-    check_ids(ids, experts)
-    hit, weights = ids[:, 0] == expert, weights[:, 0]
-    slots = np.where(hit.any(-1), hit.argmax(-1), -1)
-    columns = [np.where(hit, weights, 0).sum(-1), slots, weights.mean(-1)]
-    return np.stack(columns, 1, dtype=np.float32)
-
-
-def _wilson_low(share: np.ndarray, count: np.ndarray, z: float = 1.96) -> np.ndarray:
-    """The lower end of the share's 95% interval, by which 90 of 100 ranks above 1 of 1."""
-    spread = z * np.sqrt(share * (1 - share) / count + (z / count) ** 2 / 4)
-    return (share + z**2 / count / 2 - spread) / (1 + z**2 / count)

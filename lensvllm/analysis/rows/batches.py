@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from lensvllm.analysis.arguments import (
-    at_least,
     is_integer,
     layer_number,
     layer_numbers,
@@ -21,7 +20,7 @@ from lensvllm.analysis.arguments import (
     require,
 )
 from lensvllm.errors import UsageError
-from lensvllm.plan.arguments import short
+from lensvllm.plan.arguments import integer, short
 from lensvllm.plan.layers import format_layers
 from lensvllm.store.snapshot import Snapshot
 
@@ -47,8 +46,8 @@ class Batches:
         self, snapshot: Snapshot, site: str, layer: Any, size: int, seed: int | None, memory: int
     ) -> None:
         require(snapshot, "batches()", site)
-        self._size = at_least("size", size, 1)
-        self._seed = secrets.randbits(63) if seed is None else at_least("seed", seed, 0)
+        self._size = integer(size, "size", 1)
+        self._seed = secrets.randbits(63) if seed is None else integer(seed, "seed", 0)
         self._site, self._stored, self._selected = site, snapshot.stored, snapshot.row_numbers
         layers, shape = _layer_key(snapshot, site, layer), snapshot.layout.shape(site)
         self._picks = [*map(np.atleast_1d, layers), *map(np.arange, shape[len(layers) :])]
@@ -69,7 +68,7 @@ class Batches:
         """Where each chunk's rows begin, with the chunks laid end to end in their random order."""
 
         row_bytes = math.prod(self._row.shape[1:]) * self._row.itemsize + _BOOKKEEPING_BYTES
-        most = max(at_least("memory", memory, 1) // row_bytes // self._size, 1)
+        most = max(integer(memory, "memory", 1) // row_bytes // self._size, 1)
         # Windows of equal length, since a short last one would be poorly mixed.
         count = -(-len(self) // most)
         self._cuts = [min(len(self) * n // count * self._size, self.rows) for n in range(count + 1)]

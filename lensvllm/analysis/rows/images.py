@@ -36,7 +36,7 @@ class StoredImage:
     @classmethod
     def of(cls, snapshot: Snapshot, request: Any, image: Any) -> StoredImage:
         """``None`` is the first request that has an image."""
-        held = snapshot.requests.index[snapshot.requests["rows"] > 0]
+        held = snapshot.requests_with_rows
         numbers = list(held) if request is None else [arguments.request_number(snapshot, request)]
         for number, media in zip(numbers, read_media(snapshot, numbers), strict=True):
             if places := [n for n, one in enumerate(media or ()) if one["modality"] == "image"]:

@@ -35,7 +35,7 @@ _RESERVED = frozenset(
             "expert",
             "slot",
             "where",
-            *SITES.keys() - {"deepstack"},
+            *SITES.keys() - {"deepstack", "mlp_in"},
         ),
         *("head", "kv_head", "head_dim", "neuron", "candidate", "logit_token"),
         *("lens_token_text", "next_token_text"),

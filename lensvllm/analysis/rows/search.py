@@ -33,7 +33,7 @@ class RequestText:
 
 def request_texts(snapshot: Snapshot) -> Iterator[RequestText]:
     positions = snapshot.rows["position"].to_numpy()
-    for request in snapshot.requests.index[snapshot.requests["rows"] > 0]:
+    for request in snapshot.requests_with_rows:
         span = snapshot.row_span(request)
         text, *ends = character_spans(snapshot.vocabulary, snapshot.token_ids(request))
         yield RequestText(text, span.start, *(e[positions[span]].astype(np.int32) for e in ends))

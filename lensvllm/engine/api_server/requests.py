@@ -24,7 +24,7 @@ from lensvllm.engine.client.media_notes import MediaNotes, MediaReader
 from lensvllm.engine.client.output_tracker import OutputTracker, as_request
 from lensvllm.engine.client.request_ledger import LOST
 from lensvllm.engine.monkeypatch import require, wrap
-from lensvllm.engine.protocol import Targets, mark_of, mark_request
+from lensvllm.engine.protocol import RequestPlan, mark_of, mark_request
 from lensvllm.engine.rpc import block_failure
 from lensvllm.engine.server_messages import Array, Finished, Submitted, status_of
 from lensvllm.errors import LensError, UsageError
@@ -35,7 +35,7 @@ _FIELDS = ("sample", "prompt", "lora", "settings", "api_id", "media", "thumbnail
 _ENCODER = msgpack.Encoder(enc_hook=repr)
 
 
-class Call(ABC):
+class ApiCall(ABC):
     """One HTTP request to a block's URL. It may make several requests of the engine."""
 
     key: str
@@ -54,7 +54,7 @@ class Call(ABC):
     @abstractmethod
     def prepare(
         self, request: Request, salt: str | None, chat: Chat | None
-    ) -> tuple[Request, Targets, str | None]:
+    ) -> tuple[Request, RequestPlan, str | None]:
         """What to store, what the workers get, and the salt for the prefix cache. May raise."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Call(ABC):
         """For a finished request that wants them: what each pipeline stage kept."""
 
 
-current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+current_call: ContextVar[ApiCall | None] = ContextVar("current_call", default=None)
 
 
 @dataclass
@@ -74,7 +74,7 @@ class _Sequence:
     """One sample of one prompt."""
 
     id: str
-    call: Call
+    call: ApiCall
     request: Request
     wants_scores: bool
     entry: bytes
@@ -88,7 +88,7 @@ class _Ended:
     """What one block has to tell the cores, and the outputs that wait for that."""
 
     sequences: list[_Sequence] = field(default_factory=list)
-    outputs: list[tuple[Call, Any, Any]] = field(default_factory=list)
+    outputs: list[tuple[ApiCall, Any, Any]] = field(default_factory=list)
 
 
 class ServedRequests:
@@ -192,10 +192,10 @@ class ServedRequests:
         sequence.request = replace(sequence.request, finish_reason=reason, **output)
         self._waiting(sequence.call).sequences.append(sequence)
 
-    def _hold(self, call: Call, queue: Any, output: Any) -> None:
+    def _hold(self, call: ApiCall, queue: Any, output: Any) -> None:
         self._waiting(call).outputs.append((call, queue, output))
 
-    def _waiting(self, call: Call) -> _Ended:
+    def _waiting(self, call: ApiCall) -> _Ended:
         """What ends in one step is reported in one call."""
         if call.key not in self._ended:
             self._ended[call.key] = _Ended()
@@ -243,7 +243,7 @@ def _as_finished(sequence: _Sequence) -> Finished:
     return Finished(sequence.id, request.finish_reason, ids, request.output)
 
 
-def _for_vllm(call: Call | None, error: LensError) -> Exception:
+def _for_vllm(call: ApiCall | None, error: LensError) -> Exception:
     """The same error, as one that vLLM's handlers pass on with its message and its status."""
     from vllm.exceptions import GracefulHTTPError
 

@@ -51,6 +51,9 @@ class BlockHandle:
         # The copies point back at this handle, and a cycle would keep a deleted LLM in memory.
         files.callback(self._copies.clear)
 
+    def load_weights(self, sae: str, name: str, offset: int, data: bytes) -> None:
+        self.ask("load_weights", sae=sae, name=name, offset=offset, data=data)
+
     def sync(self) -> LensError | None:
         """Make every step so far readable. Returns what went wrong, if anything has."""
         release = [

@@ -20,7 +20,7 @@ from lensvllm.engine.client.request_ledger import LedgerOwner
 from lensvllm.engine.client.support_checks import check_settings, is_tested_version
 from lensvllm.engine.client.vocabulary import engine_vocabulary
 from lensvllm.engine.monkeypatch import SUPPORTED, require
-from lensvllm.engine.rpc import EngineLostError, unwrap, unwrap_each
+from lensvllm.engine.rpc import METHOD, EngineLostError, unwrap, unwrap_each
 from lensvllm.errors import EngineError, UsageError, warn
 from lensvllm.plan.vocabulary import Vocabulary
 
@@ -128,7 +128,7 @@ class EngineClient(ABC):
         try:
             versions = self.ask_core("roll_call")
         except EngineError as error:
-            if "lensvllm_call" not in str(error):
+            if METHOD not in str(error):
                 raise
             versions = [None]
         if None in versions:

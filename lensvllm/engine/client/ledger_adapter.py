@@ -10,7 +10,7 @@ from typing import Any
 from lensvllm.engine.client.media_notes import MediaReader
 from lensvllm.engine.client.output_tracker import Key, OutputTracker, as_request
 from lensvllm.engine.client.request_ledger import LedgerOwner, Roles
-from lensvllm.engine.protocol import Targets, mark_request
+from lensvllm.engine.protocol import RequestPlan, mark_request
 from lensvllm.errors import UsageError
 
 
@@ -43,7 +43,7 @@ class LedgerAdapter:
             )
         with self._ledger.lock:
             runs = self._block.admit(noted, roles)
-            mark_request(request, self._block.mark, Targets(self._ledger.next_number, runs))
+            mark_request(request, self._block.mark, RequestPlan(self._ledger.next_number, runs))
             add()
             self._ledger.submit(request.request_id, noted, runs, roles)
         self._tracker.track(key, request, parent, partial(self._report, request.request_id))

@@ -16,7 +16,7 @@ _INSTEAD = "Or generate first, and give each prompt with its output as a prompt.
 
 
 def check_engine(config: Any, tokens: str) -> None:
-    """A running maximum cannot take a row back, so no row may be computed in vain."""
+    """A maximum cannot be undone, so the engine must compute no row that it then discards."""
     speculation = config.speculative_config
     if getattr(speculation, "enable_adaptive_verification", False):
         raise UnsupportedError(
@@ -47,8 +47,8 @@ def check_request(request: Request, tokens: str) -> None:
 
 def _surplus(tokens: str, why: str, fix: str) -> UnsupportedError:
     return UnsupportedError(
-        f"tokens={tokens!r} counts generated rows, but {why}, and a running maximum cannot take "
-        f"a row back. {fix}. {_INSTEAD}"
+        f"tokens={tokens!r} counts generated rows, but {why}, and a maximum cannot be undone. "
+        f"{fix}. {_INSTEAD}"
     )
 
 

@@ -10,6 +10,7 @@ from dataclasses import astuple
 import numpy as np
 
 from lensvllm.engine.discovery.model_facts import ModelFacts
+from lensvllm.engine.discovery.sae_places import output_place
 from lensvllm.engine.protocol import Edit, StagePlan, TappedSite
 from lensvllm.errors import UnsupportedError
 from lensvllm.plan.recording import FINAL, Recording
@@ -20,11 +21,11 @@ from lensvllm.spool.fields import INDEX, SPAN, Field
 def stage_plans(
     facts: ModelFacts, recording: Recording | None, edits: Sequence[Edit] = ()
 ) -> list[StagePlan]:
-    is_read_out = recording and (recording.has_lens or recording.has_prediction)
-    if is_read_out and any(edit.site == facts.final_norm for edit in edits):
+    missed = [edit.site for edit in edits if f"{facts.final_norm}.".startswith(f"{edit.site}.")]
+    if missed and recording and recording.is_read_out:
         raise UnsupportedError(
             f"The lens, logprobs and logits are read out of resid_post, so they would miss a "
-            f"change to {facts.final_norm}. Change resid_post of the last layer, or ask vLLM for "
+            f"change to {missed[0]}. Change resid_post of the last layer, or ask vLLM for "
             "logprobs in SamplingParams."
         )
     return [_plan(facts, stage, recording, edits) for stage in range(len(facts.stages))]
@@ -86,6 +87,13 @@ def _plan(
                 recording.directions, (len(every), *recording.directions.shape[1:])
             )
             directions[site.name] = by_layer[[every.index(layers[place]) for place in held]]
+    sets = recording.layout.features if recording else ()
+    features = [one for one in sets if facts.stage_of(one.site, one.layer) == stage]
+    for one in features:
+        slots[one.site, one.layer].append((one.arrays.values, 0))
+        if one.output_site:
+            slots[output_place(one.output_site, one.layer)].append((one.arrays.error, 0))
+        fields += [Field(s.name, 1, one.slots if s.dims else 1, s.dtype) for s in one.sites]
     own_edits = [edit for edit in edits if facts.stage_of(edit.site, edit.layer) == stage]
     for edit in own_edits:
         for needed in _needed_to_change(facts, edit.site, edit.layer):
@@ -96,12 +104,12 @@ def _plan(
     if fields or (recording and stage == 0):
         fields = [INDEX, *([SPAN] if pooled else []), *fields]
     ranks = [worker["rank"] for worker in facts.stages[stage]]
-    return StagePlan(ranks, taps, tuple(fields), own_edits, directions, pooled)
+    return StagePlan(ranks, taps, tuple(fields), own_edits, directions, pooled, features)
 
 
 def _spooled(facts: ModelFacts, recording: Recording) -> list[tuple[Site, Sequence[int | None]]]:
     """The site of each field, and its layers."""
-    layout = recording.layout
+    layout = recording.layout.without_features()
     sites = [site for site in layout.each_site() if not site.is_read_out]
     # A top k is sorted by its values, so no part of it can be stored without them and the ids.
     sites += [SITES[name] for site in sites if site.top_k for name in astuple(site.top_k)]

@@ -137,9 +137,13 @@ def _refuse(config: Any, refusals: list[Refusal], verb: str) -> None:
             raise UnsupportedError(f"lensvllm cannot record {what}. {verb} with {fix}.")
 
 
+def is_compiled(config: Any) -> bool:
+    return bool(config.compilation_config.mode) or has_graphs(config)
+
+
 def check_compilable(config: Any) -> None:
     compilation = config.compilation_config
-    if not compilation.mode and not has_graphs(config):
+    if not is_compiled(config):
         raise UnsupportedError(
             "This LLM has no compiled code or CUDA graphs to put taps in, so capture costs it "
             "little as it is. For the speed of both, build it without enforce_eager."

@@ -35,7 +35,7 @@ class _Term:
     call: Call
     item: Any
     place: int
-    block: Call
+    sublayer: Call
     """The mixer or MLP that it comes from, perhaps through a norm."""
 
 
@@ -57,7 +57,7 @@ class Additions:
         if (found := self._best(fit)) is None:
             return _NO_FIT
         start, terms, items = found
-        of_mixer = {term: x for term, x in terms.items() if self._is_mixer(term.block)}
+        of_mixer = {term: x for term, x in terms.items() if self._is_mixer(term.sublayer)}
         of_mlp = {term: x for term, x in terms.items() if term not in of_mixer}
         if not self._are_side_by_side(list(of_mixer), list(of_mlp)):
             return "besides one token mixer and one MLP, it adds a third term to the stream"
@@ -87,31 +87,31 @@ class Additions:
         return start, {term: x for term, (_, x) in zip(terms, sums[best][1:], strict=True)}, items
 
     def _choices_of_terms(self) -> list[list[_Term]]:
-        """One term a block at most, and one at least for each kind of block that the layer has."""
-        blocks = [call for call in self._calls if self._is_block(call)]
-        options = [[None, *(term for term in self._terms if term.block is b)] for b in blocks]
+        """One term a sublayer at most, and one at least for each kind that the layer has."""
+        sublayers = [call for call in self._calls if self._is_sublayer(call)]
+        options = [[None, *(term for term in self._terms if term.sublayer is b)] for b in sublayers]
         if np.prod(list(map(len, options)), dtype=float) > _MOST_CHOICES:
             return []
-        kinds = set(map(self._is_mixer, blocks))
+        kinds = set(map(self._is_mixer, sublayers))
         choices = ([t for t in self._terms if t in chosen] for chosen in product(*options))
-        return [terms for terms in choices if {self._is_mixer(t.block) for t in terms} == kinds]
+        return [terms for terms in choices if {self._is_mixer(t.sublayer) for t in terms} == kinds]
 
     def _candidates(self, given: dict[Call, dict[Any, int]]) -> list[_Term]:
         terms: list[_Term] = []
         latest = None
         for call in self._calls:
-            block = latest = call if self._is_block(call) else latest
-            if block is not call:
+            sublayer = latest = call if self._is_sublayer(call) else latest
+            if sublayer is not call:
                 read = [self._tensors[place] for place, *_ in self._taken[call].values()]
                 sources = (t for t in terms if any(map(self._tensors[t.place].equal, read)))
-                block = next((term.block for term in sources), latest)
-            if block is not None:
-                terms += [_Term(call, item, place, block) for item, place in given[call].items()]
+                sublayer = next((term.sublayer for term in sources), latest)
+            if sublayer is not None:
+                terms += [_Term(call, item, place, sublayer) for item, place in given[call].items()]
         return terms
 
     def _are_side_by_side(self, *kinds: list[_Term]) -> bool:
-        """Several blocks count as one if the MLPs read one input, and none runs between mixers."""
-        mixers, mlps = ([self._calls.index(term.block) for term in terms] for terms in kinds)
+        """Sublayers count as one if the MLPs read one input, and none runs between mixers."""
+        mixers, mlps = ([self._calls.index(term.sublayer) for term in terms] for terms in kinds)
         if any(min(mixers) < place < max(mixers) for place in mlps if mixers):
             return False
         inputs = [next(iter(self._calls[place].inputs.values()), None) for place in mlps]
@@ -151,7 +151,7 @@ class Additions:
     def _is_mixer(self, call: Call) -> bool:
         return bool(self._structure.mixers_in(call.module))
 
-    def _is_block(self, call: Call) -> bool:
+    def _is_sublayer(self, call: Call) -> bool:
         return self._is_mixer(call) or self._structure.is_mlp(call.module)
 
     def _places(self, given: Tensors) -> dict[Any, int]:

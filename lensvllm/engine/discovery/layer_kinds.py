@@ -49,7 +49,9 @@ class LayerKind:
         if not self.mixers:
             lacking |= dict.fromkeys(("attn_out", "resid_mid"), "it has no token mixer")
         if not self.mlp:
-            lacking |= dict.fromkeys(("mlp_out", "resid_mid", "mlp_hidden"), "it has no MLP")
+            lacking |= dict.fromkeys(
+                ("mlp_in", "mlp_out", "resid_mid", "mlp_hidden"), "it has no MLP"
+            )
         if self.mlp == "MoE":
             lacking["mlp_hidden"] = "the MLP is a mixture of experts"
         return lacking

@@ -121,6 +121,11 @@ class ModelFacts:
         named = self._locators[self._layers[layer][0]].inputs.items()
         return next((name for name, own in named if own == (units, layer)), None)
 
+    def can_change(self, site: str, layer: int | None) -> bool:
+        """Whether a change to a site that has no ``problem`` reaches nothing else."""
+        locator = self._locators[self.stage_of(site, layer)] if site == "mlp_in" else None
+        return locator is None or locator.has_own_input(layer or 0)
+
     def head_count(self, layer: int) -> int:
         return self._locators[self._layers[layer][0]].head_count(layer)
 

@@ -62,6 +62,12 @@ class StageLocator:
     def lacks(self, site: str, layer: int) -> bool:
         return site in self._layers[layer][0]["lacks"]
 
+    def has_own_input(self, layer: int) -> bool:
+        """Whether nothing else reads the tensor that enters the layer's MLP."""
+        found = self._layers[layer][0]
+        # Where the additions do not add up, a norm's output may be the stream itself.
+        return found["mlp_in"]["is_own"] and not isinstance(found["mlp_out"], str)
+
     def head_dim(self, layer: int) -> int:
         return int(self._layers[layer][0]["head_dim"])
 

@@ -13,7 +13,7 @@ from lensvllm.engine.discovery.additions import Additions
 from lensvllm.engine.discovery.attention import attention_findings
 from lensvllm.engine.discovery.layer_calls import Call, CallWatcher, LayerCalls, Tensors
 from lensvllm.engine.discovery.layer_kinds import LayerKind, is_attention
-from lensvllm.engine.discovery.structure import ModelStructure, sketch
+from lensvllm.engine.discovery.structure import ModelStructure, is_norm, sketch
 from lensvllm.engine.protocol import Point
 from lensvllm.engine.taps import TapGuard
 
@@ -31,6 +31,7 @@ class LayerSiteFinder:
         judges: dict[tuple[str, ...], Callable[[], dict[str, Any] | str]] = {
             ("attn_out", "mlp_out", "resid_mid"): partial(self._additions, number, calls),
             ("q", "k", "v", "z"): partial(self._attention, calls),
+            ("mlp_in",): partial(self._mlp_in, calls),
             ("mlp_hidden",): partial(self._mlp_hidden, number, calls),
             ("deepstack",): partial(self._deepstack, number, calls),
             ("heads", "experts"): partial(self._unit_inputs, number, calls),
@@ -88,6 +89,21 @@ class LayerSiteFinder:
                 if len(last.inputs) == 1 and last.outputs[0].shape[1] == structure.hidden:
                     found["heads"] = _first_input(last) | {"count": heads}
         return found
+
+    def _mlp_in(self, calls: LayerCalls) -> dict[str, Any] | str:
+        structure, children = self._structure, calls.children
+        mlps = [call for call in children if structure.is_mlp(call.module) and call.inputs]
+        if not mlps or (rows := next(iter(mlps[0].inputs.values()))).shape[1] != structure.hidden:
+            return "its MLP is not given one vector of the stream's width a token"
+        at = children.index(mlps[0])
+        # With no norm before it, the MLP is given the stream itself.
+        is_normed = any(
+            rows.equal(c.outputs.get(0, rows[:0])) for c in children[:at] if is_norm(c.module)
+        )
+        is_shared = any(
+            rows.equal(own) for call in children[at + 1 :] for own in call.inputs.values()
+        )
+        return {"mlp_in": _first_input(mlps[0]) | {"is_own": is_normed and not is_shared}}
 
     def _mlp_hidden(self, number: int, calls: LayerCalls) -> dict[str, Any] | str:
         structure = self._structure

@@ -10,6 +10,7 @@ import torch
 from lensvllm.disk import Scratch, machine_id
 from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.worker.model_runners import Batch
+from lensvllm.engine.worker.sae_weights import SAEWeights
 from lensvllm.engine.worker.scheduled_rows import Schedule
 from lensvllm.spool.fields import INDEX, SPAN
 from lensvllm.spool.files import SpoolWriter
@@ -19,10 +20,13 @@ from lensvllm.spool.transfer import transfer_for
 
 
 class Recorder:
-    def __init__(self, plan: StagePlan, device: torch.device, undo: ExitStack) -> None:
+    def __init__(
+        self, plan: StagePlan, device: torch.device, undo: ExitStack, saes: SAEWeights
+    ) -> None:
         """``undo`` takes the spool away, so it must outlive the taps."""
         self._pooled = plan.pooled
         self._step = 0
+        # Held, because its finalizer removes the folder.
         self._scratch = scratch = Scratch()
         undo.callback(scratch.remove)
         self.folder, self.spool = scratch.path, SpoolWriter(scratch.path)
@@ -32,12 +36,19 @@ class Recorder:
         self._buffer = StepBuffer(plan.fields, device, self.transfer, self.spool)
         self._reduction = Reduction(plan.directions, device)
         reduced = [field.name for field in plan.fields] if plan.pooled else plan.directions
-        self._reduced = frozenset(reduced)
+        self._features, self._saes = plan.features, saes
+        self._to_encode = {
+            n for one in plan.features for n in (one.arrays.values, one.arrays.error)
+        }
+        self._held: dict[str, torch.Tensor] = {}
+        """The SAEs' inputs and targets in this step."""
+        self._reduced = frozenset([*reduced, *self._to_encode])
 
     def address(self) -> dict[str, str]:
         return {"folder": str(self.folder), "machine": machine_id()}
 
     def begin(self, batch: Batch, schedule: Schedule) -> None:
+        self._has_rows = bool(schedule.wanted)
         keep = staged = schedule.keep(batch)
         lengths = schedule.prompt_runs(batch) if self._pooled else None
         if lengths is not None:
@@ -55,8 +66,11 @@ class Recorder:
     ) -> None:
         """Take a tensor with the step's rows, or the sum of two."""
         if name in self._reduced:
-            rows = value if addend is None else value + addend
-            self._buffer.put_kept(name, slot, self._reduction.reduce(name, slot, rows))
+            rows = self._reduction.reduce(name, slot, value if addend is None else value + addend)
+            if name in self._to_encode:
+                self._held[name] = rows.clone()
+            else:
+                self._buffer.put_kept(name, slot, rows)
         else:
             self._buffer.put(name, slot, value, addend)
 
@@ -68,11 +82,18 @@ class Recorder:
         else:
             self._buffer.put_all(name, values)
 
-    def disown_rows(self, is_unsound: torch.Tensor) -> None:
+    def mark_as_padding(self, is_unsound: torch.Tensor) -> None:
         """If so, the step's rows belong to no request, as padding does."""
         self._index[:, 0].masked_fill_(is_unsound, -1)
 
     def end(self, request_ids: list[str], eager: bool) -> None:
+        held, self._held = self._held, {}
+        # Ranks do not gather a site in a step with no row to keep.
+        for one in self._features if self._has_rows else ():
+            targets = held[one.arrays.error] if one.output_site else None
+            found = self._saes.encoder(one.name).encode(held[one.arrays.values], targets, one.slots)
+            for name, values in zip(one.arrays, found, strict=True):
+                self._buffer.put_kept(name, 0, values)
         self._buffer.put(INDEX.name, 0, self._index)
         self._log(request_ids, eager)
 

@@ -237,6 +237,12 @@ def _start(state: _State, compiled: bool = False, **plan: Any) -> dict[str, str]
     return block.recorder.address() if block.recorder else None
 
 
+def _load_weights(state: _State, mark: str, **piece: Any) -> None:
+    block = state.blocks[mark]
+    assert isinstance(block, SiteBlock)
+    block.saes.load(**piece)
+
+
 def _sync(state: _State, mark: str, release: list[list[int]]) -> dict[str, Any]:
     """Spool every step so far, drop segments that the client is done with, and report."""
     return state.blocks[mark].sync(dict(release).get(state.owner.rank, 0))  # type: ignore[arg-type]
@@ -310,6 +316,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
         _remove_taps,
         _limit_steps,
         _start,
+        _load_weights,
         _sync,
         _settle,
         _read,

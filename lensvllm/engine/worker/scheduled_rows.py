@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.engine.protocol import Targets, mark_of, targets_of
+from lensvllm.engine.protocol import RequestPlan, mark_of, request_plan_of
 from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.plan.tokens import candidate_positions
 
@@ -21,7 +21,7 @@ class Marked:
     prompt_length: int
     candidates: range
     """The positions that may be recorded."""
-    targets: Targets
+    targets: RequestPlan
 
 
 class Schedule:
@@ -58,7 +58,7 @@ class Schedule:
             length = self.prompt_lengths[new.req_id] = len(new.prompt_token_ids or ())
             if mark_of(params := new.sampling_params or new.pooling_params) == self._mark:
                 positions = candidate_positions(self._tokens, length) if self._tokens else range(0)
-                self.requests[new.req_id] = Marked(length, positions, targets_of(params))
+                self.requests[new.req_id] = Marked(length, positions, request_plan_of(params))
         for request_id, count in scheduled.num_scheduled_tokens.items():
             if (request := self.requests.get(request_id)) is None:
                 continue

@@ -129,6 +129,9 @@ class ServedBlocks:
         if self._core.vllm_config.compilation_config.mode and not start["compiled"]:
             self._small_steps.make(new.mark, lambda undo: halve_steps(self._core, undo))
 
+    def load_weights(self, key: str, piece: dict[str, Any]) -> None:
+        self._ask("load_weights", self._running(key), **piece)
+
     def addresses(self, key: str) -> list[Any]:
         return self._known(key).addresses
 

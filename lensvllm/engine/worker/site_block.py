@@ -20,11 +20,11 @@ from lensvllm.engine.worker.model_runners import Batch
 from lensvllm.engine.worker.ranges.linear_inputs import InputFinder
 from lensvllm.engine.worker.ranges.observer import RangeObserver
 from lensvllm.engine.worker.recorder import Recorder
+from lensvllm.engine.worker.sae_weights import SAEWeights
 from lensvllm.engine.worker.score_keeper import ScoreKeeper
 from lensvllm.engine.worker.site_access import Ranks, SiteAccess
 from lensvllm.engine.worker.step_meter import StepMeter
 from lensvllm.errors import UsageError
-from lensvllm.plan.recording import FINAL
 from lensvllm.plan.sites import Origin, site_named
 
 
@@ -46,7 +46,8 @@ class SiteBlock(WorkerBlock):
         config, rank = worker.vllm_config, worker.rank
         self._plan = plan = next(StagePlan.from_dict(s) for s in stages if rank in s["ranks"])
         self._model, self._ranks = model, Ranks()
-        self.editor = Editor(self, self._ranks, plan.edits, dict(map(tuple, hooks)))
+        self.saes = SAEWeights(worker, plan.encodings(rank))
+        self.editor = Editor(self, self._ranks, plan.edits, dict(map(tuple, hooks)), self.saes)
         _refuse_unseen_changes(model, plan, self.editor)
         self.recorder: Recorder | None = None
         self.scores: ScoreKeeper | None = None
@@ -71,8 +72,10 @@ class SiteBlock(WorkerBlock):
         self._rows = 0
 
     def open(self) -> None:
+        self.files.callback(self.saes.release)
+        self.saes.allocate()
         if self._is_recording:
-            self.recorder = Recorder(self._plan, self.device, self.files)
+            self.recorder = Recorder(self._plan, self.device, self.files, self.saes)
             if self._has_scores:
                 self.scores = ScoreKeeper(self.recorder.folder, self._plan)
 
@@ -244,22 +247,15 @@ def _items(given: Any) -> Any:
 
 
 def _refuse_unseen_changes(model: DiscoveredModel, plan: StagePlan, editor: Editor) -> None:
-    """Some modules' outputs are passed over by the model, or by what is read out of it."""
+    """The model passes over the outputs of some gates."""
     gates = [source[0] for n in model.structure.experts if (source := model.logits_source(n))]
-    reads_out = any(field.name == FINAL.name for field in plan.fields)
     for tap in plan.taps:
         if tap.point is None or tap.point.is_input or not editor.changes(tap):
             continue
-        module = model.structure.modules[tap.point.module]
-        if module in gates:
+        if model.structure.modules[tap.point.module] in gates:
             raise UsageError(
                 f"{tap.site} may choose its experts before it returns, so a change to its output "
                 "would not reach them. Change the site router_logits."
-            )
-        if reads_out and model.final_norm in module.modules():
-            raise UsageError(
-                f"Log-probabilities and logits are read from the last layer's stream, so they "
-                f"would miss a change to {tap.site}. Change resid_post, or take vLLM's logprobs."
             )
 
 

@@ -15,7 +15,7 @@ from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.discovery.site_lookup import require_site
 from lensvllm.errors import UnsupportedError, UsageError, each_warning_once
 from lensvllm.experiments.attribution.directions import (
-    NotLinearError,
+    CannotAttributeError,
     Readout,
     logit_readout,
     tolerance,
@@ -23,7 +23,7 @@ from lensvllm.experiments.attribution.directions import (
 from lensvllm.experiments.attribution.result import Attribution
 from lensvllm.experiments.attribution.units import UNITS, Source, in_layer, sources, unit_parts
 from lensvllm.experiments.completions import read_completions
-from lensvllm.experiments.questions import answer_pairs, prompt_coordinates, read_prompt_list
+from lensvllm.experiments.questions import answer_pairs, prompt_coordinates, tokenized_prompts
 from lensvllm.interventions.plan import Interventions
 from lensvllm.plan.arguments import choice, flag, is_several, items
 from lensvllm.recording.options import CaptureOptions
@@ -68,7 +68,7 @@ def attribute(
     >>> parts.heads.mean("prompt")
     """
     client, kinds, uncapped = Client(llm), _kinds(units), flag(uncapped, "uncapped")
-    asked = read_prompt_list(client, prompts, "prompts", "predict")
+    asked = tokenized_prompts(client, prompts, "prompts", "predict")
     if len(asked) > MOST_PROMPTS:
         raise UsageError(f"attribute takes {MOST_PROMPTS:,} prompts at a time. Give fewer.")
     pairs = answer_pairs(client, answers, len(asked))
@@ -77,7 +77,7 @@ def attribute(
     missing = {kind: f"units={kinds!r} left them out" for kind in UNITS if kind not in kinds}
     planned: dict[str, dict[int, Source]] = {}
 
-    def give_up(kind: str, error: NotLinearError) -> None:
+    def give_up(kind: str, error: CannotAttributeError) -> None:
         if units is not None:
             raise UnsupportedError(f"Cannot attribute to the {kind} of {facts.model}: {error}.")
         missing[kind] = str(error)
@@ -85,7 +85,7 @@ def attribute(
     for kind in kinds:
         try:
             planned[kind] = _within_limit(sources(facts, kind), len(asked))
-        except NotLinearError as error:
+        except CannotAttributeError as error:
             give_up(kind, error)
     inner = [site for own in planned.values() for one in own.values() for site in one.sites]
     additions = [
@@ -99,7 +99,7 @@ def attribute(
     try:
         readout, total = logit_readout(maps, facts, streams, pairs, uncapped)
         parts = _by_layer(facts, recorded, readout, streams)
-    except NotLinearError as error:
+    except CannotAttributeError as error:
         raise UnsupportedError(f"Cannot attribute the logits of {facts.model}: {error}.") from None
     texts = np.array(client.vocabulary.texts(pairs.ravel()), object).reshape(-1, 2)
     coordinates = prompt_coordinates(client, asked)
@@ -113,7 +113,7 @@ def attribute(
             for place, (layer, source) in enumerate(own.items()):
                 found = unit_parts(maps, facts, recorded, readout, kind, layer, source)
                 values[:, place, : source.count] = found
-        except NotLinearError as error:
+        except CannotAttributeError as error:
             give_up(kind, error)
             continue
         labels = dict(zip(_DIMS[kind], (list(own), np.arange(values.shape[2])), strict=True))
@@ -130,7 +130,9 @@ def _kinds(units: Any) -> list[str]:
 
 def _within_limit(found: dict[int, Source], prompts: int) -> dict[int, Source]:
     if (each := len(found) * max(one.count for one in found.values())) * prompts > MOST_PARTS:
-        raise NotLinearError(f"they are too many for more than {MOST_PARTS // each:,} prompts")
+        raise CannotAttributeError(
+            f"they are too many for more than {MOST_PARTS // each:,} prompts"
+        )
     return found
 
 
@@ -148,7 +150,7 @@ def _by_layer(
             values[:, layer] = readout.of(added)
         parts[name] = ("prompt", "layer"), values
     if not (abs(readout.of(summed - streams)) <= tolerance(facts) * usual).all():
-        raise NotLinearError(
+        raise CannotAttributeError(
             "its embedding and its layers' outputs do not add up to its last stream. An "
             "intervention on resid_post or resid_mid does that: change attn_out or mlp_out instead"
         )

@@ -18,7 +18,7 @@ _QUANTIZED = 0.15
 _ROUNDING = {"float32": 2.0**-20, "float16": 2.0**-9, "bfloat16": 2.0**-6}
 
 
-class NotLinearError(UnsupportedError):
+class CannotAttributeError(UnsupportedError):
     """Its message reads after a colon."""
 
 
@@ -55,7 +55,7 @@ def logit_readout(
     given = streams / np.float32(facts.stream_scale)
     head = maps.head(given, pairs)
     if (cap := head["soft_cap"].max()) and not uncapped:
-        raise NotLinearError(
+        raise CannotAttributeError(
             f"its logits pass through a soft cap of {cap:g}, which is not linear. Pass "
             "uncapped=True to attribute the logits before it"
         )
@@ -67,7 +67,7 @@ def logit_readout(
     rounding = np.abs(head["logits"]).max(1) * _ROUNDING[facts.settings.model["dtype"]]
     allowed = tolerance(facts) * (readout.usual(streams) + abs(total)) + rounding
     if not (abs(readout.of(streams) + readout.bias - total) <= allowed).all():
-        raise NotLinearError("its head is not linear in the output of its final norm")
+        raise CannotAttributeError("its head is not linear in the output of its final norm")
     return readout, total
 
 
@@ -76,7 +76,7 @@ def through_norm(
 ) -> Readout:
     """The readout of a norm's input, from that of its output."""
     if (norm := maps.norm(name, inputs)) is None:
-        raise NotLinearError(f"{name} lies on the way to the stream, and is no norm")
+        raise CannotAttributeError(f"{name} lies on the way to the stream, and is no norm")
     gain = norm["gain"].astype(float)
     centres = np.linalg.norm(norm["ones"]) < 0.5 * np.linalg.norm(gain)
 
@@ -88,5 +88,7 @@ def through_norm(
     scale = (made * unscaled).sum(1, keepdims=True) / np.where(squares == 0, 1, squares)
     errors = np.linalg.norm(scale * unscaled - made, axis=1)
     if not (errors <= tolerance(facts) * np.linalg.norm(made, axis=1)).all():
-        raise NotLinearError(f"{name} is neither an RMS norm nor a layer norm, or has overflowed")
+        raise CannotAttributeError(
+            f"{name} is neither an RMS norm nor a layer norm, or has overflowed"
+        )
     return Readout(centred(gain * after.along) * scale, after.bias + after.along @ norm["bias"])

@@ -73,12 +73,18 @@ class Attribution(Summarized):
 
     @property
     def attn_rest(self) -> xr.DataArray:
-        """(prompt, layer): what ``heads`` leaves of ``attn``: biases, and other token mixers."""
+        """(prompt, layer): what ``heads`` leaves of ``attn``.
+
+        That is biases and other token mixers, or all of it if heads were not computed.
+        """
         return self._less(self.attn, "heads")
 
     @property
     def mlp_rest(self) -> xr.DataArray:
-        """(prompt, layer): what ``neurons`` and ``experts`` leave: biases and shared experts."""
+        """(prompt, layer): what ``neurons`` and ``experts`` leave of ``mlp``.
+
+        That is biases, shared experts, and the units that were not computed.
+        """
         return self._less(self.mlp, "neurons", "experts")
 
     def top(self, n: int = 10) -> pd.DataFrame:

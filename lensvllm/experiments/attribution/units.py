@@ -9,7 +9,7 @@ import numpy as np
 from lensvllm.engine.client.linear_maps import LinearMaps
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.experiments.attribution.directions import (
-    NotLinearError,
+    CannotAttributeError,
     Readout,
     through_norm,
     tolerance,
@@ -41,7 +41,7 @@ class Source:
 
 
 def sources(facts: ModelFacts, kind: str) -> dict[int, Source]:
-    """By layer. Raises ``NotLinearError`` with the reason if there are none, or one is lacking."""
+    """By layer. Raises ``CannotAttributeError`` if there are none, or one is lacking."""
     every, found = range(facts.layer_count), {}
     layers = {
         "heads": facts.having("z", every),
@@ -49,7 +49,7 @@ def sources(facts: ModelFacts, kind: str) -> dict[int, Source]:
         "experts": sorted(facts.rules),
     }[kind]
     if not layers:
-        raise NotLinearError(f"it has no {'dense MLP' if kind == 'neurons' else kind}")
+        raise CannotAttributeError(f"it has no {'dense MLP' if kind == 'neurons' else kind}")
     needed = {
         "heads": (),
         "neurons": ("mlp_hidden",),
@@ -57,11 +57,11 @@ def sources(facts: ModelFacts, kind: str) -> dict[int, Source]:
     }
     for name in needed[kind]:
         if problem := facts.problem(name, layers):
-            raise NotLinearError(problem)
+            raise CannotAttributeError(problem)
     for layer in layers:
         site = "mlp_hidden" if kind == "neurons" else facts.input_site(kind, layer)
         if site is None:
-            raise NotLinearError(f"in layer {layer}, what enters them cannot be found")
+            raise CannotAttributeError(f"in layer {layer}, what enters them cannot be found")
         if kind == "experts":
             has_shared = not facts.problem(_SHARED, (layer,))
             found[layer] = Source(site, facts.rules[layer].experts, has_shared=has_shared)
@@ -106,7 +106,7 @@ def unit_parts(
     inputs = in_layer(recorded, source.site, layer)
     if source.projection:
         if (found := maps.projection(source.projection, inner.along, inputs.shape[1])) is None:
-            raise NotLinearError(f"{source.projection} is not one of vLLM's linear layers")
+            raise CannotAttributeError(f"{source.projection} is not one of vLLM's linear layers")
         parts = (inputs * found["inputs"]).reshape(len(inputs), source.count, -1).sum(2)
         rest = inner.bias + found["bias"]
     else:
@@ -118,7 +118,7 @@ def unit_parts(
     whole = readout.of(added)
     allowed = tolerance(facts) * (readout.usual(added) + abs(whole) + np.linalg.norm(parts, axis=1))
     if not (abs(parts.sum(1, np.float64) + rest - whole) <= allowed).all():
-        raise NotLinearError(
+        raise CannotAttributeError(
             f"in layer {layer}, they do not add up to {UNITS[kind]}: something that is not linear "
             "lies between them, or an intervention does"
         )

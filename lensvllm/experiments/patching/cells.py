@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from lensvllm.analysis.comparing.matching import shared_start
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.errors import UsageError
 from lensvllm.experiments.questions import Prompt
@@ -15,6 +14,7 @@ from lensvllm.plan.arguments import choice, is_several, items, short
 from lensvllm.plan.layers import Layers, lasting_layers
 from lensvllm.plan.positions import Checked, Positions, check_positions, position_runs
 from lensvllm.plan.sites import site_named
+from lensvllm.plan.tokens import shared_start
 from lensvllm.plan.vocabulary import Vocabulary
 from lensvllm.trace import Trace
 
@@ -98,7 +98,7 @@ class Cells:
         )
 
 
-def first_difference(vocabulary: Vocabulary, good: Prompt, bad: Prompt) -> int:
+def first_differing_position(vocabulary: Vocabulary, good: Prompt, bad: Prompt) -> int:
     if good.ids == bad.ids:
         raise UsageError(
             f"{good.name} and {bad.name} are the same tokens. Change one of the prompts."

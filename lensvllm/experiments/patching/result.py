@@ -22,10 +22,14 @@ class PatchingResult(Summarized):
     """
 
     patched: xr.DataArray
-    """(layer, position) or (layer, head): the mean metric of the corrupted prompts, patched."""
+    """(layer, position) or (layer, head): the mean metric of the corrupted prompts, patched.
+
+    The first dimension is ``moe_layer`` for ``router_logits``, and ``site`` for ``embed`` and
+    modules. ``token_text`` and ``corrupted_text`` name the positions.
+    """
     clean: float
     corrupted: float
-    """The metric of each prompt as it is, or its mean over the pairs."""
+    """Like ``clean``: the metric of that prompt as it is, or its mean over the pairs."""
     by_pair: xr.Dataset | None = None
     """``patched``, ``clean`` and ``corrupted`` for each ``pair``."""
 

@@ -15,10 +15,10 @@ from lensvllm.engine.client.offline_llm.generation import read_prompts
 from lensvllm.engine.discovery.site_lookup import require_site
 from lensvllm.errors import UsageError, each_warning_once
 from lensvllm.experiments.completions import read_completions
-from lensvllm.experiments.patching.cells import Cells, first_difference
+from lensvllm.experiments.patching.cells import Cells, first_differing_position
 from lensvllm.experiments.patching.metric import Metric
 from lensvllm.experiments.patching.result import PatchingResult
-from lensvllm.experiments.questions import Prompt, read_prompt_list
+from lensvllm.experiments.questions import Prompt, tokenized_prompts
 from lensvllm.interventions.classes import Patch
 from lensvllm.interventions.targets import MOST_PATCH_BYTES
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
@@ -76,13 +76,15 @@ def patching_sweep(
     """
     layers, client = one_spelling(layers, layer), Client(llm)
     progress = flag(progress, "progress")
-    good = read_prompt_list(client, clean, "clean", "predict")
-    bad = read_prompt_list(client, corrupted, "corrupted", "predict")
+    good = tokenized_prompts(client, clean, "clean", "predict")
+    bad = tokenized_prompts(client, corrupted, "corrupted", "predict")
     if (count := len(good)) != len(bad):
         raise UsageError(
             f"There are {count} clean prompts and {len(bad)} corrupted ones. Pair them."
         )
-    firsts = [first_difference(client.vocabulary, *pair) for pair in zip(good, bad, strict=True)]
+    firsts = [
+        first_differing_position(client.vocabulary, *pair) for pair in zip(good, bad, strict=True)
+    ]
     facts, lengths = discover(client), [len(prompt.ids) for prompt in good]
     require_site(facts, "logits", (None,), "read")
     judge = Metric(client, facts, answers, metric, count)

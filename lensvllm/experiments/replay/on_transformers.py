@@ -13,14 +13,14 @@ import numpy as np
 
 from lensvllm.engine.client.provenance import plain_config, versions
 from lensvllm.engine.client.vocabulary import read_vocabulary
-from lensvllm.errors import UsageError, warn
+from lensvllm.errors import UsageError, first_sentence, warn
 from lensvllm.experiments.replay.on_vllm import Replayed, Values
 from lensvllm.experiments.replay.plan import ReplayPlan
 from lensvllm.plan.arguments import integers
 from lensvllm.plan.layers import are_numbers, format_layers, layers_needed, resolve_layers
 from lensvllm.plan.layout import Layout
 from lensvllm.plan.routing import SCORINGS, UNKNOWN, RoutingRule
-from lensvllm.plan.sites import SITES, Origin, module_site, site_named, with_logit_sites
+from lensvllm.plan.sites import LOGITS, SITES, Origin, module_site, site_named, with_logit_sites
 from lensvllm.reference import load_model, reference_sites
 from lensvllm.reference.images import ImageInputs
 from lensvllm.reference.loading import load_tokenizer
@@ -63,7 +63,7 @@ class TransformersBackend:
 
     def _run(self, ids: np.ndarray, sites: list[str]) -> Values:
         options = self._plan.options
-        named = not {"logits", "lens_logits"}.isdisjoint(sites)
+        named = not LOGITS.isdisjoint(sites)
         with _evaluating(self._model):
             return reference_sites(
                 self._model,
@@ -98,7 +98,7 @@ class TransformersBackend:
         try:
             self._run(self._trial_ids[:2], [site])
         except UsageError as error:
-            return str(error).split(". ")[0].rstrip(".")
+            return first_sentence(error)
         return None
 
     def _lay_out(self, trial: Values) -> Layout:

@@ -50,8 +50,16 @@ class ReplayPlan:
             check_tokens(tokens)
         if not len(snapshot.requests):
             raise UsageError("This trace has no request to replay. Generate inside its block.")
-        self.snapshot, self._tokens, layout = snapshot, tokens, snapshot.layout
+        self.snapshot, self._tokens, layout = snapshot, tokens, snapshot.layout.without_features()
         self.is_as_recorded = asked.sites is None
+        if self.is_as_recorded and (features := snapshot.layout.features):
+            note = (
+                f"A replay computes no features. For {features[0].name!r}, replay with "
+                f"sites={features[0].site!r}, and call encode on the result."
+            )
+            if not layout.sites:
+                raise UsageError(note)
+            warn(note)
         self.sources = {site.name: site.source for site in layout.each_site()}
         self.is_reduced = self.is_as_recorded and list(self.sources.values()) != list(layout.sites)
         if self.is_reduced and (asked.layers is not None or asked.moe_layers is not None):

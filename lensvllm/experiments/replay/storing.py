@@ -49,7 +49,7 @@ def _header(plan: ReplayPlan, plain: Header) -> Header:
     provenance = {**plain.provenance, "replay_of": snapshot.attributes["trace_id"]}
     if not plan.is_reduced:
         return replace(plain, layout=layout, provenance=provenance)
-    original, directions = snapshot.layout, snapshot.directions
+    original, directions = snapshot.layout.without_features(), snapshot.directions
     for site, source in plan.sources.items():
         dims, shape = layout.site(source).dims, layout.shape(source)
         if directions is not None and original.site(site).is_projected:

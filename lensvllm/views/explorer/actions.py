@@ -21,6 +21,13 @@ from lensvllm.views.explorer.state import State
 def after(state: State, action: dict[str, Any]) -> State:
     focus = state.focus
     match action:
+        case {"beside": dict(clicked)} if state.beside:
+            current, own = (state.shown.token or (None,))[0], dict(clicked)
+            if "token" in own:
+                own["token"] = state.beside.own_request(own["token"][0], current), own["token"][1]
+            if "request" in own:
+                own["request"] = state.beside.own_request(own["request"], current)
+            return after(state, own)
         case {"filter": [name, value]}:
             others = {key: own for key, own in focus.filters.items() if key != name}
             return moved(state, filters=others if value is None else others | {name: value})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -40,7 +40,7 @@ class Coloring(ABC):
     name: str
     noun: str
     layers: tuple[int, ...]
-    columns: list[int]
+    columns: Sequence[int]
     names: Sequence[str] | None = None
     """Of the columns, unless they go by number."""
     has_layers = True
@@ -58,7 +58,7 @@ class Coloring(ABC):
     @abstractmethod
     def _marks(
         self, sample: Sample, at: Any, layer: int, column: int
-    ) -> tuple[np.ndarray, np.ndarray]: ...
+    ) -> tuple[np.ndarray, np.ndarray | None]: ...
 
     @abstractmethod
     def default_cell(self) -> tuple[int, int]:
@@ -72,6 +72,26 @@ class Coloring(ABC):
     @property
     def is_around_zero(self) -> bool:
         return False
+
+    @property
+    def identity(self) -> object:
+        """It is equal in two traces if their cells mean the same."""
+        return type(self), self.layers, self.width, self.names
+
+    def ordinary(self, rows: np.ndarray) -> np.ndarray:
+        """Which rows set a scale: not first tokens, often attention sinks, unless all are."""
+        later = self.passages.positions[rows] > 0
+        return np.asarray(later if later.any() else ~later)
+
+    def strongest_rows(self, column: int) -> np.ndarray:
+        """Those of the whole trace, if they are known. A sample may lack them."""
+        return np.empty(0, int)
+
+    def strengths_of(
+        self, values: np.ndarray, layer: int, column: int, among: np.ndarray | None = None
+    ) -> np.ndarray | None:
+        """On the scale of these rows, or of all. ``None`` if each row has its own scale."""
+        return None
 
     def with_column(self, column: int) -> Coloring:
         return self
@@ -91,21 +111,14 @@ class Coloring(ABC):
         return self._recent
 
     def marks(
-        self, rows: np.ndarray, layer: int, column: int, among: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's value in a cell, and how strongly to colour it, from -1 to 1.
-
-        ``among`` are the rows that set the scale, in the place of the whole trace's.
-        """
+        self, rows: np.ndarray, layer: int, column: int
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each row's value in a cell, and any strength of colour that needs no scale."""
         index = self.layers.index(layer)
         for sample in (self.base, self._recent):
             if sample is not None and (places := sample.places(rows)) is not None:
                 return self._marks(sample, (index, places), layer, column)
         return self._marks(self.read(rows, slice(index, index + 1)), 0, layer, column)
-
-    def shade(self, sample: Sample, layer: int, column: int) -> np.ndarray:
-        """How strongly to colour each row of a sample of all layers."""
-        return self._marks(sample, self.layers.index(layer), layer, column)[1]
 
     def token(self, row: int) -> Sample:
         """One row, in every layer."""
@@ -117,7 +130,65 @@ class Coloring(ABC):
         return self.read(rows)
 
 
-class ExpertColoring(Coloring):
+class TopKColoring(Coloring):
+    """A row has a value in a few columns, its experts or its features, and NaN in the others."""
+
+    chance: float
+    has_weights: bool
+
+    @abstractmethod
+    def _visits(self, groups: Groups) -> np.ndarray:
+        """(group, layer, column): how many rows have each."""
+
+    @cached_property
+    def _counted(self) -> Callable[..., np.ndarray]:
+        return lru_cache(min(64, 4 * _TABLE_CELLS // self.width + 8))(self._count)
+
+    def counts(self, filters: Mapping[str, Any], request: int | None) -> np.ndarray:
+        """Exact (layer, column) counts over the rows that pass the filters."""
+        codes, table = self._table
+        if request is None and filters.keys() <= codes.keys():
+            chosen = np.ones(len(table), bool)
+            for name, value in filters.items():
+                chosen &= codes[name] == self.passages.fields[name].values.index(value)
+            return np.asarray(table.sum(0, where=chosen[:, None, None]))
+        return self._counted(frozenset(filters.items()), request)
+
+    def is_tabled(self, name: str) -> bool:
+        return name in self._table[0]
+
+    @cached_property
+    def _table(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Each filter's value for each combination that occurs, and their counts, from one pass."""
+        groups, count = np.zeros(self.passages.size, np.int32), 1
+        tabled: dict[str, np.ndarray] = {}
+        for field in sorted(self.passages.fields.values(), key=lambda field: len(field.values)):
+            # The last column is for rows without a value, whose code is -1.
+            occurs = np.zeros((count, len(field.values) + 1), bool)
+            for part in row_parts(len(groups)):
+                occurs[groups[part], field.codes[part]] = True
+            if occurs.sum() * len(self.layers) * len(self.columns) > _TABLE_CELLS:
+                continue
+            finer = occurs.cumsum().reshape(occurs.shape) - 1
+            for part in row_parts(len(groups)):
+                groups[part] = finer[groups[part], field.codes[part]]
+            coarser, codes = np.nonzero(occurs)
+            tabled = {name: own[coarser] for name, own in tabled.items()} | {field.name: codes}
+            count = len(codes)
+        return tabled, self._visits(Groups(groups, {"group": np.arange(count)}))
+
+    def _count(self, filters: frozenset[tuple[str, Any]], request: int | None) -> np.ndarray:
+        mask = self.passages.mask(dict(filters), request)
+        sample = self.sample(mask)
+        places = np.flatnonzero(mask[sample.rows])
+        if len(places) < np.count_nonzero(mask):
+            return np.asarray(self._visits(Groups(mask - np.int8(1), {}))[0])
+        assert sample.columns is not None
+        each = (ids[places].ravel() + 1 for ids in sample.columns)
+        return np.array([np.bincount(ids, minlength=self.width + 1)[1:] for ids in each])
+
+
+class ExpertColoring(TopKColoring):
     """Columns are experts, and a value is a mixing weight."""
 
     name, noun = "experts", "expert"
@@ -128,7 +199,6 @@ class ExpertColoring(Coloring):
         self.columns = list(range(layout.experts))
         self.chance = layout.top_k / layout.experts
         self.has_weights = "expert_weights" in layout.sites
-        self._counted = lru_cache(64)(self._count)
 
     def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
         chosen = self.passages.snapshot.rows
@@ -151,19 +221,6 @@ class ExpertColoring(Coloring):
         weight = np.where(used.any(-1), known.sum(-1, where=used), np.nan)
         return weight, (strengths(weights) * used).sum(-1)
 
-    def counts(self, filters: Mapping[str, Any], request: int | None) -> np.ndarray:
-        """Exact (layer, expert) counts over the rows that pass the filters."""
-        codes, table = self._table
-        if request is None and filters.keys() <= codes.keys():
-            chosen = np.ones(len(table), bool)
-            for name, value in filters.items():
-                chosen &= codes[name] == self.passages.fields[name].values.index(value)
-            return np.asarray(table.sum(0, where=chosen[:, None, None]))
-        return self._counted(frozenset(filters.items()), request)
-
-    def is_tabled(self, name: str) -> bool:
-        return name in self._table[0]
-
     def default_cell(self) -> tuple[int, int]:
         """The expert whose use differs most from passage to passage."""
         assert self.base.columns is not None
@@ -181,35 +238,8 @@ class ExpertColoring(Coloring):
         index, expert = divmod(int(spread.argmax()), len(self.columns))
         return self.layers[index], expert
 
-    @cached_property
-    def _table(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Each filter's value for each combination that occurs, and their counts, from one pass."""
-        groups, count = np.zeros(self.passages.size, np.int32), 1
-        tabled: dict[str, np.ndarray] = {}
-        for field in sorted(self.passages.fields.values(), key=lambda field: len(field.values)):
-            # The last column is for rows without a value, whose code is -1.
-            occurs = np.zeros((count, len(field.values) + 1), bool)
-            for part in row_parts(len(groups)):
-                occurs[groups[part], field.codes[part]] = True
-            if occurs.sum() * len(self.layers) * len(self.columns) > _TABLE_CELLS:
-                continue
-            finer = occurs.cumsum().reshape(occurs.shape) - 1
-            for part in row_parts(len(groups)):
-                groups[part] = finer[groups[part], field.codes[part]]
-            coarser, codes = np.nonzero(occurs)
-            tabled = {name: own[coarser] for name, own in tabled.items()} | {field.name: codes}
-            count = len(codes)
-        return tabled, visits(self.passages.snapshot, Groups(groups, {"group": np.arange(count)}))
-
-    def _count(self, filters: frozenset[tuple[str, Any]], request: int | None) -> np.ndarray:
-        mask = self.passages.mask(dict(filters), request)
-        sample = self.sample(mask)
-        places = np.flatnonzero(mask[sample.rows])
-        if len(places) < np.count_nonzero(mask):
-            return np.asarray(visits(self.passages.snapshot, Groups(mask - np.int8(1), {}))[0])
-        assert sample.columns is not None
-        experts = len(self.columns)
-        return np.array([np.bincount(i[places].ravel(), minlength=experts) for i in sample.columns])
+    def _visits(self, groups: Groups) -> np.ndarray:
+        return visits(self.passages.snapshot, groups)
 
 
 def strengths(weights: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class GivenColoring(ScalarColoring):
     def centre(self, values: np.ndarray) -> float:
         return 0.0 if self.is_around_zero else super().centre(values)
 
-    @property
+    @cached_property
     def is_around_zero(self) -> bool:
         return bool((self.base.values < 0).any() and (self.base.values > 0).any())
 

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from lensvllm.analysis.arguments import number_among, require_tokens, whole_number
+from lensvllm.analysis.arguments import number_among, require_tokens
 from lensvllm.analysis.rows.search import as_pattern
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
-from lensvllm.plan.arguments import plain, short
+from lensvllm.plan.arguments import integer, plain, short
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import require_rows, require_site
+from lensvllm.views.arguments import require_recorded, require_rows
+from lensvllm.views.explorer.beside import Beside
 from lensvllm.views.explorer.colorings import ExpertColoring
+from lensvllm.views.explorer.feature_coloring import FeatureColoring
 from lensvllm.views.explorer.given_values import GivenColoring
 from lensvllm.views.explorer.options import Focus, PanelOptions
 from lensvllm.views.explorer.state import MOST_COMPARED, State
@@ -21,13 +23,19 @@ from lensvllm.views.explorer.value_colorings import Colorings, VectorColoring
 _MOST_REMEMBERED = 100
 
 
-def opened(snapshot: Snapshot, color: Any = None, **changes: Any) -> State:
+def opened(snapshot: Snapshot, color: Any = None, beside: Any = None, **changes: Any) -> State:
     require_rows(snapshot)
     require_tokens(snapshot, "The explorer")
     colorings = Colorings.of(snapshot)
     if color is not None:
         colorings = colorings.with_first(GivenColoring(colorings.passages, color))
-    return replace(moved(State(colorings.passages, colorings, Focus()), **changes), history=())
+    if beside is not None:
+        if color is not None:
+            raise UsageError("color= has numbers for one trace, so leave out beside= or color=.")
+        beside = Beside.of(colorings, beside)
+        colorings = colorings.only(list(beside.colorings))
+    start = State(colorings.passages, colorings, Focus(), beside=beside)
+    return replace(moved(start, **changes), history=())
 
 
 def moved(state: State, /, **changes: Any) -> State:
@@ -57,7 +65,7 @@ def moved(state: State, /, **changes: Any) -> State:
         by=None if focus.by is None else _by(state, focus.by),
         filters=dict(focus.filters),
         request=None if focus.request is None else _request(state, focus.request),
-        page=max(whole_number("page", page), 0),
+        page=max(integer(page, "page"), 0),
         token=None if token is None else _token(state, token),
         head=None if focus.head is None else _head(state, focus.head),
         search=plain(focus.search),
@@ -110,7 +118,7 @@ def _cell(state: State, focus: Focus, changes: Mapping[str, Any]) -> tuple[str, 
         default = coloring.default_cell()
         layer = default[0] if layer is None else layer
         column = default[1] if column is None else column
-    if whole_number(coloring.noun, column) not in coloring.columns:
+    if integer(column, coloring.noun) not in coloring.columns:
         column = number_among(coloring.noun, column, range(coloring.width), "this view")
     return name, number_among("layer", layer, coloring.layers, f"the {name} view"), int(column)
 
@@ -123,6 +131,13 @@ def _as_focus(state: State, changes: dict[str, Any]) -> dict[str, Any]:
         vectors = state.activations if state.focus.view else state.colorings.first(VectorColoring)
         name = vectors.name if vectors else "resid_post"
         changes = {"view": name, "column": changes.pop("channel")} | changes
+    if "feature" in changes:
+        if (sae := state.features) is None:
+            raise UsageError("feature= needs an SAE's features. Capture with features=.")
+        if (layer := changes.get("layer")) is not None and layer not in sae.layers:
+            saes = (one for one in state.colorings.values() if isinstance(one, FeatureColoring))
+            sae = next((one for one in saes if layer in one.layers), sae)
+        changes = {"view": sae.name, "column": changes.pop("feature")} | changes
     known = [option.name for option in fields(PanelOptions)]
     for name in changes.keys() - set(known):
         hint = did_you_mean(name, known)
@@ -137,13 +152,13 @@ def _as_focus(state: State, changes: dict[str, Any]) -> dict[str, Any]:
 def _view_with(state: State, layer: Any, name: str) -> str:
     """The named coloring, unless only others have this layer."""
     colorings = (state.colorings[name], *state.colorings.values())
-    number = None if layer is None else whole_number("layer", layer)
+    number = None if layer is None else integer(layer, "layer")
     return next((one.name for one in colorings if one.has_layers and number in one.layers), name)
 
 
 def _head(state: State, head: Any) -> int:
     snapshot = state.snapshot
-    require_site(snapshot, ("q", "k"), "head=")
+    require_recorded(snapshot, ("q", "k"), "head=")
     return number_among("head", head, range(snapshot.layout.sizes["head"]), "this model")
 
 
@@ -151,7 +166,7 @@ def _by(state: State, by: Any) -> str:
     if not isinstance(by, str) or by not in state.comparable:
         raise UsageError(
             f"by={short(by)} must be a label with 2 to {MOST_COMPARED} values, in a trace with "
-            f"routing. This trace has {', '.join(state.comparable) or 'none'}."
+            f"routing or features. This trace has {', '.join(state.comparable) or 'none'}."
         )
     return by
 

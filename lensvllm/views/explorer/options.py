@@ -19,7 +19,7 @@ class Focus:
     view: str | None = None
     layer: int | None = None
     column: int | None = None
-    """An expert, a channel, or the place of another column of the heatmap."""
+    """An expert, a feature, a channel, or the place of another column of the heatmap."""
     by: str | None = None
     """A label, to colour each expert by the value that uses it most."""
     filters: Mapping[str, Any] = field(default_factory=dict)
@@ -37,19 +37,26 @@ class Focus:
         """The ``column``, while the view is that of the experts."""
         return self.column if self.view == "experts" else None
 
+    @property
+    def feature(self) -> int | None:
+        """The ``column``, while the view is that of an SAE's features."""
+        return self.column if str(self.view).endswith(" features") else None
+
 
 @dataclass(frozen=True, kw_only=True)
 class PanelOptions(Focus):
-    """``expert`` and ``channel`` each choose a view and its column."""
+    """``expert``, ``channel`` and ``feature`` each choose a view and its column."""
 
     expert: int | None = None
     channel: int | None = None
+    feature: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExploreOptions(PanelOptions):
     panels: str | Sequence[str] | None = None
     color: Any = None
+    beside: Any = None
 
 
 def takes_options(

@@ -17,6 +17,8 @@ _ACTIVE = re.compile(
 )
 _HINT = re.compile(r'(<span class="lens-faint">[^<]*) · click a (?:cell|token)(?=</span>)')
 _CHART = re.compile(r'<svg class="lens-chart".*?viewBox="0 0 (\d+).*?aria-label="([^"]*)".*?</svg>')
+_VOID = re.compile("<((?:br|img)\\b[^>]*)>")
+_COLUMNS, _WIDTH, _PAIR = ("main", "side"), 1000, 'class="lens-pair"'
 
 
 @cache
@@ -34,7 +36,7 @@ def frame(panels: Sequence[str], parts: Mapping[str, str], kind: str = "") -> st
         column: "".join(
             slot(name, "lens-panel") for name in panels if PANELS[name].column == column
         )
-        for column in ("main", "side")
+        for column in _COLUMNS
     }
     body = "".join(element("div", c, class_=f"lens-{name}") for name, c in columns.items() if c)
     return element(
@@ -51,6 +53,31 @@ def static_html(panels: Sequence[str], parts: Mapping[str, str], kind: str = "")
     markup = _ACTIVE.sub("", frame(panels, parts, kind))
     markup = _HINT.sub(r"\1", markup)
     return f"<style>{asset('panels.css')}</style>{_CHART.sub(_as_image, markup)}"
+
+
+def still_outputs(panels: Sequence[str], html: str, kind: str) -> list[dict[str, str]]:
+    """Two outputs of ``static_html``, of which a viewer shows the one that it can.
+
+    A sanitized export prints style sheets and images as text, but keeps an SVG output. It also
+    keeps classes and drops style attributes, so one of its own classes hides the HTML there.
+    JupyterLab, for its part, shows no SVG output of a notebook that it does not trust.
+    """
+    cell = ".jp-OutputArea-child"
+    hide = f"<style>{cell}:has(.{kind}) + {cell}, .{kind}-svg {{ display: none }}</style>"
+    wrapped = element("div", hide + html, class_="jp-CellResizeHandle", style="display:block")
+    columns = ([PANELS[n].height for n in panels if PANELS[n].column == c] for c in _COLUMNS)
+    heights = [sum(column) for column in columns]
+    size = {"width": _WIDTH, "height": 60 + (sum if _PAIR in html else max)(heights)}
+    xml = _VOID.sub(r"<\1/>", html).replace("&nbsp;", "\xa0").replace("&ensp;", "\u2002")
+    page = element("div", xml, xmlns="http://www.w3.org/1999/xhtml", style="background:white")
+    picture = element(
+        "svg",
+        element("foreignObject", page, **size),
+        class_=f"{kind}-svg",
+        xmlns="http://www.w3.org/2000/svg",
+        **size,
+    )
+    return [{"text/html": wrapped}, {"image/svg+xml": picture, "text/plain": ""}]
 
 
 def _as_image(found: re.Match[str]) -> str:

@@ -74,7 +74,9 @@ def scalar_sites(snapshot: Snapshot) -> Iterator[ScalarSites]:
                 group, title, "measure", sites, names, len(sites), read, is_mixed=True
             )
     shown = (*_PREDICTED, *(ROUTER if "expert_ids" in layout.sites else ()))
-    for site in (layout.site(name) for name in layout.sites if name not in shown):
+    for site in (
+        layout.site(name) for name in layout.without_features().sites if name not in shown
+    ):
         if len(site.vector_dims) > 1 or not is_activation(site):
             yield _columns_of(snapshot, site)
 

@@ -8,16 +8,22 @@ from functools import cached_property
 
 import numpy as np
 
+from lensvllm.analysis.activations import attention as patterns
 from lensvllm.analysis.arguments import row_at
+from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample
+from lensvllm.views.explorer.beside import Beside
+from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample, TopKColoring
+from lensvllm.views.explorer.feature_coloring import FeatureColoring
 from lensvllm.views.explorer.options import Focus
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.value_colorings import NORM, Colorings, VectorColoring
+from lensvllm.views.markup import shorten, visible
+from lensvllm.views.theme import HUES
 
 PAGE_ROWS = 480
 PAGE_PASSAGES = 6
-MOST_COMPARED = 7
+MOST_COMPARED = len(HUES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,12 +36,31 @@ class State:
     cells: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """Where each view was left."""
     history: tuple[Focus, ...] = ()
+    beside: Beside | None = None
+    leader: State | None = None
+    """For the state of the trace beside: the one that it follows, and whose scale it has."""
 
     @property
     def shown(self) -> Focus:
         """The focus, with the token and the page that were left to the explorer."""
         token = None if self.row is None else self.passages.address(self.row)
-        return replace(self.focus, token=token, page=self.page)
+        return replace(self.focus, token=token, page=self.page, head=self.head)
+
+    @cached_property
+    def follower(self) -> State | None:
+        """The same view of the trace beside, with those filters that it has."""
+        if self.beside is None:
+            return None
+        focus, passages = self.focus, self.beside.colorings.passages
+        offered = {(name, value) for name, f in passages.fields.items() for value in f.values}
+        focus = replace(
+            focus,
+            filters={name: v for name, v in focus.filters.items() if (name, v) in offered},
+            request=None if focus.request is None else self.beside.requests.get(focus.request),
+            by=focus.by if focus.by in passages.fields else None,
+            head=self.head,
+        )
+        return State(passages, self.beside.colorings, focus, leader=self)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -67,15 +92,41 @@ class State:
         return self.colorings.first(ExpertColoring)
 
     @property
+    def features(self) -> FeatureColoring | None:
+        own = self.colorings.get(str(self.focus.view))
+        return own if isinstance(own, FeatureColoring) else self.colorings.first(FeatureColoring)
+
+    @property
     def activations(self) -> VectorColoring | None:
         own = self.coloring
         return own if isinstance(own, VectorColoring) else self.colorings.first(VectorColoring)
 
     @property
     def comparable(self) -> list[str]:
-        """What the experts can be coloured by."""
-        fields = self.passages.fields.values() if self.experts else ()
+        """What experts and features can be compared by."""
+        fields = self.passages.fields.values() if self.experts or self.features else ()
         return [field.name for field in fields if 2 <= len(field.values) <= MOST_COMPARED]
+
+    @property
+    def hues(self) -> dict[object, str]:
+        """For each value of ``by``. The two sides give a value the same one."""
+        if (by := self.focus.by) is None:
+            return {}
+        return dict(zip((self.leader or self).passages.fields[by].values, HUES, strict=False))
+
+    def shares_by_value(self, coloring: TopKColoring) -> list[tuple[str, str, np.ndarray]]:
+        """For each value of ``by`` that has rows: its name, its hue and its (layer, column)."""
+        if (by := self.focus.by) is None:
+            return []
+        field, request, found = self.passages.fields[by], self.focus.request, []
+        hues = self.hues
+        for value in (one for one in hues if one in field.values):
+            filters = {by: value, **self.focus.filters}
+            size = int(np.count_nonzero(self.passages.mask(filters, request)))
+            if size and filters[by] == value:
+                name = shorten(visible(field.word(value)), 40)
+                found.append((name, hues[value], coloring.counts(filters, request) / size))
+        return found
 
     @cached_property
     def mask(self) -> np.ndarray:
@@ -96,8 +147,41 @@ class State:
 
     @cached_property
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
-        """The value and colour strength of each of ``rows``."""
-        return self.coloring.marks(self.rows, *self.cell, among=self.rows)
+        return self.marks_of(self.rows)
+
+    def marks_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's value in the cell, and how strongly to colour it, from -1 to 1."""
+        (values, own), scale = self.coloring.marks(rows, *self.cell), self.leader or self
+        strengths = scale.coloring.strengths_of(values, *self.cell, scale.rows)
+        return values, np.asarray(own if strengths is None else strengths)
+
+    @cached_property
+    def strongest(self) -> np.ndarray:
+        """The whole trace's strongest rows, if they are known, that pass the filters."""
+        rows = self.coloring.strongest_rows(self.cell[1])
+        return np.asarray(rows[self.mask[rows]])
+
+    @cached_property
+    def attention(self) -> np.ndarray | UsageError:
+        """(head, key): the token's weights in the nearest layer; or why there are none."""
+        assert self.row is not None
+        request, position = self.passages.address(self.row)
+        layer = self.layer_among(patterns.attention_layers(self.snapshot))
+        try:
+            at = slice(position, position + 1)
+            return np.asarray(patterns.attention(self.snapshot, request, layer, None, at)[:, 0])
+        except UsageError as error:
+            return error
+
+    @cached_property
+    def head(self) -> int | None:
+        has_patterns = set(patterns.NEEDED) <= set(self.snapshot.layout.sites)
+        if self.focus.head is not None or not has_patterns or self.row is None:
+            return self.focus.head
+        if isinstance(weights := self.attention, UsageError):
+            return None
+        # Many heads rest on the first token or on their own, which shows nothing.
+        return int(np.nan_to_num(weights[:, 1:-1]).max(1, initial=0).argmax())
 
     @cached_property
     def found(self) -> np.ndarray:
@@ -116,10 +200,14 @@ class State:
 
     def neighbour(self, steps: int) -> int | None:
         """The request so far ahead or behind, or as far as there are any that pass the filters."""
-        passages, own = self.passages, -1 if self.focus.request is None else self.focus.request
-        others = np.unique(passages.owners[passages.numbers_in(passages.mask(self.focus.filters))])
+        others, own = self._requests, -1 if self.focus.request is None else self.focus.request
         others = others[others > own] if steps > 0 else others[others < own][::-1]
         return int(others[: abs(steps)][-1]) if len(others) and steps else None
+
+    @cached_property
+    def _requests(self) -> np.ndarray:
+        passages = self.passages
+        return np.unique(passages.owners[passages.numbers_in(passages.mask(self.focus.filters))])
 
     @cached_property
     def pages(self) -> list[list[int]]:
@@ -134,6 +222,8 @@ class State:
             order = numbers[
                 np.argsort(-np.bincount(which, self.marks[1]) / (sizes + 8), kind="stable")
             ]
+            best = dict.fromkeys(self.passages.passage_of(self.strongest).tolist())
+            order = np.append(np.array([*best], int), order[~np.isin(order, [*best])])
             if self.focus.token is not None and self.mask[self.row]:
                 # A token may lie outside the sample. Its passage then comes first.
                 own = self.passages.passage_of(self.row)
@@ -157,6 +247,10 @@ class State:
     @cached_property
     def row(self) -> int | None:
         """The token that was clicked, or else the strongest one of the first passage shown."""
+        if (leader := self.leader) and leader.beside:
+            request, position = leader.shown.token or (-1, -1)
+            partner = leader.beside.requests.get(request)
+            return None if partner is None else row_at(self.snapshot, partner, position)
         if self.focus.token is not None:
             return row_at(self.snapshot, *self.focus.token)
         if not self.size:

@@ -15,6 +15,7 @@ from lensvllm.analysis.activations.vectors import vector_lengths
 from lensvllm.analysis.arguments import is_activation, recorded_layers
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views.explorer.colorings import Coloring, ExpertColoring, Sample
+from lensvllm.views.explorer.feature_coloring import FeatureColoring
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.scalar_sites import ScalarSites, scalar_sites
 
@@ -35,32 +36,17 @@ class _Dense(Coloring):
         layers = (0,) if dim is None else recorded_layers(passages.snapshot, dim)
         self._start(passages, layers, sum(map(layout.site_bytes, sites)))
 
-    def marks(
-        self, rows: np.ndarray, layer: int, column: int, among: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        values, strengths = super().marks(rows, layer, column)
-        if among is None:
-            return values, strengths
-        return values, self._strengths(values, super().marks(among, layer, column)[0], among)
-
-    def _marks(
-        self, sample: Sample, at: Any, layer: int, column: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        place = self.columns.index(column)
-        values, usual = sample.values[at][:, place], self.base.values[self.layers.index(layer)]
-        return values, self._strengths(values, usual[:, place], self.base.rows)
-
-    def ordinary(self, rows: np.ndarray) -> np.ndarray:
-        """Which rows set a scale: not first tokens, often attention sinks, unless all are."""
-        later = self.passages.positions[rows] > 0
-        return np.asarray(later if later.any() else ~later)
+    def _marks(self, sample: Sample, at: Any, layer: int, column: int) -> tuple[np.ndarray, None]:
+        return sample.values[at][:, self.columns.index(column)], None
 
     def centre(self, values: np.ndarray) -> float:
         return float(np.median(values))
 
-    def _strengths(self, values: np.ndarray, usual: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """The ``usual`` values, of these ``rows``, set the scale."""
-        centre, reach = 0.0, 1.0
+    def strengths_of(
+        self, values: np.ndarray, layer: int, column: int, among: np.ndarray | None = None
+    ) -> np.ndarray:
+        rows = self.base.rows if among is None else among
+        usual, centre, reach = self.marks(rows, layer, column)[0], 0.0, 1.0
         if len(usual := usual[self.ordinary(rows) & np.isfinite(usual)]):
             centre = self.centre(usual)
             reach = float(np.quantile(np.abs(usual - centre), 0.95)) or 1
@@ -128,6 +114,13 @@ class ScalarColoring(_Dense):
         self.scalars, self.columns = shown, list(range(shown.width))
         self.name, self.noun, self.names = shown.name, shown.noun, shown.names
 
+    @property
+    def identity(self) -> object:
+        snapshot = self.passages.snapshot
+        is_projected = snapshot.layout.site(self.scalars.sites[0]).is_projected
+        directions = snapshot.directions if is_projected else None
+        return super().identity, None if directions is None else directions.tobytes()
+
     def read(self, rows: np.ndarray, layers: slice = slice(None)) -> Sample:
         chosen = self.passages.snapshot.rows[list(self.scalars.sites)].isel(token=rows)
         if self._dim is None:
@@ -148,14 +141,15 @@ def scaled(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Colorings(dict[str, Coloring]):
-    """A coloring for the routing and for each other site, the most informative first."""
+    """A coloring for each SAE, the routing and each other site, the most informative first."""
 
     _alive: ClassVar[WeakValueDictionary[Snapshot, Colorings]] = WeakValueDictionary()
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.passages, layout = Passages(snapshot), snapshot.layout
         routed = "expert_ids" in layout.sites
-        colorings: list[Coloring] = [ExpertColoring(self.passages)] if routed else []
+        colorings: list[Coloring] = [FeatureColoring(self.passages, f) for f in layout.features]
+        colorings += [ExpertColoring(self.passages)] if routed else []
         for site in map(layout.site, layout.sites):
             if is_activation(site) and len(site.vector_dims) == 1:
                 colorings.append(VectorColoring(self.passages, site.name))
@@ -167,6 +161,12 @@ class Colorings(dict[str, Coloring]):
         more.clear()
         more.update({coloring.name: coloring} | self)
         return more
+
+    def only(self, names: Sequence[str]) -> Colorings:
+        fewer = copy(self)
+        fewer.clear()
+        fewer.update({name: self[name] for name in names})
+        return fewer
 
     def first(self, kind: type[Kind]) -> Kind | None:
         return next((one for one in self.values() if isinstance(one, kind)), None)

@@ -19,13 +19,13 @@ from lensvllm.errors import LensError, UsageError, did_you_mean
 from lensvllm.plan.arguments import is_several, items, short
 from lensvllm.plan.sites import MOST_NAMES
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import require_site
+from lensvllm.views.arguments import require_recorded
 from lensvllm.views.explorer import page
 from lensvllm.views.explorer.actions import after
 from lensvllm.views.explorer.moves import moved, opened
 from lensvllm.views.explorer.options import Focus, PanelOptions, takes_options
 from lensvllm.views.explorer.panels import PANELS
-from lensvllm.views.explorer.panels.controls import caption, controls
+from lensvllm.views.explorer.panels.controls import caption, controls, sides
 from lensvllm.views.explorer.panels.parts import faint
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import for_html
@@ -89,7 +89,7 @@ class Explorer(anywidget.AnyWidget):
         self.focus = state.shown
 
     def _draw(self, state: State) -> dict[str, str]:
-        drawn = {name: PANELS[name].draw(state) for name in self._panels}
+        drawn = {name: PANELS[name].markup(state) for name in self._panels}
         if not any(drawn.values()):
             drawn[self._panels[0]] = "No token passes these filters. Set one of them back to all."
         return {"controls": controls(state), **drawn}
@@ -117,6 +117,7 @@ class Explorer(anywidget.AnyWidget):
         chosen = {**focus.filters, **({} if focus.request is None else {"request": focus.request})}
         note = "".join(f"{for_html(name)} = {for_html(v)} · " for name, v in chosen.items())
         bar = caption(self._state) + " " + faint(f"{note}A still picture: run the cell to explore.")
+        bar += sides(self._state)
         return page.static_html(self._panels, self._parts | {"controls": bar}, self._name)
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -129,7 +130,8 @@ class Explorer(anywidget.AnyWidget):
         # Jupyter prefers a widget to any other form in one output, even when its state is gone.
         data, metadata = self._repr_mimebundle_()
         display(data | {"text/html": "<span></span>"}, metadata=metadata, raw=True)
-        display({"text/html": data["text/html"]}, raw=True)
+        for output in page.still_outputs(self._panels, data["text/html"], self._name):
+            display(output, raw=True)
 
     def __repr__(self) -> str:
         return f"<Explorer with {', '.join(self._panels)}; show it in Jupyter>"
@@ -150,11 +152,13 @@ def explore(
         if not isinstance(name, str) or name not in PANELS:
             raise UsageError(_no_such_panel(name))
     if "expert" in options:
-        require_site(snapshot, "expert_ids", "expert=")
+        require_recorded(snapshot, "expert_ids", "expert=")
     state = opened(snapshot, **options)
     for name in asked:
+        if name == "token_features" and state.features is None:
+            raise UsageError("token_features needs an SAE's features. Capture with features=.")
         if not PANELS[name].fits(state):
-            require_site(snapshot, PANELS[name].needs, name)
+            require_recorded(snapshot, PANELS[name].needs, name)
     fitting = [name for name, panel in PANELS.items() if panel.fits(state)]
     return Explorer(state, list(dict.fromkeys(asked)) or fitting, as_trace)
 
@@ -186,6 +190,7 @@ class Widgets(Accessor, Summarized):
     text = takes_options(PanelOptions)(_panel("text"))
     attention = takes_options(PanelOptions)(_panel("attention"))
     detail = takes_options(PanelOptions)(_panel("detail"))
+    token_features = takes_options(PanelOptions)(_panel("token_features"))
     token_routing = takes_options(PanelOptions)(_panel("token_routing"))
     logit_lens = takes_options(PanelOptions)(_panel("logit_lens"))
     token_activations = takes_options(PanelOptions)(_panel("token_activations"))

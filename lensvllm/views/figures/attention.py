@@ -15,17 +15,16 @@ from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
-from lensvllm.views.arguments import require_site
+from lensvllm.views.arguments import require_recorded
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
 from lensvllm.views.figures.token_window import TokenWindow
-from lensvllm.views.markup import cell_word, columns, for_plotly, token_name
+from lensvllm.views.markup import LETTER_WIDTH, cell_word, columns, for_plotly, token_name
 from lensvllm.views.theme import resolve_theme
 
 MOST_CELLS = 1 << 18
 MOST_NAMED = 64
 _DEFAULT_TOKENS = 32
-_LETTER = 6.6
 
 
 def attention(
@@ -44,7 +43,7 @@ def attention(
 
     >>> trace.plot.attention(0, layer=12, head=3, positions=slice(-8, None))
     """
-    require_site(snapshot, patterns.NEEDED, "attention")
+    require_recorded(snapshot, patterns.NEEDED, "attention")
     colours, layers = resolve_theme(theme), patterns.attention_layers(snapshot)
     heads = patterns.head_numbers(snapshot, head)
     is_alone = len(heads) == 1
@@ -104,7 +103,7 @@ def _axis(
     count, room = len(positions), 0
     if by_name and count <= MOST_NAMED:
         places, names = np.arange(count), [cell_word(texts[at]) for at in positions]
-        room = max(round(max(map(columns, names)) * _LETTER) - 16, 1)
+        room = max(round(max(map(columns, names)) * LETTER_WIDTH) - 16, 1)
     else:
         places = np.arange(0, count, svg.stride(count, 12 if by_name else 4))
         names, title = [str(at) for at in positions[places]], f"{title} position"

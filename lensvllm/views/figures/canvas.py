@@ -12,8 +12,10 @@ import xarray as xr
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
 from lensvllm.views.captions import row_count, row_noun, short_name
+from lensvllm.views.figures.narrow import with_fitted_export
 from lensvllm.views.figures.static_svg import with_static_svg
 from lensvllm.views.markup import (
+    LETTER_WIDTH,
     cell_word,
     columns,
     count,
@@ -73,7 +75,7 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
         "showlegend": False,
         "modebar": {"remove": ["sendChartToCloud"]},
     }
-    return with_static_svg(go.Figure(layout=layout))
+    return with_fitted_export(with_static_svg(go.Figure(layout=layout)))
 
 
 def source(snapshot: Snapshot, measure: xr.DataArray | None = None) -> str:
@@ -122,7 +124,7 @@ def set_token_axis(figure: go.Figure, texts: Sequence[str], positions: np.ndarra
         figure.update_xaxes(title_text="Position", tickvals=places, ticktext=names, tickangle=0)
         return
     names = [cell_word(text) for text in texts[::every]]
-    longest = round(max(map(columns, names)) * 6.6)
+    longest = round(max(map(columns, names)) * LETTER_WIDTH)
     is_upright = longest * len(names) > 640
     room = max(longest - 10, 0) * is_upright
     figure.update_xaxes(

@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from lensvllm.analysis.arguments import whole_number
 from lensvllm.analysis.comparing.divergence import Divergence
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.errors import UsageError, did_you_mean
-from lensvllm.plan.arguments import short
+from lensvllm.plan.arguments import integer, short
 from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.figures import canvas
 from lensvllm.views.markup import for_plotly, token_name
@@ -92,7 +91,7 @@ def _line(found: Divergence, pair: Any) -> int:
         compared = found.matching.lengths > 0
         changed = (line for line in found.changes if compared[line])
         return int(next(chain(changed, found.differing), compared.argmax()))
-    if not 0 <= (line := whole_number("pair", pair)) < len(found.matching.table):
+    if not 0 <= (line := integer(pair, "pair")) < len(found.matching.table):
         raise UsageError(
             f"pair={line} is not a line of comparison.pairs, which has 0 to "
             f"{len(found.matching.table) - 1}."

@@ -15,7 +15,7 @@ from lensvllm.analysis.rows.groups import By
 from lensvllm.errors import UsageError
 from lensvllm.plan.arguments import flag, short
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import require_site
+from lensvllm.views.arguments import require_recorded
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.facets import Facets
 from lensvllm.views.figures.groups import by_words, require_few, split
@@ -41,7 +41,7 @@ def expert_utilization(
 
     >>> trace.plot.expert_utilization("domain", difference=("code", "prose"))
     """
-    require_site(snapshot, "expert_ids", "expert_utilization")
+    require_recorded(snapshot, "expert_ids", "expert_utilization")
     colours, layout = resolve_theme(theme), snapshot.layout
     if not isinstance(difference, list | tuple):
         difference = flag(difference, "difference", " Or give two values of by=, as a tuple.")
@@ -99,7 +99,7 @@ def load(
 
     >>> trace.plot.load(ranks=8)
     """
-    require_site(snapshot, "expert_ids", "load")
+    require_recorded(snapshot, "expert_ids", "load")
     colours, experts = resolve_theme(theme), Experts(snapshot)
     unit = "expert" if ranks is None and placement is None else "rank"
     counts = experts.counts() if unit == "expert" else experts.rank_load(ranks, placement)
@@ -136,7 +136,7 @@ def coactivation(snapshot: Snapshot, layer: int, *, theme: str | None = None) ->
 
     >>> trace.plot.coactivation(layer=12)
     """
-    require_site(snapshot, "expert_ids", "coactivation")
+    require_recorded(snapshot, "expert_ids", "coactivation")
     layer = number_among("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
     return _pairs(
         snapshot,
@@ -155,7 +155,7 @@ def transitions(
 
     >>> trace.plot.transitions(layer=12)
     """
-    require_site(snapshot, "expert_ids", "transitions")
+    require_recorded(snapshot, "expert_ids", "transitions")
     layer = number_among("layer", layer, snapshot.layout.moe_layers, "this trace's routing")
     shares = Experts(snapshot).transitions(layer, to=to)
     after = int(shares["next_layer"])

@@ -12,7 +12,7 @@ import xarray as xr
 from lensvllm.analysis import arguments
 from lensvllm.analysis.rows.images import StoredImage, cell_centres, tile_positions
 from lensvllm.errors import UnsupportedError, UsageError, WrongTypeError
-from lensvllm.plan.arguments import short
+from lensvllm.plan.arguments import choice, short
 from lensvllm.plan.images import open_thumbnail, thumbnail_of
 from lensvllm.plan.media import Tile
 from lensvllm.store.snapshot import Snapshot
@@ -45,7 +45,7 @@ def image(
     """
     require_rows(snapshot)
     arguments.require_tokens(snapshot, "plot.image")
-    colours, tiles = resolve_theme(theme), arguments.one_of("tiles", tiles, ("fine", "whole"))
+    colours, tiles = resolve_theme(theme), choice(tiles, "tiles", ("fine", "whole"))
     if not isinstance(values, xr.DataArray):
         raise WrongTypeError(
             f"values={short(values)} must be a DataArray over token or position, such as "

@@ -6,11 +6,11 @@ import numpy as np
 import plotly.graph_objects as go
 import xarray as xr
 
-from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.logit_lens import NEEDED
 from lensvllm.analysis.activations.logit_lens import logit_lens as read_lens
+from lensvllm.plan.arguments import choice
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import require_site
+from lensvllm.views.arguments import require_recorded
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.token_window import TokenWindow
 from lensvllm.views.logit_lens_text import hover_lines
@@ -46,9 +46,9 @@ def logit_lens(
 
     >>> trace.plot.logit_lens(0, positions=slice(-8, None), color="rank")
     """
-    require_site(snapshot, NEEDED, "logit_lens")
-    site, name, meaning = _COLOURINGS[arguments.one_of("color", color, list(_COLOURINGS))]
-    require_site(snapshot, site, f"color={color!r}")
+    require_recorded(snapshot, NEEDED, "logit_lens")
+    site, name, meaning = _COLOURINGS[choice(color, "color", list(_COLOURINGS))]
+    require_recorded(snapshot, site, f"color={color!r}")
     colours, layers = resolve_theme(theme), snapshot.layout.layers
     window = TokenWindow.of(
         snapshot, request, positions, DEFAULT_TOKENS, MOST_TOKENS, at_answer=True

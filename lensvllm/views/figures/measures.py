@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import plotly.graph_objects as go
 
-from lensvllm.analysis import arguments
 from lensvllm.analysis.activations import head_scores as heads
 from lensvllm.analysis.routing import token_dependence as dependence
 from lensvllm.analysis.rows.groups import By
+from lensvllm.plan.arguments import choice
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import require_site
+from lensvllm.views.arguments import require_recorded
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
 from lensvllm.views.figures.layer_charts import layer_lines, unit_map
@@ -22,7 +22,7 @@ def token_dependence(snapshot: Snapshot, *, by: By = None, theme: str | None = N
 
     >>> trace.plot.token_dependence(by="domain")
     """
-    require_site(snapshot, "expert_ids", "token_dependence")
+    require_recorded(snapshot, "expert_ids", "token_dependence")
     colours = resolve_theme(theme)
     require_few(snapshot, by, len(colours.series))
     found = dependence.token_dependence(snapshot, by=by or None)
@@ -39,8 +39,8 @@ def head_scores(
 
     >>> trace.plot.head_scores("previous_token")
     """
-    require_site(snapshot, ("q", "k"), "head_scores")
-    colours, score = resolve_theme(theme), arguments.one_of("score", score, list(heads.SCORES))
+    require_recorded(snapshot, ("q", "k"), "head_scores")
+    colours, score = resolve_theme(theme), choice(score, "score", list(heads.SCORES))
     found = heads.head_scores(snapshot)[score]
     title = f"{score.replace('_', ' ').capitalize()} score of each head"
     even = f"even attention gives {percent(found.attrs['chance'])}"

@@ -10,7 +10,7 @@ from lensvllm.views import svg
 from lensvllm.views.captions import base_name
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.layer_charts import unit_map
-from lensvllm.views.markup import for_plotly, tail, token_name
+from lensvllm.views.markup import LETTER_WIDTH, for_plotly, tail, token_name
 from lensvllm.views.theme import resolve_theme
 
 _LONGEST_MODULE = 36
@@ -53,7 +53,7 @@ def patching(
         short = [tail(name, _LONGEST_MODULE) for name in rows]
         every, rows = axis["dtick"], [for_plotly(name, 400) for name in rows]
         axis |= {"tickvals": rows[::every], "ticktext": [*map(for_plotly, short[::every])]}
-        figure.update_layout(margin_l=max(64, 20 + 6.6 * max(map(len, short))))
+        figure.update_layout(margin_l=max(64, 20 + LETTER_WIDTH * max(map(len, short))))
     figure.add_heatmap(
         z=shares.astype(np.float32),
         x=list(range(len(names))),

@@ -17,13 +17,12 @@ import plotly.graph_objects as go
 import plotly.io
 
 from lensvllm.views import svg
-from lensvllm.views.markup import columns
+from lensvllm.views.markup import LETTER_WIDTH, columns
 from lensvllm.views.svg import element, label, upright
 from lensvllm.views.theme import FONT
 
 _WIDTH = 900
 _MOST_MARKERS = 1200
-_LETTER = 6.6
 
 
 def with_static_svg(figure: go.Figure) -> go.Figure:
@@ -50,7 +49,7 @@ def _show(figure: go.Figure, *arguments: Any, **options: Any) -> None:
 
 
 def title_of(figure: go.Figure) -> str:
-    return _plain(figure.layout.title.text)
+    return plain_text(figure.layout.title.text)
 
 
 def to_svg(figure: go.Figure) -> str:
@@ -63,7 +62,7 @@ def to_svg(figure: go.Figure) -> str:
     parts = [
         element("rect", width=width, height=height, fill=paper),
         label(14, 24, title_of(figure), "start", font_size=16, font_weight=600),
-        label(14, 46, _plain(layout.title.subtitle.text), "start", opacity=0.7),
+        label(14, 46, plain_text(layout.title.subtitle.text), "start", opacity=0.7),
     ]
     axes: dict[str, _Axis] = {}
     for x_name, y_name in dict.fromkeys((t.xaxis or "x", t.yaxis or "y") for t in figure.data):
@@ -81,7 +80,9 @@ def to_svg(figure: go.Figure) -> str:
         x_name, _, kind = (note.xref or "").partition(" ")
         if kind == "domain" and x_name in axes:
             x, y = axes[x_name], axes["y" + x_name[1:]]
-            parts.append(label(x.start, y.end - 11, _plain(note.text), "start", font_weight=600))
+            parts.append(
+                label(x.start, y.end - 11, plain_text(note.text), "start", font_weight=600)
+            )
     parts += _keys(figure, box)
     return element(
         "svg",
@@ -139,7 +140,7 @@ class _Axis:
             values = svg.round_ticks(self.low, self.high, most)
         texts = _formatted(values, style) if texts is None else texts
         low, high = sorted((self.start, self.end))
-        pairs = zip(self(values), map(_plain, texts), strict=True)
+        pairs = zip(self(values), map(plain_text, texts), strict=True)
         return [(place, text) for place, text in pairs if low - 1 <= place <= high + 1]
 
     def _places(self, values: np.ndarray) -> np.ndarray:
@@ -156,7 +157,7 @@ def _frame(x: _Axis, y: _Axis, ruled: bool) -> Iterator[str]:
     depth = 16.0
     for place, text in x.ticks() if x.style.showticklabels is not False else []:
         if x.style.tickangle:
-            depth = max(depth, columns(text) * _LETTER + 4)
+            depth = max(depth, columns(text) * LETTER_WIDTH + 4)
             yield upright(place, y.start + 6, text, "end", font_size=11)
         else:
             yield label(place, y.start + 13, text, font_size=11)
@@ -166,8 +167,8 @@ def _frame(x: _Axis, y: _Axis, ruled: bool) -> Iterator[str]:
             yield element("polyline", points=line, stroke="currentColor", opacity="0.12")
         if y.style.showticklabels is not False:
             yield label(x.start - 6, place, text, "end", font_size=11)
-    yield label((x.start + x.end) / 2, y.start + depth + 18, _plain(x.style.title.text))
-    yield upright(20, (y.start + y.end) / 2, _plain(y.style.title.text))
+    yield label((x.start + x.end) / 2, y.start + depth + 18, plain_text(x.style.title.text))
+    yield upright(20, (y.start + y.end) / 2, plain_text(y.style.title.text))
 
 
 def _heatmap(trace: Any, x: _Axis, y: _Axis) -> Iterator[str]:
@@ -184,7 +185,7 @@ def _heatmap(trace: Any, x: _Axis, y: _Axis) -> Iterator[str]:
         for line, (texts, place) in enumerate(zip(trace.text, ys, strict=True)):
             for shade, chosen in (("#fff", dark[line]), ("#222", ~dark[line])):
                 cells = "".join(
-                    f'<tspan x="{xs[i]:.0f}">{html.escape(_plain(texts[i]))}</tspan>'
+                    f'<tspan x="{xs[i]:.0f}">{html.escape(plain_text(texts[i]))}</tspan>'
                     for i in np.flatnonzero(chosen)
                 )
                 yield element(
@@ -231,18 +232,18 @@ def _keys(figure: go.Figure, box: tuple[float, ...]) -> Iterator[str]:
     for place, trace in enumerate(named if figure.layout.showlegend else []):
         y = top + 10 + place * 20
         yield element("rect", x=left, y=y - 5, width=10, height=10, rx=2, fill=_colour(trace))
-        yield label(left + 16, y, _plain(trace.name), "start")
+        yield label(left + 16, y, plain_text(trace.name), "start")
     for trace in figure.data:
         if trace.type == "heatmap" and trace.showscale is not False:
             bar, (low, high) = trace.colorbar, _limits(trace)
             ramp = svg.paint(np.linspace(1, 0, 96)[:, None], _scale(trace.colorscale))
-            yield label(left, top + 6, _plain(bar.title.text), "start")
+            yield label(left, top + 6, plain_text(bar.title.text), "start")
             yield svg.picture(ramp, left, top + 24, 12, height)
             values = svg.round_ticks(low, high) if bar.tickvals is None else bar.tickvals
             texts = _formatted(values, bar) if bar.ticktext is None else bar.ticktext
             for value, text in zip(values, texts, strict=True):
                 y = top + 24 + height * (high - value) / (high - low)
-                yield label(left + 17, y, _plain(text), "start", font_size=11)
+                yield label(left + 17, y, plain_text(text), "start", font_size=11)
 
 
 def _limits(trace: Any) -> tuple[float, float]:
@@ -274,5 +275,5 @@ def _formatted(values: Any, style: Any) -> list[str]:
     ]
 
 
-def _plain(markup: object) -> str:
+def plain_text(markup: object) -> str:
     return html.unescape(re.sub("<[^>]*>", "", str("" if markup is None else markup)))

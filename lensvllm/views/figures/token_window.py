@@ -52,7 +52,7 @@ class TokenWindow:
             stop = min(max(at_answer * (answer + _OF_THE_ANSWER), default), len(held))
             places = np.arange(max(stop - default, 0), stop)
         else:
-            places = arguments.places_in(held, positions, request)
+            places = arguments.positions_in_slice(held, positions, request)
         if len(places) > most:
             raise UsageError(
                 f"positions={short(positions)} keeps {len(places):,} tokens, and this figure shows "

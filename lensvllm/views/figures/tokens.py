@@ -12,8 +12,9 @@ from lensvllm.analysis import arguments
 from lensvllm.analysis.activations.accessor import Activations
 from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.text import in_context
+from lensvllm.plan.arguments import choice
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import by_layer, require_site, vector_layers
+from lensvllm.views.arguments import by_layer, require_recorded, vector_layers
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.token_window import DEFAULT_TOKENS, TokenWindow, request_or_first
 from lensvllm.views.markup import for_plotly, tail, token_name
@@ -42,10 +43,10 @@ def routing_map(
 
     >>> trace.plot.routing_map(request=3, positions=slice(-40, None))
     """
-    require_site(snapshot, "expert_ids", "routing_map")
+    require_recorded(snapshot, "expert_ids", "routing_map")
     colours, layout = resolve_theme(theme), snapshot.layout
-    if arguments.one_of("color", color, list(_COLOURINGS)) == "weight":
-        require_site(snapshot, "expert_weights", "color='weight'")
+    if choice(color, "color", list(_COLOURINGS)) == "weight":
+        require_recorded(snapshot, "expert_weights", "color='weight'")
     window = TokenWindow.of(snapshot, request, positions)
     ids, weights = _routing(window.snapshot.rows)
     ids, weights = ids.swapaxes(0, 1), None if weights is None else weights.swapaxes(0, 1)
@@ -91,7 +92,7 @@ def token_path(
 
     >>> trace.plot.token_path(request=0, position=5)
     """
-    require_site(snapshot, "expert_ids", "token_path")
+    require_recorded(snapshot, "expert_ids", "token_path")
     colours, layout = resolve_theme(theme), snapshot.layout
     request = request_or_first(snapshot, request)
     span = snapshot.row_span(request)

@@ -26,8 +26,9 @@ from lensvllm.views.arguments import require_rows
 from lensvllm.views.captions import model_name, row_noun
 from lensvllm.views.explorer import page
 from lensvllm.views.explorer.colorings import ExpertColoring, strengths
-from lensvllm.views.explorer.moves import opened
-from lensvllm.views.explorer.panels import heatmap, parts, text
+from lensvllm.views.explorer.feature_coloring import FeatureColoring
+from lensvllm.views.explorer.moves import moved, opened
+from lensvllm.views.explorer.panels import PANELS, heatmap, parts, text
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.state import State
 from lensvllm.views.figures.accessor import Plots
@@ -71,6 +72,12 @@ def write_report(
     snapshot = quoted or snapshot
     # A request's mean belongs to no token, so there is no text to colour.
     state = None if snapshot.layout.pooled else opened(snapshot)
+    views = (
+        [n for n, c in state.colorings.items() if not isinstance(c, FeatureColoring)]
+        if state
+        else []
+    )
+    clickable = moved(state, view=views[0]) if state and views else None
     passages = Passages(snapshot) if state is None else state.passages
     if by is None:
         fields = sorted(passages.fields.values(), key=lambda field: field.codes.min() < 0)
@@ -85,9 +92,10 @@ def write_report(
         f"<h1>{heading}</h1><p>{summary.subtitle} · made with lensvllm {__version__}</p>",
         f"<noscript><p>{_NO_SCRIPTS}</p></noscript>",
         facts.html(),
-        "" if state is None else _explorer(state),
+        "" if state is None else _features(state),
+        "" if clickable is None else _explorer(clickable),
     ]
-    for name, note, figures in _sections(passages, state, by, theme):
+    for name, note, figures in _sections(passages, clickable, by, theme):
         drawn = "".join(_figure(figure, interactive) for figure in figures)
         body.append(f'<h2>{name}</h2><p>{note}</p><div class="figures">{drawn}</div>')
     palette = (
@@ -162,6 +170,16 @@ def _plots_of(passages: Passages, rows: np.ndarray) -> Plots:
     )
 
 
+def _features(state: State) -> str:
+    """A still picture: a page has no room for every feature of every token."""
+    panels = ["heatmap", "text", "detail"]
+    views = [name for name, one in state.colorings.items() if isinstance(one, FeatureColoring)]
+    return "".join(
+        page.static_html(panels, {name: PANELS[name].draw(shown) for name in panels})
+        for shown in (moved(state, view=view) for view in views)
+    )
+
+
 def _explorer(state: State) -> str:
     passages, coloring = state.passages, state.coloring
     routed = isinstance(coloring, ExpertColoring)
@@ -172,8 +190,11 @@ def _explorer(state: State) -> str:
     sample = coloring.read(passages.rows_of(numbers))
     if sample.columns is None:
         cells = [
-            [coloring.shade(sample, layer, c) for c in coloring.columns]
-            for layer in coloring.layers
+            [
+                coloring.strengths_of(values[:, place], layer, column)
+                for place, column in enumerate(coloring.columns)
+            ]
+            for layer, values in zip(coloring.layers, sample.values, strict=True)
         ]
         shades = np.array(cells).swapaxes(1, 2)
     else:
@@ -194,7 +215,7 @@ def _explorer(state: State) -> str:
     shown = f"{len(numbers):,} of {count(len(passages.owners), 'passage')}, strongest first"
     panels = {
         "heatmap": heatmap.heatmap(state),
-        "text": parts.head(f"{parts.cell_name(coloring, *state.cell)} in the text", shown)
+        "text": parts.panel_heading(f"{parts.cell_name(coloring, *state.cell)} in the text", shown)
         + text.passage_list(state, numbers.tolist(), linked=False)
         + text.key(state),
     }

@@ -61,6 +61,9 @@ def _action(record: Record) -> str:
             return f"patched {site} from {'a trace' if 'source' in record else 'an array'}"
         case "Clamp", _:
             return f"clamped {site} along a direction"
+        case "SteerFeature" | "ClampFeature" | "AblateFeature", _:
+            verb = {"S": "added to", "C": "clamped", "A": "ablated"}[record["kind"][0]]
+            return f"{verb} {_some('feature', record['features'])} of an SAE on {site}"
         case "Hook", _:
             return f"ran the hook {shorten(record['fn'], _LONGEST_LIST)} on {site}"
         case "MaskExperts", _:

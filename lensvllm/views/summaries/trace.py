@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
 
 from lensvllm.analysis.activations import attention, logit_lens
@@ -52,7 +54,7 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
     volume = format_bytes(row_count(snapshot) * layout.bytes_per_token)
     settings = [snapshot.attributes.get(name) for name in ("dtype", "quantization")]
     return {
-        "store": snapshot.stored.place,
+        "store": snapshot.stored.place.removeprefix(f"{Path.cwd()}/"),
         "rows": "one a request, the mean over " * layout.pooled
         + f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)
@@ -64,6 +66,7 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
             if dim in OWN_LAYER_DIMS
         },
         "routing": routing_rules(snapshot) if layout.moe_layers else "",
+        "features": "; ".join(f"{f.name}: {f.encoding}, on {f.place}" for f in layout.features),
         "along": shorten(", ".join(map(str, layout.coordinates.get("direction", ()))), 80),
     }
 
@@ -170,6 +173,8 @@ def _suggestions(snapshot: Snapshot) -> list[tuple[str, str]]:
         calls.append((f"trace.plot.expert_utilization({by})", "which experts the tokens visit"))
     elif "resid_post" in layout.sites:
         calls.append(("trace.plot.norms()", "how the stream grows from layer to layer"))
+    if layout.features:
+        calls.append((f"trace.features[{layout.features[0].name!r}]", "measures of the features"))
     if set(logit_lens.NEEDED) <= set(layout.sites):
         calls.append(("trace.plot.logit_lens()", "what each layer would predict"))
     if set(attention.NEEDED) <= set(layout.sites) and layout.tokens in ("all", "prompt"):

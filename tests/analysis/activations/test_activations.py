@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
-from lensvllm import LensWarning
+from lensvllm import LensError, LensWarning
 from lensvllm.analysis.activations import pooling, principal_components
 from lensvllm.errors import UsageError
 from tests.support.traces import request, write_trace
@@ -68,6 +68,12 @@ def test_a_direction_s_own_layers_are_matched_by_number(three):
     assert_allclose(three.activations.project(direction), [[3, 3], [1, 2], [0, -5]])
     assert_allclose(three.activations.project(direction.sel(layer=5)), [3, 2, -5])
     assert_allclose(three.activations.project(direction, layer=2), [3, 1, 0])
+
+
+def test_a_matrix_of_other_things_is_not_read_as_one_direction_for_each_layer(three):
+    components = xr.DataArray([[0, 1], [1, 0]], dims=("component", "hidden"))
+    with pytest.raises(LensError, match="a vector for each 'component', not for each layer"):
+        three.activations.project(components)
 
 
 def test_random_activations_are_at_every_chance_level(uniform):

@@ -3,7 +3,7 @@ import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
-from lensvllm.analysis.routing import specialization
+from lensvllm.analysis import shares
 from lensvllm.errors import UsageError
 from lensvllm.plan.routing import RoutingRule
 from tests.support.traces import request, write_trace
@@ -59,7 +59,7 @@ def test_prompts_are_resampled_and_not_their_tokens_or_samples(tmp_path):
 
 def test_bundling_many_prompts_keeps_the_shares_and_the_width(uniform, monkeypatch):
     exact = uniform.experts.specialization("generated")
-    monkeypatch.setattr(specialization, "MOST_UNITS", 20)
+    monkeypatch.setattr(shares, "MOST_BUNDLES", 20)
     bundled = uniform.experts.specialization("generated")
     assert_allclose(bundled.specialization, uniform.experts.utilization("generated"))
     assert bundled.prompts == 40

@@ -32,7 +32,7 @@ NEMOTRON, GRANITE, FALCON, LFM2, _, LLAMA4 = ENGINES = [Engine(name) for name in
 _BY_HEAD = {"q": [1, 3], "k": [1, 3], "v": [1, 3], "z": [1, 3]}
 OWN_AXES = {
     "nemotron_h": {site: [2] for site in _BY_HEAD}
-    | {"attn_out": [0, 2], "mlp_out": [1, 3], "mlp_hidden": [1, 3]},
+    | {"attn_out": [0, 2], "mlp_in": [1, 3], "mlp_out": [1, 3], "mlp_hidden": [1, 3]},
     **dict.fromkeys(["granite4", "lfm2", "qwen3_5"], _BY_HEAD),
     "falcon_h1": {},
     "llama4": {"mlp_hidden": [0, 2]},
@@ -145,7 +145,7 @@ def test_a_dense_model_whose_config_speaks_of_experts_gets_the_dense_default(llm
 @pytest.mark.engine(NEMOTRON)
 def test_a_layer_that_lacks_the_site_is_refused_with_the_cause(llm):
     assert "layers 1, 3: MLP" in describe(llm).facts["kinds"]
-    assert describe(llm).layers.lacks[2] == "resid_mid, mlp_out, mlp_hidden"
+    assert describe(llm).layers.lacks[2] == "resid_mid, mlp_in, mlp_out, mlp_hidden"
     refused = {
         "in layer 0, it mixes tokens with Mamba, not with attention.* have it: 2": ("z", [0, 2]),
         "in layer 1, it has no token mixer.* have it: 0, 2": ("attn_out", 1),

@@ -197,24 +197,26 @@ def test_an_engine_without_one_fixed_head_is_refused(llm, engine):
 
 @pytest.mark.engine(SMOLLM)
 def test_the_manuals_page_runs_and_reads_the_words_that_transformers_does(llm, engine, tmp_path):
-    page = run_cells(python_blocks("docs/sites.md"), llm, tmp_path)
+    page = run_cells(python_blocks("docs/reference/sites.md"), llm, tmp_path)
     assert np.linalg.norm(page["gap"]) < TOLERANCE * np.linalg.norm(page["row"].resid_post[-1])
-    assert page["pattern"].shape == (9, 5, 5)
+    page = run_cells(python_blocks("docs/guides/inside.md"), llm, tmp_path)
+    assert page["weights"].shape == (9, 14, 14)
     model, tokenizer = reference(engine.path), llm.get_tokenizer()
-    france, japan = (
+    drink, france, japan = (
         torch.tensor(reference_sites(model, tokenizer.encode(text))["resid_post"][-1])
-        for text in (page["prompt"], "The capital of Japan is")
+        for text in (page["prompt"], "The capital of France is", "The capital of Japan is")
     )
     with torch.no_grad():
-        lens, turn = (model.lm_head(model.model.norm(x)) for x in (france, (japan - france)[-1]))
-    assert list(page["best"]) == [tokenizer.decode([token]) for token in lens.argmax(1)]
-    assert_read_out("lead", page["lead"].values, lens[:, page["paris"]] - lens[:, page["london"]])
+        lens, turn = (model.lm_head(model.model.norm(x)) for x in (drink, (japan - france)[-1]))
+    best = page["lens"].lens_token_text.sel(candidate=0).isel(position=-1).values
+    assert list(best) == [tokenizer.decode([token]) for token in lens.argmax(1)]
+    mary, john = tokenizer.encode(" Mary John")
+    assert_read_out("lead", page["lead"].values, lens[:, mary] - lens[:, john])
     assert list(page["words"]) == [tokenizer.decode([token]) for token in turn.topk(5).indices]
-    assert page["truth"]["z"].shape == (6, 30, 9, 64)
 
 
 def test_the_manual_lists_every_site():
-    page = (ROOT / "docs" / "sites.md").read_text()
+    page = (ROOT / "docs/reference/sites.md").read_text()
     assert [site for site in (*SITES, *GROUPS) if not re.search(f'`"?{site}"?`', page)] == []
 
 

@@ -179,7 +179,8 @@ def test_any_one_site_gives_an_explorer_and_a_report(tmp_path, site):
 
 @pytest.mark.parametrize("name", PANELS)
 def test_each_panel_works_on_its_own_and_leaves_a_picture(full, name):
-    alone = getattr(full.widgets, name)(layer=5, expert=3)
+    shown = cases.encoded(full) if name == "token_features" else full
+    alone = getattr(shown.widgets, name)(layer=5, expert=3)
     assert set(alone._parts) == {"controls", name}
     still = Markup(alone._repr_mimebundle_()[0]["text/html"])
     assert "cat" in still.text or still.having("src")

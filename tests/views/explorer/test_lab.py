@@ -226,3 +226,27 @@ def test_the_lens_and_attention_follow_clicks_on_each_other_and_on_the_text(lab,
     expect(live.locator(".lens-tip")).to_have_text("Layer 11, entropy mean 0.5")
     expect(text).to_contain_text("Layer 11, entropy in the text")
     assert page.errors == []
+
+
+def test_features_and_a_second_trace_answer_clicks_and_keys(lab, page, trace):
+    encoded = cases.encoded(trace)
+    cells = ["trace.explore(by='domain')", "trace.select(request=1).explore(beside=prose)"]
+    notebook = lab.run(page, [opening(trace=encoded) + "\nprose = trace.select(request=0)", *cells])
+    alone, paired = (page.locator(".lens-live").nth(n) for n in range(2))
+    alone.locator("[data-panel=heatmap]").get_by_text("␣cat").click()
+    expect(coloured(alone)).to_have_count(8)
+    alone.locator("[name=column]").fill("1")
+    page.keyboard.press("Enter")
+    expect(coloured(alone)).to_have_text(["x", "=", "1", "2"])
+    paired.locator('[data-beside] [data-position="1"]').click()
+    page.keyboard.press("ArrowRight")
+    expect(paired.locator(".lens-chosen")).to_have_text(["1", "saw"])
+    expect(paired.locator("[data-panel=token_features] [data-beside]")).to_contain_text("0 ␣cat 18")
+    expect(page.locator(".jp-RenderedSVG:visible")).to_have_count(0)
+
+    # A notebook from someone else is not trusted, and shows no SVG output.
+    lab.command(page, "docmanager:save")
+    (lab.folder / "sent.ipynb").write_text(notebook.read_text().replace("prose", "other"))
+    page.goto(f"{lab.url}lab/workspaces/sent/tree/sent.ipynb?token={lab.token}")
+    expect(page.get_by_text("A still picture").locator("visible=true")).to_have_count(2)
+    assert page.errors == []

@@ -153,7 +153,7 @@ def test_a_token_shows_the_scores_of_the_experts_that_it_did_not_choose(tmp_path
     sites = random_sites(1, rule=cases.RULE)
     sites["router_logits"][:], sites["expert_ids"][:] = np.log([0.05, 0.5, 0.15, 0.3]), [1, 3]
     one = write_trace(tmp_path / "t.zarr", [request("a")], sites, rule=cases.RULE)
-    assert "scoring under 0.3 2 0.15 0 0.05" in panel(one.explore(), "token_routing").text
+    assert "chosen scores 0.3) 2 0.15 0 0.05" in panel(one.explore(), "token_routing").text
 
 
 def test_a_label_with_more_values_than_bars_says_so(tmp_path):

@@ -11,6 +11,8 @@ import numpy as np
 from lensvllm.engine.client.offline_llm.client import Client
 from lensvllm.engine.client.offline_llm.generation import require_generation
 from lensvllm.engine.client.offline_llm.ledger_adapter import abort_requests
+from lensvllm.engine.client.request_ledger import LOST
+from lensvllm.engine.client.support_checks import is_compiled
 from lensvllm.errors import EngineError, UsageError, WrongTypeError
 
 _CANDIDATES = 5
@@ -92,7 +94,7 @@ class Batcher:
 
 def _extend(answer: Answer, output: Any, together: int) -> None:
     (new,) = output.outputs
-    if new.finish_reason in ("abort", "error"):
+    if new.finish_reason in LOST:
         raise EngineError(f"vLLM ended a request with {new.finish_reason!r}. Its log says why.")
     answer.token_ids += new.token_ids
     answer.logprobs += [
@@ -125,7 +127,7 @@ def engine_traits(client: Client) -> dict[str, Any]:
     return {
         "dtype": str(model.dtype).removeprefix("torch."),
         "is_quantized": bool(model.quantization),
-        "is_compiled": not model.enforce_eager,
+        "is_compiled": is_compiled(client.config),
         "has_cache": bool(client.config.cache_config.enable_prefix_caching),
         "can_be_invariant": bool(has_kernels),
         "is_invariant": bool(has_kernels and envs.VLLM_BATCH_INVARIANT),

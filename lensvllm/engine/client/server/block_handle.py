@@ -26,7 +26,7 @@ _RENEWALS = 5
 """In the time of one lease."""
 
 
-class ServedBlock:
+class ServerBlockHandle:
     """Opens the block, until ``files`` closes. The engines' steps go into one spool a stage."""
 
     def __init__(
@@ -80,6 +80,9 @@ class ServedBlock:
         except ServerLostError as error:
             self._lost = error
             raise
+
+    def load_weights(self, sae: str, name: str, offset: int, data: bytes) -> None:
+        self.call("load_weights", messages.WeightsPiece(sae, name, offset, data))
 
     def has_finished(self) -> bool:
         """Whether a sync would bring a request."""

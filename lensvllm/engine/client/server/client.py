@@ -11,7 +11,7 @@ from typing import Any
 
 from lensvllm.engine import server_messages as messages
 from lensvllm.engine.client.request_ledger import LedgerOwner
-from lensvllm.engine.client.server.block_handle import ServedBlock
+from lensvllm.engine.client.server.block_handle import ServerBlockHandle
 from lensvllm.engine.client.server.connection import Connection
 from lensvllm.engine.discovery.model_facts import ModelFacts
 from lensvllm.engine.protocol import StagePlan
@@ -81,9 +81,9 @@ class ServerClient:
 
     def start(
         self, spec: messages.BlockSpec, plans: list[StagePlan], block: LedgerOwner, files: ExitStack
-    ) -> ServedBlock:
+    ) -> ServerBlockHandle:
         known = plans, block, self.vocabulary if spec.recording else None
-        self._served = ServedBlock(self.connection, self.reply, spec, *known, files)
+        self._served = ServerBlockHandle(self.connection, self.reply, spec, *known, files)
         return self._served
 
     def follow(self, block: LedgerOwner, undo: ExitStack) -> Callable[[], int]:

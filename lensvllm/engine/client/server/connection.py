@@ -18,7 +18,7 @@ from lensvllm.errors import AccessError, LensError, ServerError, UsageError, Wro
 from lensvllm.plan.arguments import short, valid_text
 
 _CONNECT_SECONDS, _ANSWER_SECONDS, _RETRY_SECONDS = 10.0, 300.0, 0.2
-_PASSING = (429, 502, 503, 504)
+_RETRIED_STATUSES = (429, 502, 503, 504)
 """The statuses of a busy server, and of a proxy that cannot reach it."""
 
 
@@ -62,7 +62,7 @@ class Connection:
                 is_late = time.monotonic() >= (deadline or math.inf)
                 # A server that is still busy says why.
                 if (
-                    reply.status_code not in _PASSING
+                    reply.status_code not in _RETRIED_STATUSES
                     or not patience
                     or (is_late and _is_ours(reply))
                 ):

@@ -14,7 +14,7 @@ from lensvllm.engine.discovery.model import DiscoveredModel
 from lensvllm.engine.protocol import Edit
 from lensvllm.engine.worker.compiled_taps.buffers import ChoiceTap
 from lensvllm.engine.worker.compiled_taps.edit_table import Program
-from lensvllm.engine.worker.compiled_taps.taps import CompiledTaps
+from lensvllm.engine.worker.compiled_taps.taps import InstalledTaps
 from lensvllm.engine.worker.interventions.editor import NOT_FINITE, UNMASKED
 from lensvllm.engine.worker.interventions.target_rows import interventions_by_position
 from lensvllm.engine.worker.model_runners import Batch
@@ -34,7 +34,7 @@ class CompiledBlock(SiteBlock):
     """
 
     def __init__(
-        self, taps: CompiledTaps, worker: Any, model: DiscoveredModel, **plan: Any
+        self, taps: InstalledTaps, worker: Any, model: DiscoveredModel, **plan: Any
     ) -> None:
         super().__init__(worker, model, **plan)
         taps.follow_rules(model)
@@ -98,7 +98,7 @@ class CompiledBlock(SiteBlock):
                 own = [_scaled(values[number][part], scale) for number, part, scale in slots]
                 self.recorder.put_all(name, own)
             # The buffer of a tap that did not fire holds an earlier step.
-            self.recorder.disown_rows(self._misfired.any())
+            self.recorder.mark_as_padding(self._misfired.any())
             self._log_step(batch, is_eager=False)
 
     def settle(self) -> None:

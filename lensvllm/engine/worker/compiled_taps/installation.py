@@ -17,7 +17,7 @@ from lensvllm.engine.protocol import StagePlan
 from lensvllm.engine.worker.compiled_taps import recompile
 from lensvllm.engine.worker.compiled_taps.frame_stack import in_a_large_chunk
 from lensvllm.engine.worker.compiled_taps.operator import taps_calling
-from lensvllm.engine.worker.compiled_taps.taps import CompiledTaps
+from lensvllm.engine.worker.compiled_taps.taps import InstalledTaps
 from lensvllm.engine.worker.device_memory import spare_bytes
 from lensvllm.engine.worker.hooks import hook
 
@@ -38,12 +38,12 @@ class Installation:
         self._device = torch.device(worker.model_runner.device)
         records = worker.rank == plan.ranks[0]
         self._make = partial(
-            CompiledTaps, model, plan.taps, getattr(torch, dtype), self._rows, records=records
+            InstalledTaps, model, plan.taps, getattr(torch, dtype), self._rows, records=records
         )
         self._key = hashlib.sha256(repr((lensvllm.__version__, plans)).encode()).hexdigest()
         self._changes = ExitStack()
         self._parts: list[Any] = []
-        self.taps: CompiledTaps | None = None
+        self.taps: InstalledTaps | None = None
 
     def account(self) -> dict[str, Any]:
         """Its places are those of every pipeline stage."""

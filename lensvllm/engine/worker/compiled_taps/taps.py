@@ -14,13 +14,13 @@ from lensvllm.engine.protocol import Point, TappedSite
 from lensvllm.engine.taps import ModuleTap, RouterTap, Tap
 from lensvllm.engine.worker.compiled_taps.buffers import ChoiceTap, RowsTap, TapBuffers
 from lensvllm.engine.worker.compiled_taps.operator import call_tap
-from lensvllm.engine.worker.interventions.routing_rule import TorchRule, needs_help
+from lensvllm.engine.worker.interventions.routing_rule import TorchRule, must_choose_again
 from lensvllm.plan.sites import Place
 
 Callback = Callable[[list[torch.Tensor]], None]
 
 
-class CompiledTaps:
+class InstalledTaps:
     def __init__(
         self,
         model: DiscoveredModel,
@@ -103,7 +103,7 @@ class CompiledTaps:
             logits = self._add(("router_logits", layer), kind)
             if source:
                 self._place(logits, source[0], Point("the router", [source[1]], rule.experts))
-        own = TorchRule(rule, device) if needs_help(rule, source is None) else None
+        own = TorchRule(rule, device) if must_choose_again(rule, source is None) else None
         choice = ChoiceTap(rule.top_k, logits, own, runner.routed_scaling_factor, source is None)
         number = self.numbers["expert_weights", layer] = self._add(("expert_ids", layer), choice)
         self._at_routers[runner] = None if source else logits, number

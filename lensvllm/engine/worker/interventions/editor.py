@@ -12,10 +12,11 @@ import torch
 
 from lensvllm.engine.protocol import Edit, TappedSite
 from lensvllm.engine.worker.block import WorkerBlock
-from lensvllm.engine.worker.interventions.routing_rule import TorchRule, needs_help
+from lensvllm.engine.worker.interventions.routing_rule import TorchRule, must_choose_again
 from lensvllm.engine.worker.interventions.target_rows import TargetRows, find_target_rows
 from lensvllm.engine.worker.interventions.user_hooks import HookRunner
 from lensvllm.engine.worker.model_runners import Batch
+from lensvllm.engine.worker.sae_weights import SAEWeights
 from lensvllm.engine.worker.site_access import Ranks, SiteAccess
 from lensvllm.errors import UsageError
 from lensvllm.plan.routing import MASKED, UNKNOWN, RoutingRule
@@ -37,10 +38,17 @@ UNMASKED = (
 
 class Editor:
     def __init__(
-        self, block: WorkerBlock, ranks: Ranks, edits: list[Edit], hooks: dict[int, Any]
+        self,
+        block: WorkerBlock,
+        ranks: Ranks,
+        edits: list[Edit],
+        hooks: dict[int, Any],
+        saes: SAEWeights,
     ) -> None:
         self.hooks = HookRunner(block, ranks, hooks)
-        self._block = block
+        self._block, self._saes = block, saes
+        self._features: dict[int, tuple[torch.Tensor, torch.Tensor | float]] = {}
+        """By intervention: its features' values in this step, and the scale of what they write."""
         self._edits: dict[tuple[str, int | None], list[Edit]] = defaultdict(list)
         for edit in edits:
             self._edits[edit.site, edit.layer].append(edit)
@@ -58,7 +66,7 @@ class Editor:
 
     def begin(self, batch: Batch) -> None:
         if self._edits:
-            self._targets, self._logits, self._checks = {}, {}, []
+            self._targets, self._logits, self._checks, self._features = {}, {}, [], {}
             self.hooks.begin()
             self._targets = find_target_rows(self._block.schedule, batch, self._block.device)
 
@@ -90,7 +98,9 @@ class Editor:
         if not any((site, layer) in self._edits for site in ("router_logits", "expert_ids")):
             return None
         own = None if rule.scoring == UNKNOWN else TorchRule(rule, self._block.device)
-        return partial(self._reroute, layer, own, scale, sees_logits, needs_help(rule, sees_logits))
+        return partial(
+            self._reroute, layer, own, scale, sees_logits, must_choose_again(rule, sees_logits)
+        )
 
     def end(self) -> None:
         if self._checks and (failed := torch.stack([c[0] for c in self._checks]).cpu()).any():
@@ -108,7 +118,16 @@ class Editor:
             return torch.full_like(old, MASKED)
         if edit.kind == "set":
             return self._values(edit, targets).expand_as(old)
+        if edit.features is not None:
+            self._block.unless_failed(self._encode, edit, old)
+            return old
         values = self._constant(edit, "values")
+        if edit.kind == "decode":
+            # After a fault the block has failed, but other ranks still wait for this one.
+            if (found := self._features.get(edit.intervention)) is None:
+                self._block.unless_failed(_refuse_early_output, edit)
+                return old
+            return old + (found[0] @ values[:-1] + values[-1]) * found[1]
         if edit.kind == "project_out":
             return old - old @ values.T @ values
         if edit.bounds is not None:
@@ -117,6 +136,15 @@ class Editor:
         if targets.factors is not None:
             values = values * targets.factors
         return old + values * (old.norm(dim=-1, keepdim=True) if edit.kind == "add_normed" else 1)
+
+    def _encode(self, edit: Edit, rows: torch.Tensor) -> None:
+        assert edit.features is not None
+        encoder = self._saes.encoder(edit.features.sae)
+        ids = to_device(np.array(edit.features.ids), self._block.device)
+        self._features[edit.intervention] = (
+            encoder.activations(rows, ids),
+            encoder.output_scale(rows),
+        )
 
     def _reroute(
         self,
@@ -158,3 +186,10 @@ class Editor:
         if (key := (id(edit), name)) not in self._on_device:
             self._on_device[key] = to_device(np.asarray(getattr(edit, name)), self._block.device)
         return self._on_device[key]
+
+
+def _refuse_early_output(edit: Edit) -> None:
+    raise UsageError(
+        f"The transcoder of intervention {edit.intervention} writes to {edit.place}, which the "
+        "model computes before what the transcoder reads. Check its site= and output_site=."
+    )

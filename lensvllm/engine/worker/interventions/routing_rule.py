@@ -13,7 +13,7 @@ _SCORES = {
 }
 
 
-def needs_help(rule: RoutingRule, sees_logits: bool) -> bool:
+def must_choose_again(rule: RoutingRule, sees_logits: bool) -> bool:
     """A correction bias can lift a masked expert, and some routers never see the logits."""
     lifts = rule.bias is not None and not rule.recomputed
     return rule.scoring != UNKNOWN and (lifts or not sees_logits)
@@ -39,7 +39,7 @@ class TorchRule:
         scale: float,
         sees_logits: bool,
     ) -> None:
-        """Put right the choice of ``changed`` rows, for a router that ``needs_help``."""
+        """Put right the choice of ``changed`` rows, for a router that ``must_choose_again``."""
         if sees_logits:
             changed = changed & RoutingRule.is_masked(logits).any(-1, keepdim=True)
         chosen = self.choose(logits)

@@ -13,7 +13,7 @@ from lensvllm.views.explorer.panels.parts import (
     chip,
     chip_row,
     faint,
-    head,
+    panel_heading,
     sets,
     tint,
     word,
@@ -46,21 +46,15 @@ def attention(state: State) -> str:
     pager = f"{faint(f'layer {layer}')} {pager}"
     title = f"Attention of {word(_name(state, request, position))}"
     note = f"request {request}, position {position}"
-    try:
-        found = patterns.attention(snapshot, request, layer, None, slice(position, position + 1))
-    except UsageError as error:
-        return head(title, note, pager) + faint(for_html(error), "div")
-    weights = np.nan_to_num(found.values[:, 0])
-    chosen = state.focus.head
-    if chosen is None:
-        # Many heads rest on the first token or on their own, which shows nothing.
-        chosen = int(weights[:, 1:-1].max(1, initial=0).argmax())
+    if isinstance(found := state.attention, UsageError):
+        return panel_heading(title, note, pager) + faint(for_html(found), "div")
+    weights, chosen = np.nan_to_num(found), min(state.head or 0, len(found) - 1)
     # The window moves in steps, so that most clicks inside it leave it where it is.
     start = max(position // _STEP - 2, 0) * _STEP
     shown = range(start, min(start + 3 * _STEP + _AHEAD, len(passages.sequence(request))))
-    is_lost = bool(np.isnan(found.values).any())
+    is_lost = bool(np.isnan(found).any())
     return (
-        head(title, f"{note} · click a token", pager)
+        panel_heading(title, f"{note} · click a token", pager)
         + _heads(state, request, weights, range(start, position + 1), chosen)
         + _text(state, request, weights[chosen], shown)
         + _strongest(state, request, weights[chosen], chosen)

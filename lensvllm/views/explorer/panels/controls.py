@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from lensvllm.views.captions import short_name
-from lensvllm.views.explorer.panels.parts import faint, sets
+from lensvllm.views.explorer.colorings import TopKColoring
+from lensvllm.views.explorer.panels.parts import faint, pair, sets
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import count, for_html
 from lensvllm.views.svg import element
@@ -22,12 +23,15 @@ def controls(state: State) -> str:
     if len(state.colorings) > 1:
         colorings = [(name, {"view": name}, name == focus.view) for name in state.colorings]
         menus.append(_menu("show", "view", colorings))
-    if state.comparable and state.coloring is state.experts:
+    if state.comparable and isinstance(state.coloring, TopKColoring):
+        title, plain = (
+            ("colour by", "chance") if state.coloring is state.experts else ("rank by", "all")
+        )
         colourings = [
-            ("chance" if by is None else by, {"by": by}, by == focus.by)
+            (plain if by is None else by, {"by": by}, by == focus.by)
             for by in (None, *state.comparable)
         ]
-        menus.append(_menu("colour by", "by", colourings))
+        menus.append(_menu(title, "by", colourings))
     for name, field in state.passages.fields.items():
         choices = [("all", {"filter": [name, None]}, name not in focus.filters)] + [
             (field.word(v), {"filter": [name, v]}, focus.filters.get(name) == v)
@@ -40,7 +44,17 @@ def controls(state: State) -> str:
     tools = element("span", _finder(state) + back + copy, class_="lens-group")
     tools = _cell_picker(state) + tools
     pickers = "".join(menus) + _request_picker(state)
-    return caption(state) + tools + element("div", pickers, class_="lens-menus")
+    return caption(state) + tools + element("div", pickers, class_="lens-menus") + sides(state)
+
+
+def sides(state: State) -> str:
+    """What is on the left and on the right, if there are two traces."""
+    if (other := state.follower) is None:
+        return ""
+    ignored = [name for name in state.focus.filters if name not in other.focus.filters]
+    ignored += ["request"] * (other.focus.request is None and state.focus.request is not None)
+    note = faint(f" · not filtered by {for_html(', '.join(ignored), 60)}") if ignored else ""
+    return pair(f"Left: {caption(state)}", f"Right: {caption(other)}{note}")
 
 
 def code(state: State) -> str:
@@ -48,9 +62,11 @@ def code(state: State) -> str:
     options = vars(state.shown).copy()
     if state.shown.expert is not None:
         options = {"expert" if n == "column" else n: v for n, v in options.items() if n != "view"}
+    elif state.shown.feature is not None:
+        options = {"feature" if n == "column" else n: v for n, v in options.items()}
     given = [f"{n}={v!r}" for n, v in options.items() if v is not None and v != {}]
     given = ["color=color"] * ("color" in state.colorings) + [o for o in given if o != "page=0"]
-    return f"trace.explore({', '.join(given)})"
+    return f"trace.explore({', '.join(['beside=other'] * bool(state.beside) + given)})"
 
 
 def caption(state: State) -> str:

@@ -8,15 +8,23 @@ from typing import Any
 import numpy as np
 
 from lensvllm.views import svg
-from lensvllm.views.explorer.colorings import ExpertColoring
+from lensvllm.views.explorer.colorings import TopKColoring
 from lensvllm.views.explorer.panels.examples import examples
-from lensvllm.views.explorer.panels.parts import cell_name, chip, chip_row, css, faint, head, sets
+from lensvllm.views.explorer.panels.parts import (
+    cell_name,
+    chip,
+    chip_row,
+    css,
+    faint,
+    panel_heading,
+    sets,
+)
 from lensvllm.views.explorer.panels.text import texts_of
 from lensvllm.views.explorer.passages import FilterField
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import count, for_html, percent, token_name
 from lensvllm.views.svg import element
-from lensvllm.views.theme import COOL, HUES, WARM
+from lensvllm.views.theme import COOL, WARM
 
 _MOST_BARS = 8
 _MOST_TOKENS = 12
@@ -30,9 +38,10 @@ def detail(state: State) -> str:
     if not state.size:
         return ""
     coloring, values = state.coloring, state.marks[0]
-    if isinstance(coloring, ExpertColoring):
+    if isinstance(coloring, TopKColoring):
         share = _measure(state, dict(state.focus.filters))
-        note = f"{percent(share)} of the tokens · {share / coloring.chance:.2f} times chance"
+        note = f"{percent(share)} of the tokens"
+        note += f" · {share / coloring.chance:.2f} times chance" if coloring.chance else ""
         bars, tokens = _bars(state, coloring.chance, percent), _typical(state, ~np.isnan(values))
     else:
         known = values[np.isfinite(values)]
@@ -40,14 +49,14 @@ def detail(state: State) -> str:
         if len(known) and state.is_in_rms:
             note += " times the token's RMS"
         bars, tokens = _bars(state, 0, svg.number), _extremes(state, values)
-    return head(cell_name(coloring, *state.cell), note) + bars + tokens + examples(state)
+    return panel_heading(cell_name(coloring, *state.cell), note) + bars + tokens + examples(state)
 
 
 def _measure(state: State, filters: dict[str, Any]) -> float:
-    """An expert's exact share, or a value's median over the sample, under other filters."""
+    """Under other filters: an exact share of the rows, or a value's median over the sample."""
     coloring, (layer, column) = state.coloring, state.cell
     mask = state.passages.mask(filters, state.focus.request)
-    if isinstance(coloring, ExpertColoring):
+    if isinstance(coloring, TopKColoring):
         if not (size := int(np.count_nonzero(mask))):
             return np.nan
         counts = coloring.counts(filters, state.focus.request)
@@ -60,7 +69,7 @@ def _groups(state: State, notes: list[str]) -> Iterator[Bar]:
     room, coloring, size = _MOST_BARS, state.coloring, state.passages.size
     for name, field in state.passages.fields.items():
         # A filter outside the table costs a pass over the trace for each of its values.
-        is_slow = isinstance(coloring, ExpertColoring) and not coloring.is_tabled(name)
+        is_slow = isinstance(coloring, TopKColoring) and not coloring.is_tabled(name)
         if name in ("role", "special") or (is_slow and len(coloring.base.rows) < size):
             continue
         choices = [{**state.focus.filters, name: value} for value in field.values]
@@ -93,7 +102,7 @@ def _bars(state: State, centre: float, show: Any) -> str:
         start, end = sorted((at(0), at(value)))
         colour = css(WARM if value >= centre else COOL, 0.85)
         if field.name == state.focus.by:
-            colour = HUES[field.values.index(filters[field.name])]
+            colour = state.hues.get(filters[field.name], colour)
         style = f"left:{start:.1f}%;width:{end - start:.1f}%;background:{colour}"
         track = element("b", style=style) + element("i", style=f"left:{at(centre):.1f}%")
         lines.append(
@@ -114,7 +123,7 @@ def _bars(state: State, centre: float, show: Any) -> str:
 
 def _typical(state: State, visits: np.ndarray) -> str:
     if not visits.any():
-        return faint(f"None of {_among(state)} visits this expert.", "div")
+        return faint(f"None of {_among(state)} has this {state.coloring.noun}.", "div")
     _, kind, seen = np.unique(
         state.passages.token_ids[state.rows], return_inverse=True, return_counts=True
     )
@@ -123,11 +132,13 @@ def _typical(state: State, visits: np.ndarray) -> str:
     sure = (hits + 1.92 - 1.96 * np.sqrt(hits * (seen - hits) / seen + 0.96)) / (seen + 3.84)
     best = [k for k in np.argsort(-sure, kind="stable")[:_MOST_TOKENS] if hits[k]]
     chips = [(state.rows[(kind == k) & visits][0], f"{hits[k]:,}/{seen[k]:,}") for k in best]
-    return _chips(state, f"Typical tokens: visits/occurrences among {_among(state)}", chips)
+    what = "visits" if state.coloring is state.experts else "active"
+    return _chips(state, f"Typical tokens: {what}/occurrences among {_among(state)}", chips)
 
 
 def _extremes(state: State, values: np.ndarray) -> str:
-    order = np.argsort(-values, kind="stable")[: np.isfinite(values).sum()]
+    known = np.flatnonzero(np.isfinite(values))
+    order = known[np.argsort(-values[known], kind="stable")]
     parts = []
     for title, ranked in ((f"Highest among {_among(state)}", order), ("Lowest", order[::-1])):
         _, first = np.unique(state.passages.token_ids[state.rows[ranked]], return_index=True)

@@ -17,14 +17,19 @@ _SNIPPETS, _BINS, _WIDTH, _HEIGHT = 8, 24, 400, 48
 
 
 def examples(state: State) -> str:
-    """Of the sampled rows; for an expert, of those that visit it."""
+    """Of the sampled rows; for an expert or a feature, of those that have it."""
     values, coloring = state.marks[0], state.coloring
-    known = np.flatnonzero(np.isfinite(values))
-    if not len(known) or (isinstance(coloring, ExpertColoring) and not coloring.has_weights):
+    known = np.isfinite(values)
+    rows, sizes = state.rows[known], values[known]
+    if len(unsampled := np.setdiff1d(state.strongest, rows)):
+        rows = np.append(rows, unsampled)
+        sizes = np.append(sizes, coloring.marks(unsampled, *state.cell)[0])
+    if not len(rows) or (isinstance(coloring, ExpertColoring) and not coloring.has_weights):
         return ""
-    best = known[np.argsort(-values[known], kind="stable")[:_SNIPPETS]]
-    snippets = "".join(_snippet(state, state.rows[place], values[place]) for place in best)
-    body = element("div", snippets, class_="lens-snippets") + _histogram(values[known])
+    best = np.argsort(-sizes, kind="stable")[:_SNIPPETS]
+    snippets = "".join(_snippet(state, rows[place], sizes[place]) for place in best)
+    body = element("div", snippets, class_="lens-snippets")
+    body += _histogram(values[known]) if known.any() else ""
     return element("details", faint("Strongest snippets and histogram", "summary") + body)
 
 

@@ -9,31 +9,36 @@ import numpy as np
 from lensvllm.analysis.rows.groups import ratio
 from lensvllm.views import svg
 from lensvllm.views.explorer.colorings import ExpertColoring
+from lensvllm.views.explorer.feature_coloring import FeatureColoring
+from lensvllm.views.explorer.panels.features import ranked_features
 from lensvllm.views.explorer.panels.parts import (
     CellGrid,
     chart,
     chip,
     chip_row,
     faint,
-    head,
     packed,
+    panel_heading,
     sets,
 )
 from lensvllm.views.explorer.state import State
 from lensvllm.views.explorer.value_colorings import ScalarColoring, VectorColoring
-from lensvllm.views.markup import count, for_html, percent, shorten, visible
+from lensvllm.views.markup import count, for_html, percent, shorten
 from lensvllm.views.svg import element, label
-from lensvllm.views.theme import GREEN, HUES, SIGNED, chance_ceiling
+from lensvllm.views.theme import GREEN, SIGNED, chance_ceiling
 
 _WIDTH = 640
 _MARKING = 6
 
 
 def heatmap(state: State) -> str:
-    """Layer by expert, or by channel. A click chooses a cell."""
+    """Layer by expert or by channel, or a ranked list of features. A click chooses a cell."""
     if not state.size:
-        return head("No token passes these filters") + faint("Set one of them back to all.")
-    coloring = state.coloring
+        return panel_heading("No token passes these filters") + faint(
+            "Set one of them back to all."
+        )
+    if isinstance(coloring := state.coloring, FeatureColoring):
+        return ranked_features(state, coloring)
     grid = CellGrid(coloring, 36, 4, _WIDTH - 116, min(max(len(coloring.layers) * 12, 84), 300))
     if isinstance(coloring, ScalarColoring):
         return _scalars(state, coloring, grid)
@@ -45,7 +50,10 @@ def heatmap(state: State) -> str:
 
 def _experts(state: State, coloring: ExpertColoring, grid: CellGrid) -> str:
     shares = coloring.counts(state.focus.filters, state.focus.request) / state.size
-    top = max(chance_ceiling(shares, coloring.chance), coloring.chance + 1e-9)
+    scale = state.leader or state
+    assert scale.experts is not None
+    usual = scale.experts.counts(scale.focus.filters, scale.focus.request) / max(scale.size, 1)
+    top = max(chance_ceiling(usual, coloring.chance), coloring.chance + 1e-9)
 
     def shade(values: np.ndarray) -> np.ndarray:
         return svg.paint(np.interp(values, [0, coloring.chance, top], [0, 0.5, 1]), SIGNED)
@@ -63,24 +71,15 @@ def _experts(state: State, coloring: ExpertColoring, grid: CellGrid) -> str:
         # Otherwise an even load looks like a picture that failed to draw.
         note = f"even: each expert is within {percent(furthest)} of its share by chance"
     note += " · click a cell"
-    return head("Expert utilization", note) + picture
+    return panel_heading("Expert utilization", note) + picture
 
 
 def _leaders(state: State, coloring: ExpertColoring, grid: CellGrid, by: str) -> str:
-    field, request = state.passages.fields[by], state.focus.request
-    shares, names, hues = [], [], []
-    for value, hue in zip(field.values, HUES, strict=False):
-        filters = {**state.focus.filters, by: value}
-        if state.focus.filters.get(by, value) != value:
-            continue
-        if size := int(np.count_nonzero(state.passages.mask(filters, request))):
-            shares.append(coloring.counts(filters, request) / size)
-            names.append(shorten(visible(field.word(value)), 40))
-            hues.append(hue)
-    if len(shares) < 2:
+    if len(groups := state.shares_by_value(coloring)) < 2:
         return _experts(state, coloring, grid) + faint(
             f"These tokens have no two values of {for_html(by)}, so colours are against chance."
         )
+    names, hues, shares = zip(*groups, strict=True)
     leaders, ranked = np.argmax(shares, 0), np.sort(shares, 0)
     leads = ranked[-1] - ranked[-2]
     reach = max(float(leads.max()), coloring.chance)
@@ -99,7 +98,7 @@ def _leaders(state: State, coloring: ExpertColoring, grid: CellGrid, by: str) ->
         _marking(coloring, name, hue, np.where(leaders == place, leads, 0))
         for place, (name, hue) in enumerate(zip(names, hues, strict=True))
     ]
-    heading = head(f"Experts by {for_html(by, 24)}", f"{note} · click a cell")
+    heading = panel_heading(f"Experts by {for_html(by, 24)}", f"{note} · click a cell")
     return heading + picture + faint("The largest leads, as layer.expert", "div") + "".join(marking)
 
 
@@ -132,7 +131,9 @@ def _vectors(state: State, grid: CellGrid) -> str:
     key = _key(grid, svg.paint(np.linspace(1, 0, 64)[:, None], SIGNED), ticks)
     hover = {"unit": "times the token's RMS", "norms": [*map(svg.number, norms)], **packed(means)}
     picture = _chart(state, grid, colours, key, state.coloring.name, **hover)
-    return head(for_html(f"Largest {noun}s of {state.coloring.name}"), _over(state)) + picture
+    return (
+        panel_heading(for_html(f"Largest {noun}s of {state.coloring.name}"), _over(state)) + picture
+    )
 
 
 def _scalars(state: State, coloring: ScalarColoring, grid: CellGrid) -> str:
@@ -161,7 +162,7 @@ def _scalars(state: State, coloring: ScalarColoring, grid: CellGrid) -> str:
     picture = _chart(
         state, grid, svg.paint(shares, scale), written + key, coloring.name, means=texts
     )
-    return head(for_html(coloring.title), note) + picture
+    return panel_heading(for_html(coloring.title), note) + picture
 
 
 def _chart(

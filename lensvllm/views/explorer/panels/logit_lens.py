@@ -6,7 +6,15 @@ import numpy as np
 
 from lensvllm.analysis.activations.logit_lens import logit_lens as read_lens
 from lensvllm.views.explorer.panels.controls import button
-from lensvllm.views.explorer.panels.parts import chip, chip_row, css, faint, head, sets, word
+from lensvllm.views.explorer.panels.parts import (
+    chip,
+    chip_row,
+    css,
+    faint,
+    panel_heading,
+    sets,
+    word,
+)
 from lensvllm.views.explorer.panels.text import texts_of
 from lensvllm.views.explorer.state import State
 from lensvllm.views.logit_lens_text import MOST_CANDIDATES, hover_lines
@@ -68,7 +76,7 @@ def logit_lens(state: State) -> str:
     note = f"request {request}, position {position} · click a cell"
     some = f" {len(shown)} of {len(layers)} layers are shown." * (len(shown) < len(layers))
     return (
-        head("Logit lens", note, pager)
+        panel_heading("Logit lens", note, pager)
         + element("table", "".join(f"<tr>{line}</tr>" for line in lines), class_="lens-table")
         + faint(f"Each layer's top token: blue if it is sure, bold if it came next.{some}", "div")
         + chip_row(faint(f"Layer {layer}, after"), word(names[at[1]]), faint("→"), *chips)

@@ -33,7 +33,7 @@ def sets(**changes: Any) -> str:
     return json.dumps(changes, separators=(",", ":"))
 
 
-def head(title: str, note: str = "", end: str = "") -> str:
+def panel_heading(title: str, note: str = "", end: str = "") -> str:
     """A panel's heading, from markup."""
     ending = element("span", end, class_="lens-end") if end else ""
     return element("div", f"<b>{title}</b> {faint(note)} {ending}", class_="lens-head")
@@ -55,6 +55,12 @@ def chip(text: object, figure: str, **attributes: object) -> str:
 
 def chip_row(*markups: str) -> str:
     return element("div", " ".join(markups), class_="lens-chips")
+
+
+def pair(left: str, right: str) -> str:
+    """Clicks on the right name the requests of the trace beside."""
+    halves = element("div", left) + element("div", right, data_beside="")
+    return element("div", halves, class_="lens-pair") if left or right else ""
 
 
 def cell_name(coloring: Coloring, layer: int, column: int) -> str:

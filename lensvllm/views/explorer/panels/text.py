@@ -9,9 +9,11 @@ import pandas as pd
 
 from lensvllm.analysis.rows.text import display_texts
 from lensvllm.views import svg
-from lensvllm.views.explorer.colorings import ExpertColoring
+from lensvllm.views.explorer.colorings import ExpertColoring, TopKColoring
+from lensvllm.views.explorer.feature_coloring import FeatureColoring
 from lensvllm.views.explorer.panels.controls import button
-from lensvllm.views.explorer.panels.parts import cell_name, faint, head, sets, tint
+from lensvllm.views.explorer.panels.parts import cell_name, faint, pair, panel_heading, sets, tint
+from lensvllm.views.explorer.passages import PASSAGE_ROWS
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import count, for_html, percent, token_name
 from lensvllm.views.svg import element
@@ -35,27 +37,29 @@ def text(state: State) -> str:
     )
     if state.focus.request is not None:
         order = "in order"
-    elif len(state.rows) < state.size:
+    elif len(state.rows) < state.size and not len(state.strongest):
         order = f"strongest first, from a sample of {count(len(state.rows), 'token')}"
     else:
         order = "strongest first"
     name = cell_name(state.coloring, *state.cell)
     return (
-        head(f"{name} in the text", f"{order} · click a token", pager if pages > 1 else "")
+        panel_heading(f"{name} in the text", f"{order} · click a token", pager if pages > 1 else "")
         + passage_list(state, state.pages[page])
         + key(state)
     )
 
 
 def passage_list(state: State, numbers: Sequence[int], linked: bool = True) -> str:
-    body = "".join(_passage(state, number, linked) for number in numbers)
+    body = "".join(_passages(state, number, linked) for number in numbers)
     return element("div", body, class_="lens-passages", data_page=" ".join(map(str, numbers)))
 
 
 def key(state: State) -> str:
     """What the colours and the underline mean."""
     coloring = state.coloring
-    if not isinstance(coloring, ExpertColoring):
+    if isinstance(coloring, FeatureColoring):
+        entries = [(tint(1), "its strongest"), (tint(0.2), "barely active")]
+    elif not isinstance(coloring, ExpertColoring):
         centre = "zero" if coloring.is_around_zero else "the median"
         entries = [(tint(-0.8), f"below {centre}"), (tint(0.8), "above it")]
     elif coloring.has_weights and coloring.passages.snapshot.layout.top_k > 1:
@@ -68,13 +72,30 @@ def key(state: State) -> str:
     return element("div", " &ensp;".join(spans), class_="lens-key")
 
 
-def _passage(state: State, number: int, linked: bool) -> str:
+def _passages(state: State, number: int, linked: bool) -> str:
+    """A passage, and beside it the same positions of its partner."""
+    request, rows = int(state.passages.owners[number]), state.passages.rows_of([number])
+    own = _passage(state, request, rows, linked)
+    if not (other := state.follower) or not state.beside:
+        return own
+    if (partner := state.beside.requests.get(request)) is None:
+        return pair(own, faint("No request has this prompt.", "p"))
+    whole, span = state.snapshot.row_span(request), other.snapshot.row_span(partner)
+    start, stop = state.passages.positions[rows[[0, -1]]] + [0, 1]
+    # The partner may begin earlier, or go on for longer.
+    start -= PASSAGE_ROWS * (rows[0] == whole.start)
+    stop += PASSAGE_ROWS * (rows[-1] + 1 == whole.stop)
+    beside = np.arange(*span.start + other.passages.positions[span].searchsorted([start, stop]))
+    return pair(own, _passage(other, partner, beside, linked))
+
+
+def _passage(state: State, request: int, rows: np.ndarray, linked: bool) -> str:
     passages, snapshot = state.passages, state.snapshot
-    request = int(passages.owners[number])
-    rows = passages.rows_of([number])
+    if not state.mask[rows].any():
+        return faint(f"Request {request} has no such tokens.", "p")
     is_last = rows[-1] + 1 == snapshot.row_span(request).stop
     rows = rows[state.mask[rows]]
-    values, strengths = state.coloring.marks(rows, *state.cell, among=state.rows)
+    values, strengths = state.marks_of(rows)
     ids, prompt_tokens = passages.sequence(request), snapshot.requests.at[request, "prompt_tokens"]
     place_of = {position: place for place, position in enumerate(passages.positions[rows].tolist())}
     words = []
@@ -138,7 +159,7 @@ def _value_text(state: State, value: float) -> str:
     coloring = state.coloring
     if not isinstance(coloring, ExpertColoring):
         if np.isnan(value):
-            return "no value"
+            return "not active" if isinstance(coloring, FeatureColoring) else "no value"
         return svg.number(value) + " RMS" * state.is_in_rms
     if np.isnan(value):
         return "does not visit"
@@ -154,7 +175,7 @@ def _heading(state: State, request: int, values: np.ndarray, linked: bool) -> st
     action = {"data_set": sets(request=request), "data_tip": "Show only this one"} if linked else {}
     link = element("span", f"request {request}", **action)
     parts = [link, *(element("span", f"· {for_html(value, 24)}") for value in labels)]
-    if isinstance(state.coloring, ExpertColoring):
+    if isinstance(state.coloring, TopKColoring):
         share = f"{percent(1 - np.isnan(values).mean())} of {count(len(values), 'token')}"
         parts.append(element("span", share, class_="lens-end"))
     return faint(" ".join(parts), "div")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from lensvllm.analysis.routing.scores import masked_ranking
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.plan.routing import UNKNOWN
 from lensvllm.views import svg
@@ -15,7 +16,7 @@ from lensvllm.views.explorer.panels.parts import (
     chip_row,
     css,
     faint,
-    head,
+    panel_heading,
     sets,
     word,
 )
@@ -63,7 +64,7 @@ def routing(state: State) -> str:
         + grid.area(**({"visits": _visits(ids, weights)} if coloring.has_weights else {}))
     )
     return (
-        _heading(state, row, "Experts of")
+        token_heading(state, row, "Experts of")
         + chart(body, _WIDTH, grid.height + 38, "The token's experts in every layer")
         + _choices(state, coloring, ids, weights)
         + _passed_over(state, coloring, row, ids)
@@ -85,7 +86,7 @@ def _passed_over(state: State, coloring: ExpertColoring, row: int, ids: np.ndarr
     if "router_logits" not in snapshot.layout.sites or rule is None or rule.scoring == UNKNOWN:
         return ""
     logits = snapshot.rows["router_logits"].variable[row, index].to_numpy()
-    scores = np.where(rule.is_masked(logits), -np.inf, rule.ranking(logits))
+    scores = masked_ranking(rule, logits)
     order = np.argsort(-scores, kind="stable")
     others = order[~np.isin(order, ids[index]) & np.isfinite(scores[order])][:_PASSED_OVER]
     lowest = svg.number(scores[ids[index]].min())
@@ -98,7 +99,9 @@ def _passed_over(state: State, coloring: ExpertColoring, row: int, ids: np.ndarr
         )
         for expert in others.tolist()
     ]
-    return chip_row(faint(f"Not chosen, scoring under {lowest}"), *chips) if chips else ""
+    return (
+        chip_row(faint(f"Not chosen (the lowest chosen scores {lowest})"), *chips) if chips else ""
+    )
 
 
 def activations(state: State) -> str:
@@ -129,20 +132,20 @@ def activations(state: State) -> str:
     if lost := int(np.isnan(norms).sum()):
         largest += faint(f" Its vector is not finite in {count(lost, 'layer')}.")
     return (
-        _heading(state, row, "Activations of", with_context=state.experts is None)
+        token_heading(state, row, "Activations of", with_context=state.experts is None)
         + picture
         + chip_row(faint(f"Largest {coloring.noun}s{place}"), largest)
     )
 
 
-def _heading(state: State, row: int, title: str, with_context: bool = True) -> str:
+def token_heading(state: State, row: int, title: str, with_context: bool = True) -> str:
     request, position = state.passages.address(row)
     ids = state.passages.sequence(request)
     before, own, _ = in_context(state.snapshot.vocabulary, ids, position, 6)
     if own != state.snapshot.vocabulary.texts([ids[position]])[0]:
         title += " part of"
     after = f" · after “{for_html(tail(before, 24))}”" if before and with_context else ""
-    return head(f"{title} {word(own)}", f"request {request}, position {position}{after}")
+    return panel_heading(f"{title} {word(own)}", f"request {request}, position {position}{after}")
 
 
 def _choices(state: State, coloring: ExpertColoring, ids: np.ndarray, weights: np.ndarray) -> str:

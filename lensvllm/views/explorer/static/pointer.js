@@ -56,6 +56,13 @@ function tokenAt(span) {
   return { token: [request, Number(span.dataset.position)] };
 }
 
+function actionOf(target, event) {
+  if (target.dataset.set) return JSON.parse(target.dataset.set);
+  if (target.dataset.position) return tokenAt(target);
+  const { grid, row, place } = cellAt(target, event);
+  return { view: grid.view, layer: grid.layers[row], column: grid.columns[place] };
+}
+
 function listen(root, send) {
   const tip = root.appendChild(document.createElement("div"));
   tip.className = "lens-tip";
@@ -65,10 +72,8 @@ function listen(root, send) {
     const target = event.target.closest("[data-set], [data-position], [data-grid]");
     if (!target || target.disabled) return;
     (target.matches("button") ? target : root).focus({ preventScroll: true });
-    if (target.dataset.set) return send(JSON.parse(target.dataset.set));
-    if (target.dataset.position) return send(tokenAt(target));
-    const { grid, row, place } = cellAt(target, event);
-    send({ view: grid.view, layer: grid.layers[row], column: grid.columns[place] });
+    const action = actionOf(target, event);
+    send(target.closest("[data-beside]") ? { beside: action } : action);
   });
 
   root.addEventListener("keydown", (event) => {

@@ -12,10 +12,10 @@ function redraw(root, slot, markup) {
   const before = slot.querySelector("[data-page]");
   const scrolled = before?.scrollTop;
   const followed = slot.querySelector(".lens-chosen");
-  slot.isOpen = slot.querySelector("details")?.open ?? slot.isOpen;
+  slot.isOpen = slot.querySelector("details") ? slot.querySelector("details[open]") : slot.isOpen;
   if (active) active.isReplaced = true;
   slot.innerHTML = markup;
-  if (slot.isOpen) slot.querySelector("details")?.toggleAttribute("open", true);
+  for (const details of slot.querySelectorAll("details")) details.open = Boolean(slot.isOpen);
   if (active) {
     const controls = [...slot.querySelectorAll("input, select, button:enabled, summary")];
     const same = controls.find((control) => nameOf(control) === nameOf(active));

@@ -79,4 +79,5 @@ function startReport(root, data) {
   });
 }
 
-startReport(document.querySelector(".lens"), JSON.parse(document.getElementById("lens-data").text));
+const carried = document.getElementById("lens-data");
+startReport(carried.previousElementSibling, JSON.parse(carried.text));

@@ -1,0 +1,1 @@
+"""Measures of sparse features, and computing features from a stored site."""

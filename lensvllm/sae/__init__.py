@@ -1,0 +1,1 @@
+"""Sparse autoencoders and transcoders: from the libraries' objects to plain tensors."""
