@@ -10,7 +10,7 @@ export VLLM_HOST_IP ?= 127.0.0.1
 # torch looks for ninja on the path.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help setup demo test test-fast lint format matrix sweep test-long bench check-install pins
+.PHONY: help setup demo test test-fast lint format docs notebooks matrix sweep test-long bench check-install pins
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile | expand -t 21
@@ -39,6 +39,12 @@ lint: setup ## Check style, types and the order of imports
 format: setup ## Fix what ruff can
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: setup ## Build the site into out/site
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+notebooks: setup ## Run the notebooks on their real models, and save their outputs (ARGS="05 13")
+	$(BIN)/python -m scripts.run_notebooks $(ARGS)
 
 matrix: setup ## Measure the support matrix on real engines, and without ARGS the sweep too
 	$(BIN)/python -m tests.matrix $(ARGS)
