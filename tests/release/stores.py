@@ -1,7 +1,7 @@
 """The calls that write a release's stores, and a digest of what is read from them.
 
-Only the public API is used, so that every release can run this. Tests append with the same calls,
-so a released entry must keep its arguments.
+Only the public API is used, so that later releases can run this. Tests append with the same
+calls, so a released entry must keep its arguments.
 """
 
 import contextlib
@@ -18,6 +18,8 @@ MODEL = "tiny-mixtral"
 PROMPTS = ["The capital of France is", "Hello wörld!", "def add(first, second):"]
 CORPUS = [f"Prompt {number}" for number in range(20)]
 _DIRECTIONS = np.arange(2 * 128, dtype=np.float32).reshape(2, 128) % 7 - 3
+_SIGNS = np.concatenate([np.eye(128), -np.eye(128)])
+_SAE = {"W_enc": _SIGNS.T, "b_enc": np.zeros(256), "W_dec": _SIGNS, "b_dec": np.zeros(128)}
 _SHARED = {"layers": [1, 2], "progress": False}
 
 CAPTURES = {
@@ -32,6 +34,7 @@ CAPTURES = {
         ]
     },
     "lens": {"sites": ["resid_post", "lens", "logprobs"], "candidates": 3, "logit_tokens": [7, 9]},
+    "features": {"sites": ["mlp_in", "z"], "features": {"res": lensvllm.SAE(_SAE, layer=1)}},
 }
 
 

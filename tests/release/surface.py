@@ -17,9 +17,16 @@ import lensvllm
 import lensvllm.cli
 import lensvllm.errors
 import lensvllm.reference
+from lensvllm.server import middleware
+from lensvllm.server.routes import routes
+from lensvllm.server.settings import flag_parser
 
 SAMPLE = Path(__file__).parents[2] / "notebooks" / "data" / "sample.zarr"
 PROTOCOLS = {"__bool__", "__call__", "__getitem__", "__iter__", "__len__", "_repr_html_"}
+BUILT_BY_USERS = {
+    *("Ablate", "AblateFeature", "BiasRouter", "Clamp", "ClampFeature", "ForceRouting", "Hook"),
+    *("Intervention", "MaskExperts", "Patch", "SAE", "ScaleExperts", "Steer", "SteerFeature"),
+}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -71,7 +78,16 @@ def describe():
             surface |= describe_export(f"lensvllm.errors.{name}", value)
     for name, result in results().items():
         surface |= describe_members(name, result)
-    return surface | describe_command("$ lensvllm", _parser())
+    return surface | describe_command("$ lensvllm", _parser()) | describe_server()
+
+
+def describe_server():
+    """The flags of ``lensvllm serve``, its own routes, and those under a block's URL."""
+    paths = [f"{method} {one.path}" for one in routes(None) for method in sorted(one.methods)]
+    paths += [f"POST {middleware._PREFIX}{{name}}{path}" for path in middleware._RUNNING]
+    flags = describe_command("$ lensvllm serve", flag_parser())
+    del flags["$ lensvllm serve"]
+    return flags | {path: {"kind": "route"} for path in paths}
 
 
 def describe_export(name, value):
@@ -79,9 +95,12 @@ def describe_export(name, value):
         return {name: _function(value)}
     if issubclass(value, BaseException):
         return {name: {"kind": "error", "bases": [base.__name__ for base in value.__mro__[1:-1]]}}
-    if value is lensvllm.Trace:  # a result, so its constructor is private
+    if value is lensvllm.Trace:
         return {name: {"kind": "class"}}
-    return {name: _function(value) | {"kind": "class"}} | describe_members(name, value)
+    # A result's constructor is private.
+    is_result = name.startswith("lensvllm.") and value.__name__ not in BUILT_BY_USERS
+    constructor = {} if is_result else _function(value)
+    return {name: constructor | {"kind": "class"}} | describe_members(name, value)
 
 
 def describe_members(name, result):

@@ -26,6 +26,7 @@ def write(release: Path, folder: Path) -> None:
 
     Path(stores.MODEL).symlink_to(ENGINE.path)
     folder.mkdir()
+    release.mkdir(exist_ok=True)
     stores.write_all(LLM(**ENGINE.arguments() | {"model": stores.MODEL}), folder)
     digests = {}
     for store in sorted(folder.iterdir()):
