@@ -79,6 +79,14 @@ class Layout:
         of_features = (site for one in self.features for site in one.sites)
         return {site.name: site for site in (*self.custom, *of_features)}
 
+    def features_in(self, site: str) -> FeatureSet | None:
+        """The set whose ids or values a variable holds."""
+        return next((one for one in self.features if site in one.arrays[:2]), None)
+
+    def stored_name(self, site: str) -> str:
+        """A pooled trace holds a site under the name of its mean."""
+        return f"{site}_mean" if self.pooled and f"{site}_mean" in self.sites else site
+
     def without_features(self) -> Layout:
         names = {name for one in self.features for name in one.arrays}
         return replace(self, sites=tuple(s for s in self.sites if s not in names), features=())

@@ -37,11 +37,13 @@ class Features(Summarized):
     @property
     def ids(self) -> xr.DataArray:
         """Lazy (token, slot): each row's active features, strongest first, and then -1."""
+        self._rows.warn_of_overflow()
         return self._array(self._rows.about.arrays.ids)
 
     @property
     def values(self) -> xr.DataArray:
         """Lazy (token, slot): their activations, and then 0."""
+        self._rows.warn_of_overflow()
         return self._array(self._rows.about.arrays.values)
 
     @property

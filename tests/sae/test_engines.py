@@ -1,5 +1,6 @@
 """Features on real engines and servers, against the libraries' encoding of Transformers' rows."""
 
+import asyncio
 import warnings
 from contextlib import ExitStack
 from importlib.metadata import entry_points
@@ -30,7 +31,7 @@ from lensvllm.sae import weights as weights_module
 from tests.server.fleet import AUTHORIZED, complete, ids, on_both, on_one
 from tests.support.by_hand import Change, by_hand
 from tests.support.engines import Engine
-from tests.support.fleet import LLAMA, MIXTRAL, MIXTRAL_035, PP, TP
+from tests.support.fleet import ASYNC, LLAMA, MIXTRAL, MIXTRAL_035, PP, TP
 from tests.support.saes import (
     assert_features,
     own_encoding,
@@ -39,8 +40,8 @@ from tests.support.saes import (
     sparsify_sae,
 )
 from tests.support.servers import KEY
-from tests.support.treated import adding, assert_cases, vector
-from tests.support.truth import generate, reference, token_prompt
+from tests.support.treated import adding, assert_cases, assert_recorded, vector
+from tests.support.truth import generate, greedy, reference, token_prompt
 
 pytestmark = pytest.mark.filterwarnings("ignore:The SAE .* does not fit")
 MLP = "blocks.2.mlp.hook_in"
@@ -82,6 +83,21 @@ def test_workers_store_the_libraries_features(llm, engine):
     assert_several(trace, engine.path, saes)
     assert "resid_post" not in trace.dataset
     assert trace.features["res"].experts().sizes["moe_layer"] == 4
+
+
+@pytest.mark.engine(ASYNC)
+async def test_an_async_engine_stores_and_changes_features(llm, engine):
+    async def answer(prompt, name):
+        async for _ in llm.generate(prompt, greedy(3), name):
+            pass
+
+    async with capture(llm, features=(saes := several())) as trace:
+        await asyncio.gather(answer(token_prompt(70), "a"), answer(token_prompt(2, 1), "b"))
+    assert_several(trace, engine.path, saes)
+    given, change = feature_cases()["ablate a top k"]
+    async with capture(llm, sites="resid_post", interventions=given) as trace:
+        await answer(token_prompt(8), "c")
+    assert_recorded(trace.dataset, by_hand(engine.path, trace.token_ids(0)[:-1], [change]))
 
 
 @pytest.mark.engine(LLAMA)

@@ -178,9 +178,11 @@ def test_a_feature_without_room_is_never_passed_over(trace):
     with pytest.warns(LensWarning, match=f"only the 8 strongest.*max_active={most}"):
         features = features_of(trace, SAE(sae, max_active=8))
     np.testing.assert_array_equal(features.count, (dense > 0).sum(1))
-    np.testing.assert_array_equal(features.ids, np.argsort(-dense)[:, :8])
+    with pytest.warns(LensWarning, match="are missing"):
+        np.testing.assert_array_equal(features.ids, np.argsort(-dense)[:, :8])
     assert "are missing" in repr(features)
-    for measure in (features.dense, features.density, features.dead, lambda: features.examples(0)):
+    measures = features.dense, features.density, features.dead, lambda: features.examples(0)
+    for measure in (*measures, lambda: features.values):
         with pytest.warns(LensWarning, match="are missing"):
             measure()
 
@@ -286,6 +288,30 @@ def test_a_row_of_nan_has_no_active_feature_and_is_a_difference(trace, tmp_path,
     assert np.isnan(features.error[4])
     first = compare(trace.encode(saes), broken).first_difference
     assert (first.position, first.error) == (4, np.inf)
+    assert compare(broken, broken).first_difference is None
+
+
+def test_rows_that_both_hold_an_infinity_are_still_compared(trace, tmp_path):
+    """The first feature overflows in both, as the other three go from 3, 4, 0 to 0, 4, 4."""
+    eye, zeros = np.eye(WIDTH), np.zeros(WIDTH)
+    weights = {
+        "W_enc": eye * [1e30, *[1] * (WIDTH - 1)],
+        "W_dec": eye,
+        "b_enc": zeros,
+        "b_dec": zeros,
+    }
+
+    def encoded(name, row):
+        def put(stream):
+            stream[4, 1] = [*row, *zeros[4:]]
+
+        (folder := tmp_path / name).mkdir()
+        return changed(trace, folder, put).encode({"f": SAE(weights, layer=1)})
+
+    first = encoded("a", [1e30, 3, 4, 0])
+    for name, row, error in (("b", [1e30, 0, 4, 4], 1), ("c", [0, 3, 4, 1e38], np.inf)):
+        found = compare(first, encoded(name, row)).first_difference
+        assert (found.position, found.error) == (4, pytest.approx(error))
 
 
 def test_what_would_misread_features_is_loud(trace, tmp_path):

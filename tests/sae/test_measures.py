@@ -112,3 +112,9 @@ def test_a_missing_name_says_which_there_are(written):
     with pytest.raises(LensError, match=r"^This trace has no features 'g'.* It has 'f'"):
         features["g"]
     assert "ReLU SAE of 8 features" in repr(features) + repr(written[0])
+
+
+def test_a_label_called_feature_is_refused_where_it_would_clash(tmp_path):
+    features = write(tmp_path)[0].label(feature=DOMAINS).features["f"]
+    with pytest.raises(LensError, match=r"density\(\) has a dimension 'feature' of its own"):
+        features.density(by="feature")

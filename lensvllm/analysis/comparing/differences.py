@@ -15,7 +15,7 @@ from lensvllm.analysis.arguments import recorded_layers
 from lensvllm.analysis.comparing.matching import Matching
 from lensvllm.analysis.features.rows import FeatureRows
 from lensvllm.analysis.rows.blockwise import each_row
-from lensvllm.errors import UsageError, WrongTypeError, did_you_mean, warn
+from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
 from lensvllm.plan.arguments import short
 from lensvllm.plan.features import FeatureSet
 from lensvllm.plan.layers import format_layers
@@ -175,16 +175,14 @@ def _by_expert(a: np.ndarray, ids: np.ndarray, b: np.ndarray, ids_b: np.ndarray)
 
 def _by_feature(a: np.ndarray, ids: np.ndarray, b: np.ndarray, ids_b: np.ndarray) -> np.ndarray:
     """As vectors over all features. Rows have too many slots to set each against each."""
-    ids, values = np.concatenate([ids, ids_b], 1), np.concatenate([a, -b], 1)
-    order = ids.argsort(1, kind="stable")
-    ids, gaps = np.take_along_axis(ids, order, 1), np.take_along_axis(values, order, 1)
-    moved = np.where((ids[:, 1:] == ids[:, :-1]) & (ids[:, 1:] >= 0), gaps[:, 1:], 0)
-    gaps[:, 1:] -= moved
-    gaps[:, :-1] += moved
-    gap = vector_lengths(gaps)
-    errors = np.where(gap > 0, np.maximum(gap / np.maximum(vector_lengths(a), 1e-30), _SMALLEST), 0)
-    is_broken, is_broken_b = (~np.isfinite(one).all(1) for one in (a, b))
-    return np.where(is_broken | is_broken_b, np.where(is_broken == is_broken_b, 0, np.inf), errors)
+    # A slot with no id holds 0 or NaN, and is set against the same slot of the other row.
+    keys = np.concatenate([np.where(i < 0, ~np.arange(i.shape[1]), i) for i in (ids, ids_b)], 1)
+    order = keys.argsort(1, kind="stable")
+    sides = np.concatenate([a, np.zeros_like(b)], 1), np.concatenate([np.zeros_like(a), b], 1)
+    keys, a, b = (np.take_along_axis(one, order, 1) for one in (keys, *sides))
+    row, place = np.nonzero(keys[:, 1:] == keys[:, :-1])
+    b[row, place], b[row, place + 1] = b[row, place + 1], 0
+    return _relative(a, b, kept=1)
 
 
 def _by_size(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -215,17 +213,15 @@ def _chosen(asked: Any, both: list[str], holdings: str) -> list[str]:
 
 
 def _require_alike(a: Snapshot, b: Snapshot, site: str, own: Any, other: Any) -> None:
-    saes = [{f.arrays.values: (f.digest, f.encoding) for f in s.layout.features} for s in (a, b)]
-    if site in saes[0]:
-        if saes[0][site] != saes[1].get(site):
+    if first := a.layout.features_in(site):
+        second = b.layout.features_in(site)
+        if second is None or (first.digest, first.encoding) != (second.digest, second.encoding):
             raise UsageError(
                 f"Cannot compare {site}: the traces were encoded by different SAEs, whose features "
                 "do not correspond. Name other sites=."
             )
-        for snapshot in (a, b):
-            about = next(one for one in snapshot.layout.features if one.arrays.values == site)
-            if overflow := FeatureRows(snapshot, about).fit.overflow():
-                warn(overflow)
+        FeatureRows(a, first).warn_of_overflow()
+        FeatureRows(b, second).warn_of_overflow()
         return
     sizes = [{dim: one.sizes[dim] for dim in one.dims[1:]} for one in (own, other)]
     if "slot" in own.dims:
@@ -238,8 +234,8 @@ def _require_alike(a: Snapshot, b: Snapshot, site: str, own: Any, other: Any) ->
         )
     if "direction" not in own.dims:
         return
-    first, second = _directions(a, own), _directions(b, own)
-    if first.shape[-1] != second.shape[-1] or not np.allclose(first, second, atol=1e-6):
+    along, along_b = _directions(a, own), _directions(b, own)
+    if along.shape[-1] != along_b.shape[-1] or not np.allclose(along, along_b, atol=1e-6):
         raise UsageError(
             f"Cannot compare {site}: the traces were projected on different directions. Capture "
             "both with the same project=."

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis import arguments
-from lensvllm.analysis.features.rows import FeatureRows, check_ids
+from lensvllm.analysis.features.rows import FeatureRows, check_feature_ids
 from lensvllm.analysis.first_tokens import check_first_rows
 from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.analysis.shares import Resampling, against_the_others, require_groups
@@ -46,10 +46,6 @@ def mean_over_rows(rows: FeatureRows, caller: str, by: By, weighted: bool) -> xr
     """The density, or the mean activation."""
     rows.require(f"{caller}()")
     groups = Groups.of(rows.snapshot, by, [rows.size])
-    if "feature" in ([by] if isinstance(by, str) else by or ()):
-        raise UsageError(
-            f"{caller}() has a dimension 'feature' of its own. Give that label another name."
-        )
     if weighted:
         values = rows.snapshot.rows[rows.about.arrays.values]
         check_first_rows(rows.snapshot, values, "the mean activations", groups.codes)
@@ -76,8 +72,8 @@ def contrast(
     # Resampling all of a million features would take minutes.
     among = np.unique(best)
 
-    def count(units: Groups) -> np.ndarray:
-        return rows.visits(units, among=among)[:, None]
+    def count(bundles: Groups) -> np.ndarray:
+        return rows.visits(bundles, among=among)[:, None]
 
     advice = "Use fewer groups or resamples, or a smaller n=."
     shares = resampling.shares(rows.snapshot, groups, (1, len(among)), count, advice)
@@ -100,7 +96,7 @@ def contrast(
 
 
 def _dense_block(size: int, ids: np.ndarray, values: np.ndarray, among: np.ndarray) -> np.ndarray:
-    check_ids(size, ids)
+    check_feature_ids(size, ids)
     row, slot = np.nonzero((ids >= among.min()) & (ids <= among.max()))
     column = pd.Index(among).get_indexer(ids[row, slot])
     block, is_asked = np.zeros((len(ids), len(among)), np.float32), column >= 0

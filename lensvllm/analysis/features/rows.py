@@ -40,7 +40,7 @@ class FeatureRows:
 
     @property
     def check(self) -> Check:
-        return partial(check_ids, self.size)
+        return partial(check_feature_ids, self.size)
 
     @cached_property
     def fit(self) -> Fit:
@@ -53,6 +53,9 @@ class FeatureRows:
     def require(self, caller: str) -> None:
         """Every measure begins here, so that none passes over a feature that was not stored."""
         arguments.require(self.snapshot, caller, self.about.arrays.ids)
+        self.warn_of_overflow()
+
+    def warn_of_overflow(self) -> None:
         if overflow := self.fit.overflow():
             warn(overflow)
 
@@ -83,7 +86,7 @@ class FeatureRows:
         return places
 
 
-def check_ids(size: int, ids: np.ndarray) -> None:
+def check_feature_ids(size: int, ids: np.ndarray) -> None:
     if ids.size and (ids.min() < -1 or ids.max() >= size):
         raise DamagedStoreError(
             f"A feature's id is {ids.min()} or {ids.max()}, and the features are 0 to {size - 1}. "
@@ -100,5 +103,5 @@ def _count(
     places: np.ndarray, count: int, codes: np.ndarray, groups: int, *blocks: np.ndarray
 ) -> np.ndarray:
     ids, *weights = (block[:, None, used_slots(blocks[0])] for block in blocks)
-    check_ids(len(places) - 1, ids)
+    check_feature_ids(len(places) - 1, ids)
     return count_visits(count + 1, codes, groups, places[ids], *weights)[:, 0, :-1]

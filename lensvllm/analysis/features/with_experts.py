@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis import arguments
-from lensvllm.analysis.features.rows import FeatureRows, check_ids, used_slots
+from lensvllm.analysis.features.rows import FeatureRows, check_feature_ids, used_slots
 from lensvllm.analysis.routing import counting
 from lensvllm.analysis.rows.blockwise import each_block
 from lensvllm.analysis.rows.groups import Groups, ratio
@@ -103,8 +103,8 @@ def _block_pairs(
         ones = np.ones(columns.size, np.int32)
         return sparse.csr_array((ones, columns.ravel(), ends), (len(columns), width))
 
-    check_ids(len(places) - 1, features)
-    counting.check_ids(chosen, experts)
+    check_feature_ids(len(places) - 1, features)
+    counting.check_expert_ids(chosen, experts)
     cells = chosen + np.arange(chosen.shape[1])[:, None] * experts
     active = marks(places[features[:, used_slots(features)]], count + 1)[:, :count]
     return (active.T @ marks(cells.reshape(len(cells), -1), chosen.shape[1] * experts)).tocoo()

@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis import arguments
-from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing
+from lensvllm.analysis.routing.counting import check_expert_ids, expert_dims, routing
 from lensvllm.analysis.rows.blockwise import sum_groups, sum_rows
 from lensvllm.analysis.rows.groups import By, Groups, ratio
 from lensvllm.errors import UsageError
@@ -157,7 +157,7 @@ def _pair_counts(
     ids: np.ndarray,
 ) -> np.ndarray:
     """(group, pair of layers, expert, expert): the rows that have both."""
-    check_ids(ids, experts)
+    check_expert_ids(ids, experts)
     counts = np.empty((groups, len(places), experts, experts), np.int64)
     for i, (source, target) in enumerate(places):
         starts = (codes[:, None] * experts + ids[:, source, :slots]) * experts
@@ -170,7 +170,7 @@ def _pair_counts(
 def _repeats(
     experts: int, codes: np.ndarray, groups: int, earlier: np.ndarray, later: np.ndarray
 ) -> np.ndarray:
-    check_ids(later, experts)
+    check_expert_ids(later, experts)
     # With the slot first, each comparison runs over contiguous memory.
     earlier, later = (np.ascontiguousarray(np.moveaxis(ids, -1, 0)) for ids in (earlier, later))
     common = np.zeros(later.shape[1:], bool)

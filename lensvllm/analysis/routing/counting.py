@@ -46,7 +46,7 @@ def count_visits(
     experts: int, codes: np.ndarray, groups: int, ids: np.ndarray, weights: np.ndarray | None = None
 ) -> np.ndarray:
     """``visits`` for one block."""
-    check_ids(ids, experts)
+    check_expert_ids(ids, experts)
     rows, layers, slots = ids.shape
     cells = layers * experts
     sums = np.zeros(groups * cells, np.int64 if weights is None else np.float64)
@@ -67,7 +67,7 @@ def count_visits(
     return sums.reshape(groups, layers, experts)
 
 
-def check_ids(ids: np.ndarray, experts: int) -> None:
+def check_expert_ids(ids: np.ndarray, experts: int) -> None:
     """An id out of range would otherwise be counted for an expert of the next layer."""
     if ids.min() < 0 or ids.max() >= experts:
         raise DamagedStoreError(

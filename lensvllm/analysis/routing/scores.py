@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from lensvllm.analysis.arguments import require
-from lensvllm.analysis.routing.counting import check_ids, count_visits, routing
+from lensvllm.analysis.routing.counting import check_expert_ids, count_visits, routing
 from lensvllm.analysis.rows.blockwise import sum_rows
 from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.analysis.rows.per_row import per_row
@@ -156,7 +156,7 @@ def _margin(rule: RoutingRule, logits: np.ndarray) -> np.ndarray:
 
 
 def _agrees(rule: RoutingRule, logits: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    check_ids(ids, rule.experts)
+    check_expert_ids(ids, rule.experts)
     ranking = rule.ranking(logits)
     needed = np.sort(ranking, -1)[:, -rule.top_k :]
     chosen = np.sort(np.take_along_axis(ranking, ids, -1), -1)

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from lensvllm.analysis import arguments, top_k
-from lensvllm.analysis.routing.counting import check_ids, expert_dims, routing, visits
+from lensvllm.analysis.routing.counting import check_expert_ids, expert_dims, routing, visits
 from lensvllm.analysis.rows.groups import By, CodedValues, Groups
 from lensvllm.errors import UsageError
 from lensvllm.plan.argument_aliases import NOT_GIVEN, one_spelling
@@ -89,7 +89,7 @@ def top_tokens(
     expert, layout = arguments.expert_number(snapshot, expert), snapshot.layout
     ids, check = (
         _in_layer(snapshot, "expert_ids", layer),
-        partial(check_ids, experts=layout.experts),
+        partial(check_expert_ids, experts=layout.experts),
     )
     table = top_k.token_table(snapshot, partial(top_k.rows_with, expert, ids, check), n, of, order)
     table.attrs |= {
@@ -119,7 +119,7 @@ def examples(
     layer = arguments.layer_number(snapshot, "moe_layer", arguments.plain(layer))
     expert = arguments.expert_number(snapshot, expert)
     ids, given = (_in_layer(snapshot, site, layer) for site in ("expert_ids", "expert_weights"))
-    check = partial(check_ids, experts=snapshot.layout.experts)
+    check = partial(check_expert_ids, experts=snapshot.layout.experts)
     weights, slots, means = top_k.weights_of(expert, ids, given, check)
     table = top_k.example_table(snapshot, weights, slots, n, context, distinct)
     table.attrs |= {

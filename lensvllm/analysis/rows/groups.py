@@ -149,6 +149,10 @@ class Groups:
         self, values: np.ndarray, dims: Mapping[str, Any], name: str, description: str, chance: Any
     ) -> xr.DataArray:
         """Label values that have a line for each group, followed by ``dims``."""
+        for dim in self.coords.keys() & dims.keys():
+            raise UsageError(
+                f"{name}() has a dimension {dim!r} of its own. Give that label another name."
+            )
         result = xr.DataArray(
             values.reshape((*self.shape, *values.shape[1:])),
             {**self.coords, **{dim: np.asarray(labels) for dim, labels in dims.items()}},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -53,8 +54,12 @@ def _facts(snapshot: Snapshot) -> dict[str, str]:
     layout = snapshot.layout
     volume = format_bytes(row_count(snapshot) * layout.bytes_per_token)
     settings = [snapshot.attributes.get(name) for name in ("dtype", "quantization")]
+    place = snapshot.stored.place
+    # The working folder may have been deleted.
+    with suppress(OSError):
+        place = place.removeprefix(f"{Path.cwd()}/")
     return {
-        "store": snapshot.stored.place.removeprefix(f"{Path.cwd()}/"),
+        "store": place,
         "rows": "one a request, the mean over " * layout.pooled
         + f'tokens="{layout.tokens}", {volume} before compression'
         + "".join(f", computed in {setting}" for setting in settings[:1] if setting)

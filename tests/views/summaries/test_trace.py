@@ -74,3 +74,10 @@ def test_the_repr_imports_no_plotting_library(trace):
 def test_one_layer_is_not_written_like_a_count(trace):
     words = " ".join(repr(trace.select(layer=11, moe_layer=5)).split())
     assert "layer 11 routing layer 5: top 2" in words
+
+
+def test_the_repr_outlives_the_working_folder(trace, tmp_path, monkeypatch):
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert str(trace.path) in repr(trace)
