@@ -23,7 +23,7 @@ _MOST_RESAMPLED = 1 << 32
 
 
 class Shares(NamedTuple):
-    """(group, layer, unit), but for ``prompts``, which counts each group's."""
+    """(group, layer, expert or feature), but for ``prompts``, which counts each group's."""
 
     share: np.ndarray
     low: np.ndarray
@@ -54,25 +54,25 @@ class Resampling:
         count: Callable[[Groups], np.ndarray],
         advice: str,
     ) -> Shares:
-        """``count`` gives (group, *cells): how many rows of each of some groups have each unit."""
+        """``count`` gives (group, *cells): how many rows of each of some groups have each id."""
         confidence, resamples = self.confidence, self.resamples
         random, by = np.random.default_rng(self.seed), " and ".join(map(repr, groups.coords))
-        units, group_of_unit, prompts = _units(snapshot, groups, random)
-        arguments.require_room(f"Resampling by={by}", [units.count, *cells], advice)
+        bundles, group_of_bundle, prompts = _bundles(snapshot, groups, random)
+        arguments.require_room(f"Resampling by={by}", [bundles.count, *cells], advice)
         widest = max(cells[1], MOST_BUNDLES)
         arguments.require_room(f"resamples={resamples}", [resamples, widest], advice)
         if int((prompts > 1).sum()) * resamples * cells[0] * cells[1] > _MOST_RESAMPLED:
             raise UsageError(
                 f"by={by} makes {groups.count:,} groups, too many to resample. {advice}"
             )
-        sums = count(units)
+        sums = count(bundles)
         share, low, high = np.full((3, groups.count, *cells), np.nan)
-        edges = np.searchsorted(group_of_unit, np.arange(groups.count + 1))
+        edges = np.searchsorted(group_of_bundle, np.arange(groups.count + 1))
         for group in np.flatnonzero(prompts):
             own = slice(edges[group], edges[group + 1])
             share[group] = sums[own].sum(0) / groups.tokens[group]
             if prompts[group] > 1:
-                bounds = _interval(sums[own], units.tokens[own], confidence, resamples, random)
+                bounds = _interval(sums[own], bundles.tokens[own], confidence, resamples, random)
                 widening = _small_sample_factor(own.stop - own.start, confidence)
                 low[group], high[group] = np.clip(
                     share[group] + widening * (bounds - share[group]), 0, 1
@@ -109,10 +109,10 @@ def against_the_others(
     return contrast, contrast - arm(down, up), contrast + arm(up, down)
 
 
-def _units(
+def _bundles(
     snapshot: Snapshot, groups: Groups, random: np.random.Generator
 ) -> tuple[Groups, np.ndarray, np.ndarray]:
-    """What is resampled, the group of each such unit, and how many prompts each group has.
+    """What is resampled, the group of each such bundle, and how many prompts each group has.
 
     The tokens of a prompt, and its samples, are not independent, so they stay together.
     """
@@ -125,19 +125,19 @@ def _units(
     pairs = pairs[outside:]
     prompts = np.bincount(pairs // len(prompt.values), minlength=groups.count)
     sizes = np.minimum(prompts, MOST_BUNDLES)
-    unit_of_pair = np.concatenate(
+    bundle_of_pair = np.concatenate(
         [
             first + (random.permutation(count) % size if count > size else np.arange(count))
             for first, count, size in zip(sizes.cumsum() - sizes, prompts, sizes, strict=True)
         ]
     )
-    codes = np.append(np.full(outside, -1), unit_of_pair).astype(np.int32)[pair_of_row]
-    units = Groups(codes, {"unit": np.arange(sizes.sum())})
-    return units, np.repeat(np.arange(groups.count), sizes), prompts
+    codes = np.append(np.full(outside, -1), bundle_of_pair).astype(np.int32)[pair_of_row]
+    bundles = Groups(codes, {"bundle": np.arange(sizes.sum())})
+    return bundles, np.repeat(np.arange(groups.count), sizes), prompts
 
 
 def _small_sample_factor(count: int, confidence: float) -> float:
-    """How much too narrow a percentile interval from this few units is.
+    """How much too narrow a percentile interval from this few bundles is.
 
     Resampling understates the variance by (n - 1)/n, and takes it as known, with z in place of t.
     """
@@ -155,7 +155,7 @@ def _interval(
     resamples: int,
     random: np.random.Generator,
 ) -> np.ndarray:
-    """(2, layer, expert): the percentile interval of the pooled share."""
+    """(2, layer, id): the percentile interval of the pooled share."""
     count = len(tokens)
     draws = random.multinomial(count, np.full(count, 1 / count), resamples).T.astype(np.float64)
     tail = (1 - confidence) / 2

@@ -52,7 +52,7 @@ def token_table(
         {"token_id": seen, "visits": hits[seen], "tokens": np.bincount(ids[ids >= 0])[seen]}
     )
     table["share"] = table["visits"] / table["tokens"]
-    table["evidence"] = _wilson_low(table["share"].to_numpy(), table["tokens"].to_numpy())
+    table["evidence"] = wilson_low(table["share"].to_numpy(), table["tokens"].to_numpy())
     table = table.sort_values([order, "visits", "token_id"], ascending=[False, False, True])
     table = table.head(n).reset_index(drop=True)
     table.insert(1, "text", snapshot.vocabulary.texts(table["token_id"].tolist()))
@@ -103,7 +103,7 @@ def _weights_of(unit: int, check: Check, ids: np.ndarray, weights: np.ndarray) -
     return np.stack(columns, 1, dtype=np.float32)
 
 
-def _wilson_low(share: np.ndarray, count: np.ndarray, z: float = 1.96) -> np.ndarray:
+def wilson_low(share: np.ndarray, count: np.ndarray, z: float = 1.96) -> np.ndarray:
     """The lower end of the share's 95% interval, by which 90 of 100 ranks above 1 of 1."""
     spread = z * np.sqrt(share * (1 - share) / count + (z / count) ** 2 / 4)
     return (share + z**2 / count / 2 - spread) / (1 + z**2 / count)

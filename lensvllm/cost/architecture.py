@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from lensvllm.cost.config import Config
 from lensvllm.cost.families import FAMILIES, MUST_STATE
-from lensvllm.cost.mixers import nemotron_kinds
+from lensvllm.cost.mixers import FULL, SLIDING, layer_kinds, nemotron_kinds
 from lensvllm.cost.parts import (
     Attention,
     Mixer,
@@ -145,14 +145,8 @@ def _windows(c: Config, traits: Traits) -> tuple[int | None, list[bool]]:
     window = c.size("sliding_window", 0, least=0) if is_used else 0
     if kinds is None or traits.mixers is not None:
         return window or None, [bool(window) and traits.slides(n) for n in range(layers)]
-    if not isinstance(kinds, list | tuple) or len(kinds) != layers:
-        raise c.refusal(f"its layer_types is not a list of {layers} names, one a layer")
-    for kind in kinds:
-        if kind not in ("full_attention", "sliding_attention"):
-            raise c.refusal(
-                f"its layer_types has {kind!r}", "Only full and sliding attention are known."
-            )
-    return window or None, [bool(window) and kind == "sliding_attention" for kind in kinds]
+    kinds = layer_kinds(c, (FULL, SLIDING))
+    return window or None, [bool(window) and kind == SLIDING for kind in kinds]
 
 
 def _grouped_attention(c: Config, traits: Traits, owns_cache: bool, slides: bool) -> Mixer:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lensvllm.plan.features import Encoding, FeatureSet, encoding_from
+from lensvllm.plan.sites import site_place
 from lensvllm.spool.fields import Field
 
 _KEY, _TARGETS = "lensvllm", "lensvllm_targets"
@@ -56,7 +57,7 @@ class Edit:
 
     @property
     def place(self) -> str:
-        return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
+        return site_place(self.site, self.layer)
 
     def to_dict(self) -> dict[str, Any]:
         values = None if self.values is None else pack(self.values)
@@ -126,7 +127,7 @@ class TappedSite:
     """The fields that it fills, and where."""
 
     def __str__(self) -> str:
-        return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
+        return site_place(self.site, self.layer)
 
 
 @dataclass(frozen=True)

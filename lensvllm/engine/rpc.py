@@ -26,9 +26,9 @@ def lost_engine(error: Exception) -> EngineLostError:
     )
 
 
-def block_failure(error: Exception) -> EngineError:
+def block_failure(error: Exception, what: str = "The block") -> EngineError:
     """For an error that nothing expected, where a block's users must hear of it."""
-    failure = EngineError(f"The block failed with {type(error).__name__}: {error}")
+    failure = EngineError(f"{what} failed with {type(error).__name__}: {error}")
     failure.__cause__ = error
     return failure
 

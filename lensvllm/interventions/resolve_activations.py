@@ -26,7 +26,7 @@ from lensvllm.plan import arguments
 from lensvllm.plan.arguments import flag, is_integer, numbers_below, short
 from lensvllm.plan.layers import layers_as_given
 from lensvllm.plan.sites import GROUPS, LAYER_DIMS, Place, resolve_sites, site_named
-from lensvllm.plan.vectors import as_array, by_layer, directions_by_layer
+from lensvllm.plan.vectors import as_array, directions_by_layer, per_layer
 from lensvllm.sae.weights import Weights
 from lensvllm.trace import Trace
 
@@ -95,7 +95,7 @@ def _bounds(given: Clamp, places: list[Place], name: str) -> list[float | None]:
             raise UsageError(
                 f"{name} must be one number, or one for each of the {len(places)} layers."
             )
-        found = by_layer(bounds, _layers(places), (1,), name, places[0][0])
+        found = per_layer(bounds, _layers(places), (1,), name, places[0][0])
         _require_order(given.layer, bounds, found)
     return list(found[:, 0].tolist())
 
@@ -224,7 +224,7 @@ def _shape(facts: ModelFacts, places: list[Place]) -> tuple[int, ...]:
 
 
 def _vectors(facts: ModelFacts, places: list[Place], given: Any, argument: str) -> np.ndarray:
-    return by_layer(given, _layers(places), _shape(facts, places), argument, places[0][0])[:, None]
+    return per_layer(given, _layers(places), _shape(facts, places), argument, places[0][0])[:, None]
 
 
 def _require_order(layers: Any, given: Any, vectors: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from lensvllm.errors import UsageError, WrongTypeError
 from lensvllm.plan.arguments import short
-from lensvllm.plan.sites import Origin, Site, TopK
+from lensvllm.plan.sites import Origin, Site, TopK, site_place
 
 MOST_FEATURES, MOST_SLOTS, MOST_SETS = 1 << 24, 1 << 16, 256
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -127,7 +127,7 @@ class FeatureSet:
 
     @property
     def place(self) -> str:
-        return self.site if self.layer is None else f"{self.site} of layer {self.layer}"
+        return site_place(self.site, self.layer)
 
     @property
     def sites(self) -> tuple[Site, ...]:

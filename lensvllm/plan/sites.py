@@ -239,3 +239,8 @@ def resolve_sites(sites: str | Iterable[str]) -> tuple[str, ...]:
     if not chosen:
         raise UsageError(f"sites is empty. Name at least one of {', '.join(known)}.")
     return (*(n for n in SITES if n in chosen), *(n for n in chosen if n not in SITES))
+
+
+def site_place(site: str, layer: int | None) -> str:
+    """How messages name a site in one layer, or a site that has none."""
+    return site if layer is None else f"{site} of layer {layer}"

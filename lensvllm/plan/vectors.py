@@ -75,7 +75,7 @@ def _not_numbers(given: Any, argument: str, is_complex: bool = False) -> WrongTy
     )
 
 
-def by_layer(
+def per_layer(
     given: Any, layers: Sequence[int | None], shape: tuple[int, ...], argument: str, site: str
 ) -> np.ndarray:
     """(layer, width), from one vector of ``shape``, or one for each of the layers.
@@ -122,7 +122,7 @@ def directions_by_layer(
 ) -> tuple[list[Any], np.ndarray]:
     """Names, and unit vectors as (layer, direction, width).
 
-    ``given`` is one direction as for ``by_layer``, a dict of them, or a matrix with one a row.
+    ``given`` is one direction as for ``per_layer``, a dict of them, or a matrix with one a row.
     """
     dims = [d for d in getattr(given, "dims", ()) if d not in LAYER_DIMS]
     if isinstance(given, Mapping):
@@ -145,7 +145,7 @@ def directions_by_layer(
         named = {0: given}  # type: ignore[dict-item]
     if not named:
         raise UsageError(f"{argument} is empty. Give at least one direction.")
-    stacked = np.stack([by_layer(d, layers, shape, argument, site) for d in named.values()], 1)
+    stacked = np.stack([per_layer(d, layers, shape, argument, site) for d in named.values()], 1)
     lengths = np.linalg.norm(stacked.astype(np.float64), axis=-1, keepdims=True)
     if not lengths.all():
         raise UsageError(f"{argument} holds a vector of length 0, which is no direction.")

@@ -7,7 +7,7 @@ from lensvllm.store.arrays import StoredArrays
 from lensvllm.store.header import Header
 from lensvllm.store.location import Location
 from lensvllm.store.replacing import restore
-from lensvllm.store.request_writer import settle
+from lensvllm.store.request_writer import place_waiting
 from lensvllm.store.schema import Document
 from lensvllm.store.weights import weights_differ
 from lensvllm.store.write_access import existing_trace, write_errors
@@ -37,4 +37,4 @@ def prepare_append(location: Location, header: Header, run: Document, resumes: b
                 "store will hold the results of both. To keep them apart, use another store."
             )
     if manifest.waiting and not resumes:
-        settle(location, header)
+        place_waiting(location, header)

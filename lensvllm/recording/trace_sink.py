@@ -126,7 +126,7 @@ class TraceSink(Sink):
         )
         self._features = FeatureWarnings(self.recording, assembler.fits, client.bos_token_id)
         steps = StepTables([[worker["rank"] for worker in ranks] for ranks in facts.stages])
-        self.source, self._open = LiveSource(self), threading.RLock()
+        self.source, self._reading = LiveSource(self), threading.RLock()
         self._thread = WriterThread(writer, self._header, assembler, steps, block.ledger.live)
         files.callback(self._thread.close)
 
@@ -175,11 +175,11 @@ class TraceSink(Sink):
                 try:
                     yield
                 finally:
-                    last.enter_context(self._open)
+                    last.enter_context(self._reading)
                     last.callback(self._release)
                 self._wait(thread.commit(complete=error is None and not self.block.failure))
             except BaseException as interrupt:
-                thread.hurry = self._engine_calls.refusing = True
+                thread.drops_waiting = self._engine_calls.refusing = True
                 self._wait(thread.commit(), quietly=True)
                 interrupt.add_note(f"{thread.dropped_requests} finished requests were not stored.")
                 raise
@@ -221,7 +221,7 @@ class TraceSink(Sink):
                 "event loop waits for this trace. Use the trace after the block, or in a thread: "
                 "await asyncio.to_thread(lambda: trace[0].load())."
             )
-        return self._open
+        return self._reading
 
     def has_news(self) -> bool:
         with deferred_interrupt():

@@ -13,12 +13,13 @@ from itertools import groupby
 from typing import Any
 
 from lensvllm.engine.client.request_ledger import Entry
+from lensvllm.engine.rpc import block_failure
 from lensvllm.errors import EngineError, LensError, StoreError
 from lensvllm.recording.assembly import Assembler, BadRowsError, Located, Values
 from lensvllm.recording.step_tables import Measure, StepTables
 from lensvllm.store.header import Header
 from lensvllm.store.request import Request
-from lensvllm.store.request_writer import Finished, RequestWriter
+from lensvllm.store.request_writer import PlacedRequest, RequestWriter
 from lensvllm.store.sent_labels import SentLabels
 from lensvllm.store.writer import Writer
 
@@ -40,7 +41,7 @@ class WriterThread:
         self.failure: LensError | None = None
         self.stored_requests = self.stored_rows = self.dropped_requests = 0
         self.queued_bytes = self.written_bytes = 0
-        self.hurry = False
+        self.drops_waiting = False
         """Set to drop the requests that are still waiting."""
         self.requests = RequestWriter(writer, header)
         self.labels = SentLabels()
@@ -101,10 +102,9 @@ class WriterThread:
         try:
             function(*args)
         except Exception as error:
-            failure = error
-            if not isinstance(failure, LensError):
-                failure = EngineError(f"Storing rows failed with {type(error).__name__}: {error}")
-                failure.__cause__ = error
+            failure = (
+                error if isinstance(error, LensError) else block_failure(error, "Storing rows")
+            )
             self.failure = self.failure or failure
 
     def _store(
@@ -129,7 +129,7 @@ class WriterThread:
                 self._trim()
             if now >= self._commit_due:
                 self._commit()
-            if self.hurry:
+            if self.drops_waiting:
                 break
         if waiting:
             self._commit()
@@ -146,7 +146,7 @@ class WriterThread:
         self, finished: list[Entry], waiting: list[Entry], is_whole: bool
     ) -> Iterator[list[Entry]]:
         """Store them in order, and give those that each step of the iterator is done with."""
-        if self.hurry:
+        if self.drops_waiting:
             return
         moves = self.requests.move(
             [e.request for e in finished if self.requests.is_waiting(e.request)]
@@ -202,7 +202,8 @@ class WriterThread:
                 return
         first_step = self._writer.next_step
         whole = [
-            Finished(e.request, at.positions, at.steps + first_step, e.saved) for e, at in batch
+            PlacedRequest(e.request, at.positions, at.steps + first_step, e.saved)
+            for e, at in batch
         ]
         self.requests.append(whole, self._counted(pieces), is_their_turn)
         for entry, located in batch:

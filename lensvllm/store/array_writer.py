@@ -138,7 +138,7 @@ class ArrayWriter:
             tail = self._each_chunk(encode) if self._filled else []
             added = min(self.rows - self._first_row, 2 * grid.file_rows) * grid.row_bytes
             shard.publish(location, tail, footer, None if is_dense else Room(added, grows))
-            shard.settle(location)
+            shard.put_in_place(location)
         self._written, self._has_room = rows, not is_dense
 
     def close(self, location: Location) -> None:
@@ -167,7 +167,7 @@ class ArrayWriter:
 
     def _settle(self, location: Location) -> None:
         if self._finished:
-            self._finished.settle(location)
+            self._finished.put_in_place(location)
             self._finished = None
 
     def _footer(self, rows: int) -> Footer:

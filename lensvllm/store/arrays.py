@@ -171,13 +171,13 @@ class StoredArrays:
 
         def copy(file: LocalFile | RemoteFile) -> bool:
             if not grid.sharded:
-                wanted[0][1][...] = _take(grid.decode(file.whole()), wanted[0][2])
+                wanted[0][1][...] = take(grid.decode(file.whole()), wanted[0][2])
                 return False
             tail = file.tail(grid.footer_bytes)
             index, is_stamped = grid.read_footer(tail, self.manifest.trace_id, key, committed)
             for data in file.spans(index[[chunk for chunk, _, _ in wanted]].tolist()):
                 _, target, picks = wanted[0]
-                target[...] = _take(grid.decode(data), picks)
+                target[...] = take(grid.decode(data), picks)
                 wanted.popleft()
             return is_stamped
 
@@ -245,7 +245,7 @@ def _runs(rows: np.ndarray, length: int) -> Iterator[slice]:
         start = stop
 
 
-def _take(chunk: np.ndarray, picks: list[np.ndarray]) -> np.ndarray:
+def take(chunk: np.ndarray, picks: list[np.ndarray]) -> np.ndarray:
     for axis, pick in enumerate(picks):
         first, last = int(pick[0]), int(pick[-1])
         if last - first + 1 == len(pick) and (not axis or (pick[1:] > pick[:-1]).all()):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lensvllm.store.arrays import StoredArrays
+from lensvllm.store.arrays import StoredArrays, take
 from lensvllm.store.shards import Grid
 from lensvllm.store.threads import in_threads
 
@@ -39,20 +39,14 @@ class CachedArrays(StoredArrays):
         for run in filter(lambda run: run.start < run.stop, (slice(0, cut), slice(cut, len(rows)))):
             band = int(bands[run.start])
             if grid.band_chunks == 1:
-                values[run] = _picked(chunk(band, None), within[run], others)
+                values[run] = take(chunk(band, None), [within[run], *others])
                 continue
             is_remote = not self.location.folder
             layers = in_threads(partial(chunk, band), others[0].tolist(), waiting=is_remote)
             for place, layer in enumerate(layers):
-                values[run, place] = _picked(layer, within[run], others[1:])
+                values[run, place] = take(layer, [within[run], *others[1:]])
 
 
 def _chunk(stored: StoredArrays, path: str, rows: int, band: int, layer: int | None) -> np.ndarray:
     span = slice(band * rows, (band + 1) * rows)
     return stored.read(path, (span,) if layer is None else (span, layer))
-
-
-def _picked(chunk: np.ndarray, rows: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
-    for axis, indexes in enumerate([rows, *others]):
-        chunk = chunk.take(indexes, axis)
-    return chunk

@@ -42,7 +42,7 @@ Values = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Finished:
+class PlacedRequest:
     """All that is stored of a request, besides its sites."""
 
     request: Request
@@ -92,7 +92,10 @@ class RequestWriter:
         return request_key(request.prompt_index, request.sample) in self._places
 
     def append(
-        self, finished: Sequence[Finished], pieces: Iterable[Values], is_their_turn: bool = True
+        self,
+        finished: Sequence[PlacedRequest],
+        pieces: Iterable[Values],
+        is_their_turn: bool = True,
     ) -> None:
         """``pieces`` are the sites of all these requests, some rows at a time.
 
@@ -234,7 +237,7 @@ def open_fingerprints(writer: Writer, settings: schema.Document) -> None:
     writer.open_array(FINGERPRINTS)
 
 
-def settle(location: Location, header: Header) -> None:
+def place_waiting(location: Location, header: Header) -> None:
     """Give a stopped run's waiting requests the places that readers show them in, for good."""
     with closing(Writer(location, header, "a")) as writer:
         latest = writer.committed()

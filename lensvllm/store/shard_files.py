@@ -79,7 +79,7 @@ class LocalShard:
     def publish(
         self, location: Location, tail: list[Chunk], footer: Footer, room: Room | None = None
     ) -> None:
-        """Make the full bands and ``tail`` the file's content, once ``settle`` has returned."""
+        """Make the full bands and ``tail`` the file's content, after ``put_in_place``."""
         lengths, end, footer_bytes = _lengths(tail), self._end, self._grid.footer_bytes
         factor = 2 if room and room.in_tail else 1
         # Each later commit takes the room of a footer.
@@ -124,7 +124,7 @@ class LocalShard:
             file = location.edit(self._key + PARTIAL)
             self._flushing = in_background(lambda: _sync_and_close(location, file))
 
-    def settle(self, location: Location) -> None:
+    def put_in_place(self, location: Location) -> None:
         """Flush a published draft, and put it in the file's place."""
         if not self._is_draft:
             return
@@ -218,7 +218,7 @@ class WholeShard:
     def grow(self, location: Location, band: np.ndarray, footer: Footer) -> bool:
         return False
 
-    def settle(self, location: Location) -> None:
+    def put_in_place(self, location: Location) -> None:
         """``publish`` has left nothing to do."""
 
 

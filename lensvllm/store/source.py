@@ -19,7 +19,7 @@ from lensvllm.store.labels import (
 )
 from lensvllm.store.location import KEY, Location
 from lensvllm.store.manifest import Manifest
-from lensvllm.store.request_writer import settle
+from lensvllm.store.request_writer import place_waiting
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.store.waiting import WaitingArrays, open_arrays, request_keys
 from lensvllm.store.write_access import write_errors, writer_lock
@@ -83,7 +83,7 @@ def _settled(seen: WaitingArrays) -> StoredArrays:
         return stored
 
     if isinstance(stored := latest(), WaitingArrays):
-        settle(seen.location, Header.read(stored.main))
+        place_waiting(seen.location, Header.read(stored.main))
     return latest()
 
 

@@ -58,6 +58,6 @@ def vector_layers(snapshot: Snapshot, site: str, view: str, layered: bool = True
     return []
 
 
-def by_layer(found: Labelled) -> Labelled:
+def on_layer_axis(found: Labelled) -> Labelled:
     """A measure whose layers are called ``layer``, even those of a site's own axis."""
     return found.rename({dim: "layer" for dim in LAYER_DIMS[1:] if dim in found.coords})

@@ -56,6 +56,8 @@ THEMES = {
 # The explorer's colours, which are the same under either theme.
 WARM, COOL, GREEN = (232, 112, 26), (43, 131, 198), (0, 158, 115)
 HUES = (*THEMES["light"].series[:-1], "#888888")
+MOST_COLOURS = len(HUES)
+"""How many groups a figure or the explorer can tell apart."""
 OPACITY = 0.62
 # Colour over whatever lies behind, so that one picture suits a light page and a dark one.
 SIGNED = [(0.0, (*COOL, 255)), (0.5, (*COOL, 0)), (0.5001, (*WARM, 0)), (1.0, (*WARM, 255))]

@@ -103,6 +103,13 @@ def test_within_a_token_the_first_difference_follows_the_order_of_computation(wr
     assert (first.position, first.layer, first.site) == (2, 1, "router_logits")
 
 
+def test_image_features_enter_before_their_layer_computes_anything(write):
+    a, b = ({**values(), "deepstack": values()["resid_post"]} for _ in "ab")
+    for site in ("resid_post", "router_logits", "deepstack"):
+        b[site][2, 1:] += 1
+    assert compare(write(a), write(b)).first_difference.site == "deepstack"
+
+
 def test_the_order_of_a_tokens_experts_does_not_count(write):
     b = values()
     b |= {site: b[site][..., ::-1] for site in ("expert_ids", "expert_weights")}

@@ -67,6 +67,10 @@ def stream_cases(source, donor):
             Steer(1, one, 0.5, match_norm=True),
             Change("resid_post", 1, lambda x: x + x.norm(dim=1)[:, None] * one / one.norm() / 2),
         ),
+        "match the norm of a vector whose square overflows": (
+            Steer(1, one * 1e30, 0.5, match_norm=True),
+            Change("resid_post", 1, lambda x: x + x.norm(dim=1)[:, None] * one / one.norm() / 2),
+        ),
         "zero": (Ablate(2, "attn_out"), setting("attn_out", 2, 0)),
         "mean": (Ablate(2, mean=source, positions=3), setting("resid_post", 2, mean, [3])),
         "project a plane out": (

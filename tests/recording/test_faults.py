@@ -87,7 +87,7 @@ def test_interrupting_the_last_write_spares_the_engine(llm, engine, tmp_path, mo
             for _ in range(presses):
                 time.sleep(0.3)
                 interrupt_as_jupyter_does()
-            while presses == 2 and not thread.hurry:
+            while presses == 2 and not thread.drops_waiting:
                 time.sleep(0.01)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,7 +11,7 @@ import xarray as xr
 from lensvllm import open_trace
 from lensvllm.errors import DamagedStoreError, StoreError
 from lensvllm.store import request_writer
-from lensvllm.store.request_writer import Finished, RequestWriter
+from lensvllm.store.request_writer import PlacedRequest, RequestWriter
 from lensvllm.store.saved import Kind
 from tests.support.stores import HEADER, assert_holds, numbered, text, values, writer
 from tests.support.traces import request
@@ -27,7 +27,7 @@ def finished(number):
     """A hook has saved 100 * number + position, of every second request."""
     at = np.arange(len(text(number)))
     table = {"position": at, "token_id": at, "layer": 0 * at, "values": 100 * number + at}
-    return Finished(item(number), range(len(at)), at, {KIND: table} if number % 2 else {})
+    return PlacedRequest(item(number), range(len(at)), at, {KIND: table} if number % 2 else {})
 
 
 def append(requests, *numbers, is_their_turn=True):

@@ -22,8 +22,7 @@ BATCH_CELLS = 1 << 23
 def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
     """See ``Trace.pool``."""
     layout = snapshot.layout
-    if layout.pooled and f"{site}_mean" in layout.sites:
-        site = f"{site}_mean"
+    site = layout.stored_name(site)
     arguments.require(snapshot, "pool()", site)
     rows = snapshot.rows[site]
     if choice(how, "how", ("mean", "last")) == "last":
@@ -31,12 +30,12 @@ def pool(snapshot: Snapshot, site: str, how: str) -> xr.DataArray:
     elif rows.dtype.kind != "f":
         advice = "trace.experts.counts(by='request')" if site == "expert_ids" else "how='last'"
         raise UsageError(f"pool() takes no mean of {site}, which holds ids or ranks. Use {advice}.")
-    elif sae := next((one for one in layout.features if one.arrays.values == site), None):
+    elif sae := layout.features_in(site):
         raise UsageError(
             f"pool() takes no mean of {site}, as a slot holds another feature in each row. Use "
             f"trace.features[{sae.name!r}].mean(by='request')."
         )
-    requests = snapshot.requests[snapshot.requests["rows"] > 0]
+    requests = snapshot.requests.loc[snapshot.requests_with_rows]
     cells = math.prod(rows.shape[1:])
     if (size := len(requests) * cells * rows.dtype.itemsize) > MOST_BYTES:
         raise UsageError(

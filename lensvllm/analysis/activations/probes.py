@@ -111,8 +111,7 @@ def fit_probes(
     share, penalty = number(held_out, "held_out", 0.01, 0.99), number(penalty, "penalty", 1e-9)
     max_rows = integer(max_rows, "max_rows", 4)
     random = np.random.default_rng(integer(seed, "seed", 0))
-    if snapshot.layout.pooled and f"{site}_mean" in snapshot.layout.sites:
-        site = f"{site}_mean"
+    site = snapshot.layout.stored_name(site)
     vectors(snapshot, "probe()", site)
     kind = snapshot.layout.site(site)
     if (dim := kind.layer_dim) is None:

@@ -29,7 +29,7 @@ def vectors(
     """An activation site, unread. A single layer loses its dimension, as with ``sel``."""
     arguments.require(snapshot, caller, site)
     kind = snapshot.layout.site(site)
-    if sae := next((one for one in snapshot.layout.features if site in one.arrays[:2]), None):
+    if sae := snapshot.layout.features_in(site):
         raise UsageError(
             f"{caller} takes an activation site, and {site} holds features by slot. Use "
             f"trace.features[{sae.name!r}].contrast(by), or its dense() to fit a model of your own."

@@ -51,7 +51,7 @@ class CallWatcher:
         self, structure: ModelStructure, guard: TapGuard, judge: Callable[[int, LayerCalls], None]
     ) -> None:
         self._structure, self._guard, self._judge = structure, guard, judge
-        self._names = {module: name for name, module in structure.modules.items()}
+        self._names = structure.names
         self._layer = LayerCalls()
         self._open: dict[tuple[str, nn.Module], tuple[Call, dict[Any, Any], int]] = {}
         """Each call in progress, its arguments, and how many of the module's methods it is in."""

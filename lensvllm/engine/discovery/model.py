@@ -58,7 +58,6 @@ class DiscoveredModel:
         return self._routers[layer].current_rule()
 
     def findings(self) -> dict[str, Any]:
-        norms = (name for name, one in self.structure.modules.items() if one is self.final_norm)
         return {
             "model_class": type(self.structure.model).__name__,
             "layer_count": self.structure.layer_count,
@@ -67,7 +66,7 @@ class DiscoveredModel:
             "deepstack_layers": self.structure.deepstack_layers,
             "stream": self._stream_findings,
             "has_final_norm": self.final_norm is not None,
-            "final_norm": next(norms, None),
+            "final_norm": self.structure.names.get(self.final_norm),
             "routers": [{"number": n, **r.findings()} for n, r in self._routers.items()],
         }
 

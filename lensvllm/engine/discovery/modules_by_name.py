@@ -25,7 +25,7 @@ class ModuleSiteFinder:
         self.findings: dict[str, dict[str, Any]] = {}
         """By name, for the modules that returned one row a token."""
         self._structure, self._guard = structure, guard
-        self._names: dict[Any, str] = {module: name for name, module in structure.modules.items()}
+        self._names: dict[Any, str] = structure.names
         self._latest: list[tuple[str, torch.Tensor]] = []
         self._packed = getattr(structure.model, "packed_modules_mapping", {})
 

@@ -122,7 +122,7 @@ class StreamFinder:
         proven = next(filter(None, proofs), None)
         return {
             "number": number,
-            "module": self._structure.name_of(layer),
+            "module": self._structure.names[layer],
             "class": type(layer).__name__,
             "calls": len(calls),
             "items": list(tensors),

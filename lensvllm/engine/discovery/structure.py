@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -96,8 +97,9 @@ class ModelStructure:
         holders = (one for one in self.model.modules() if _holds_in_a_list(one, layer))
         return [child for holder in holders for child in holder.children() if is_norm(child)]
 
-    def name_of(self, module: nn.Module) -> str:
-        return next(name for name, one in self.modules.items() if one is module)
+    @cached_property
+    def names(self) -> dict[nn.Module, str]:
+        return {module: name for name, module in self.modules.items()}
 
     def mixers_in(self, module: nn.Module) -> list[nn.Module]:
         inside = set(module.modules())

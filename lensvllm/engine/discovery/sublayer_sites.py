@@ -69,7 +69,7 @@ class LayerSiteFinder:
         ]
         if not items or number - 1 not in structure.layers:
             return "it is not given what the layer before it returned, in one pipeline stage"
-        before, own = (structure.name_of(structure.layers[n]) for n in (number - 1, number))
+        before, own = (structure.names[structure.layers[n]] for n in (number - 1, number))
         earlier = [Point(before, [0], structure.hidden, scale=-1.0)]
         point = Point(own, items[:1], structure.hidden, is_input=True, earlier=earlier)
         return {"deepstack": {"point": asdict(point), "sketch": sketch(calls.inputs[items[0]])}}

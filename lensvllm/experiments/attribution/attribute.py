@@ -21,7 +21,7 @@ from lensvllm.experiments.attribution.directions import (
     tolerance,
 )
 from lensvllm.experiments.attribution.result import Attribution
-from lensvllm.experiments.attribution.units import UNITS, Source, in_layer, sources, unit_parts
+from lensvllm.experiments.attribution.units import UNITS, UnitSite, in_layer, sources, unit_parts
 from lensvllm.experiments.completions import read_completions
 from lensvllm.experiments.questions import answer_pairs, prompt_coordinates, tokenized_prompts
 from lensvllm.interventions.plan import Interventions
@@ -75,7 +75,7 @@ def attribute(
     facts, maps = discover(client), LinearMaps(client)
     require_site(facts, "logits", (None,), "read")
     missing = {kind: f"units={kinds!r} left them out" for kind in UNITS if kind not in kinds}
-    planned: dict[str, dict[int, Source]] = {}
+    planned: dict[str, dict[int, UnitSite]] = {}
 
     def give_up(kind: str, error: CannotAttributeError) -> None:
         if units is not None:
@@ -128,7 +128,7 @@ def _kinds(units: Any) -> list[str]:
     return list(dict.fromkeys(choice(one, "units", list(UNITS)) for one in named))
 
 
-def _within_limit(found: dict[int, Source], prompts: int) -> dict[int, Source]:
+def _within_limit(found: dict[int, UnitSite], prompts: int) -> dict[int, UnitSite]:
     if (each := len(found) * max(one.count for one in found.values())) * prompts > MOST_PARTS:
         raise CannotAttributeError(
             f"they are too many for more than {MOST_PARTS // each:,} prompts"

@@ -22,7 +22,7 @@ _SHARED = "shared_expert_out"
 
 
 @dataclass(frozen=True)
-class Source:
+class UnitSite:
     """Where one layer's units of one kind are recorded."""
 
     site: str
@@ -40,7 +40,7 @@ class Source:
         return [self.site, *routing, *more]
 
 
-def sources(facts: ModelFacts, kind: str) -> dict[int, Source]:
+def sources(facts: ModelFacts, kind: str) -> dict[int, UnitSite]:
     """By layer. Raises ``CannotAttributeError`` if there are none, or one is lacking."""
     every, found = range(facts.layer_count), {}
     layers = {
@@ -64,7 +64,7 @@ def sources(facts: ModelFacts, kind: str) -> dict[int, Source]:
             raise CannotAttributeError(f"in layer {layer}, what enters them cannot be found")
         if kind == "experts":
             has_shared = not facts.problem(_SHARED, (layer,))
-            found[layer] = Source(site, facts.rules[layer].experts, has_shared=has_shared)
+            found[layer] = UnitSite(site, facts.rules[layer].experts, has_shared=has_shared)
             continue
         point = facts.point(site, layer if kind == "neurons" else None)
         whole = facts.point(UNITS[kind], layer)
@@ -73,7 +73,7 @@ def sources(facts: ModelFacts, kind: str) -> dict[int, Source]:
         count = facts.width(site, layer) if kind == "neurons" else facts.head_count(layer)
         terms = [term.module for term in (whole, *whole.earlier)]
         is_direct = any(f"{point.module}.".startswith(f"{term}.") for term in terms)
-        found[layer] = Source(site, count, point.module, "" if is_direct else whole.module)
+        found[layer] = UnitSite(site, count, point.module, "" if is_direct else whole.module)
     return found
 
 
@@ -94,7 +94,7 @@ def unit_parts(
     readout: Readout,
     kind: str,
     layer: int,
-    source: Source,
+    source: UnitSite,
 ) -> np.ndarray:
     """(prompt, unit). With biases and shared experts, they are proved to add up to their site."""
     added, point = in_layer(recorded, UNITS[kind], layer), facts.point(UNITS[kind], layer)

@@ -46,7 +46,7 @@ class Beside:
 
 def _partners(own: Snapshot, other: Snapshot) -> dict[int, int]:
     """By prompt, with repeats taking turns. If no prompt is shared, in order."""
-    first, second = (one.requests.loc[one.requests["rows"] > 0, "prompt"] for one in (own, other))
+    first, second = (one.requests.loc[one.requests_with_rows, "prompt"] for one in (own, other))
     numbers = second.groupby(second, sort=False).groups
     turns = zip(
         first.index.tolist(), first, first.groupby(first, sort=False).cumcount(), strict=True

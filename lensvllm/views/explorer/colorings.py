@@ -134,7 +134,6 @@ class TopKColoring(Coloring):
     """A row has a value in a few columns, its experts or its features, and NaN in the others."""
 
     chance: float
-    has_weights: bool
 
     @abstractmethod
     def _visits(self, groups: Groups) -> np.ndarray:

@@ -18,7 +18,7 @@ _STRONGEST = 8
 
 
 class FeatureColoring(TopKColoring):
-    noun, chance, has_weights = "feature", 0.0, True
+    noun, chance = "feature", 0.0
 
     def __init__(self, passages: Passages, about: FeatureSet) -> None:
         self.features = FeatureRows(passages.snapshot, about)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
+from lensvllm.analysis.activations.attention import NEEDED as FOR_ATTENTION
 from lensvllm.analysis.arguments import number_among, require_tokens
 from lensvllm.analysis.rows.search import as_pattern
 from lensvllm.errors import UsageError, WrongTypeError, did_you_mean
@@ -17,8 +18,9 @@ from lensvllm.views.explorer.colorings import ExpertColoring
 from lensvllm.views.explorer.feature_coloring import FeatureColoring
 from lensvllm.views.explorer.given_values import GivenColoring
 from lensvllm.views.explorer.options import Focus, PanelOptions
-from lensvllm.views.explorer.state import MOST_COMPARED, State
+from lensvllm.views.explorer.state import State
 from lensvllm.views.explorer.value_colorings import Colorings, VectorColoring
+from lensvllm.views.theme import MOST_COLOURS
 
 _MOST_REMEMBERED = 100
 
@@ -158,14 +160,14 @@ def _view_with(state: State, layer: Any, name: str) -> str:
 
 def _head(state: State, head: Any) -> int:
     snapshot = state.snapshot
-    require_recorded(snapshot, ("q", "k"), "head=")
+    require_recorded(snapshot, FOR_ATTENTION, "head=")
     return number_among("head", head, range(snapshot.layout.sizes["head"]), "this model")
 
 
 def _by(state: State, by: Any) -> str:
     if not isinstance(by, str) or by not in state.comparable:
         raise UsageError(
-            f"by={short(by)} must be a label with 2 to {MOST_COMPARED} values, in a trace with "
+            f"by={short(by)} must be a label with 2 to {MOST_COLOURS} values, in a trace with "
             f"routing or features. This trace has {', '.join(state.comparable) or 'none'}."
         )
     return by

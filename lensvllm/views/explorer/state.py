@@ -19,11 +19,10 @@ from lensvllm.views.explorer.options import Focus
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.value_colorings import NORM, Colorings, VectorColoring
 from lensvllm.views.markup import shorten, visible
-from lensvllm.views.theme import HUES
+from lensvllm.views.theme import HUES, MOST_COLOURS
 
 PAGE_ROWS = 480
 PAGE_PASSAGES = 6
-MOST_COMPARED = len(HUES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +104,7 @@ class State:
     def comparable(self) -> list[str]:
         """What experts and features can be compared by."""
         fields = self.passages.fields.values() if self.experts or self.features else ()
-        return [field.name for field in fields if 2 <= len(field.values) <= MOST_COMPARED]
+        return [field.name for field in fields if 2 <= len(field.values) <= MOST_COLOURS]
 
     @property
     def hues(self) -> dict[object, str]:

@@ -14,14 +14,13 @@ from lensvllm.analysis.arguments import number_among
 from lensvllm.analysis.rows.groups import By, Groups
 from lensvllm.store.snapshot import Snapshot
 from lensvllm.views import svg
-from lensvllm.views.arguments import by_layer, require_few_channels, vector_layers
+from lensvllm.views.arguments import on_layer_axis, require_few_channels, vector_layers
 from lensvllm.views.captions import row_noun
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.groups import by_words, require_few, split
 from lensvllm.views.markup import count, for_plotly, percent, token_name
-from lensvllm.views.theme import Theme, resolve_theme
+from lensvllm.views.theme import MOST_COLOURS, Theme, resolve_theme
 
-MOST_COLOURS = 7
 MOST_POINTS = 4000
 
 
@@ -37,7 +36,7 @@ def norms(
     vector_layers(snapshot, site, "norms")
     colours = resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
-    found = by_layer(Activations(snapshot).norms(site, by=by or None))
+    found = on_layer_axis(Activations(snapshot).norms(site, by=by or None))
     figure = _over_layers(snapshot, found, by, colours, f"Norm of {site}", "norm")
     shown = np.concatenate([trace.y for trace in figure.data])
     shown = np.log10(shown[np.isfinite(shown) & (shown > 0)])
@@ -65,7 +64,7 @@ def projection(
     vector_layers(snapshot, site, "projection")
     colours = resolve_theme(theme)
     require_few(snapshot, by, MOST_COLOURS)
-    found = by_layer(
+    found = on_layer_axis(
         Activations(snapshot).project(direction, site=site, cosine=cosine, by=by or None)
     )
     found = found if "layer" in found.dims else found.expand_dims("layer")
@@ -83,7 +82,7 @@ def layer_similarity(
     layers, colours = vector_layers(snapshot, site, "layer_similarity"), resolve_theme(theme)
     values = Activations(snapshot).layer_similarity(site, center=center).to_numpy()
     title = f"Similarity of {'centred ' * center}{site} between layers"
-    figure = canvas.new_figure(colours, title, canvas.source(snapshot), 400)
+    figure = canvas.new_figure(colours, title, canvas.subtitle(snapshot), 400)
     low, shades = (-1, colours.diverging) if (values < -0.05).any() else (0, colours.sequential)
     figure.add_heatmap(
         z=values.astype(np.float32),
@@ -108,10 +107,10 @@ def outlier_channels(
     """
     layers, colours = vector_layers(snapshot, site, "outlier_channels"), resolve_theme(theme)
     require_few_channels(n, "trace.activations.outlier_channels()")
-    found = by_layer(Activations(snapshot).outlier_channels(site))
+    found = on_layer_axis(Activations(snapshot).outlier_channels(site))
     order = np.argsort(-found["ratio"].fillna(np.inf).max("layer").to_numpy(), kind="stable")[:n]
     found, height = found.isel({found["rms"].dims[-1]: order}), canvas.rows_height(len(layers))
-    subtitle = f"{canvas.source(snapshot)} · each channel's RMS over the median channel's"
+    subtitle = f"{canvas.subtitle(snapshot)} · each channel's RMS over the median channel's"
     if (found["peak_position"] == 0).mean() > 0.5 and not snapshot.layout.pooled:
         subtitle += " · most peaks lie in first tokens"
     figure = canvas.new_figure(colours, f"Outlier channels of {site}", subtitle, height)
@@ -155,7 +154,7 @@ def pca(
     groups = Groups.of(snapshot, by or None)
     found = Activations(snapshot).pca(layer, site=site, normalize=normalize)
     rows = np.flatnonzero(groups.codes >= 0)
-    subtitle = canvas.source(snapshot) + ", each at length 1" * normalize
+    subtitle = canvas.subtitle(snapshot) + ", each at length 1" * normalize
     if len(rows) > MOST_POINTS:
         rows = np.sort(np.random.default_rng(0).choice(rows, MOST_POINTS, replace=False))
         subtitle += f" · a random {MOST_POINTS:,} are drawn"
@@ -213,7 +212,7 @@ def _over_layers(
     if lost := int((~np.isfinite(found)).sum()) if not by else 0:
         note += f" · {count(lost, 'value')} {'is' if lost == 1 else 'are'} not finite, and left out"
         found = found.where(np.isfinite(found))
-    subtitle = f"{canvas.source(snapshot, found)} · {note}"
+    subtitle = f"{canvas.subtitle(snapshot, found)} · {note}"
     figure = canvas.new_figure(theme, f"{title}{by_words(by)}", subtitle, 280)
     if by:
         lines = {group: part.to_numpy() for group, part in split(found, ("layer",)).items()}

@@ -34,8 +34,7 @@ def largest(values: xr.DataArray, whole: xr.Dataset, theme: str | None) -> go.Fi
     names = [f"layer {layer}, {values.dims[2]} {unit}" for layer, unit in means.index]
     title = f"The {len(means)} {values.name} that write most"
     figure, y = canvas.new_figure(colours, title, _subtitle(whole), 360), np.arange(len(means))
-    span, line = [-0.7, len(means) - 0.3], {"color": colours.faint, "width": 1, "dash": "dash"}
-    figure.add_scatter(x=[0, 0], y=span, mode="lines", line=line, hoverinfo="skip")
+    canvas.zero_line(figure, colours, span := [-0.7, len(means) - 0.3])
     figure.add_scatter(
         x=means.to_numpy(),
         y=y,

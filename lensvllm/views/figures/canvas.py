@@ -78,7 +78,15 @@ def new_figure(theme: Theme, title: str, subtitle: str, plot_height: float) -> g
     return with_fitted_export(with_static_svg(go.Figure(layout=layout)))
 
 
-def source(snapshot: Snapshot, measure: xr.DataArray | None = None) -> str:
+def zero_line(figure: go.Figure, theme: Theme, span: list[float]) -> None:
+    """At x = 0. It is a trace, since the static SVG draws no shapes."""
+    line = {"color": theme.faint, "width": 1, "dash": "dash"}
+    figure.add_scatter(
+        x=[0, 0], y=span, mode="lines", line=line, hoverinfo="skip", showlegend=False
+    )
+
+
+def subtitle(snapshot: Snapshot, measure: xr.DataArray | None = None) -> str:
     """The model and the amount of data, for a subtitle. A measure may leave out some rows."""
     tokens = None if measure is None else measure.attrs.get("tokens")
     return f"{short_model(snapshot)} · {count(tokens or row_count(snapshot), row_noun(snapshot))}"

@@ -70,7 +70,7 @@ def expert_utilization(
         scale = canvas.around_zero(everything, colours, "Difference", height, tickformat="+.0%")
         hover = f"%{{z:+.1%}} of the {what}"
     figure = canvas.new_figure(
-        colours, title, f"{canvas.source(snapshot, shares)} · {meaning}", height
+        colours, title, f"{canvas.subtitle(snapshot, shares)} · {meaning}", height
     )
     for name, values in facets.items():
         grid.add(
@@ -105,7 +105,7 @@ def load(
     counts = experts.counts() if unit == "expert" else experts.rank_load(ranks, placement)
     loads = (counts / counts.mean(unit)).transpose("moe_layer", unit).to_numpy()
     layers = np.array(snapshot.layout.moe_layers)
-    subtitle = f"{canvas.source(snapshot)} · {count(loads.shape[1], unit)}; 1 is an even load"
+    subtitle = f"{canvas.subtitle(snapshot)} · {count(loads.shape[1], unit)}; 1 is an even load"
     figure = canvas.new_figure(colours, f"Load on the {unit}s, by layer", subtitle, 280)
     low, high = np.quantile(loads, [0.25, 0.75], axis=1)
     canvas.add_band(figure, layers, low, high, colours.faint, "middle half")
@@ -180,7 +180,7 @@ def _pairs(
 ) -> go.Figure:
     colours, chance = resolve_theme(theme), float(shares.attrs["chance"])
     values, experts = shares.to_numpy().astype(np.float32), np.arange(snapshot.layout.experts)
-    figure = canvas.new_figure(colours, title, canvas.source(snapshot), 440)
+    figure = canvas.new_figure(colours, title, canvas.subtitle(snapshot), 440)
     figure.add_heatmap(
         z=values,
         x=experts,

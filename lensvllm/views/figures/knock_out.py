@@ -40,11 +40,7 @@ def knock_out(
     figure = canvas.new_figure(
         colours, "What masking experts costs each domain", subtitle, max(26 * (y[-1] + 1.4), 130)
     )
-    span = [y[-1] + 0.7, -0.7]
-    zero = {"color": colours.faint, "width": 1, "dash": "dash"}
-    figure.add_scatter(
-        x=[0, 0], y=span, mode="lines", line=zero, hoverinfo="skip", showlegend=False
-    )
+    canvas.zero_line(figure, colours, span := [y[-1] + 0.7, -0.7])
     figure.add_scatter(
         x=controls.ravel(),
         y=y.repeat(controls.shape[1]),

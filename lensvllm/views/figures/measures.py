@@ -5,6 +5,7 @@ from __future__ import annotations
 import plotly.graph_objects as go
 
 from lensvllm.analysis.activations import head_scores as heads
+from lensvllm.analysis.activations.attention import NEEDED as FOR_ATTENTION
 from lensvllm.analysis.routing import token_dependence as dependence
 from lensvllm.analysis.rows.groups import By
 from lensvllm.plan.arguments import choice
@@ -27,8 +28,11 @@ def token_dependence(snapshot: Snapshot, *, by: By = None, theme: str | None = N
     require_few(snapshot, by, len(colours.series))
     found = dependence.token_dependence(snapshot, by=by or None)
     lines = {name or "token": one for name, one in split(found, ("moe_layer",)).items()}
-    title, source = f"Routing by token or by context{by_words(by)}", canvas.source(snapshot, found)
-    figure = layer_lines(colours, title, source, lines, "Explained by the token", {"chance": 0.0})
+    title, subtitle = (
+        f"Routing by token or by context{by_words(by)}",
+        canvas.subtitle(snapshot, found),
+    )
+    figure = layer_lines(colours, title, subtitle, lines, "Explained by the token", {"chance": 0.0})
     return figure.update_yaxes(tickformat="~%", range=[min(float(found.min()), 0) - 0.03, 1.03])
 
 
@@ -39,11 +43,11 @@ def head_scores(
 
     >>> trace.plot.head_scores("previous_token")
     """
-    require_recorded(snapshot, ("q", "k"), "head_scores")
+    require_recorded(snapshot, FOR_ATTENTION, "head_scores")
     colours, score = resolve_theme(theme), choice(score, "score", list(heads.SCORES))
     found = heads.head_scores(snapshot)[score]
     title = f"{score.replace('_', ' ').capitalize()} score of each head"
     even = f"even attention gives {percent(found.attrs['chance'])}"
     note = even if found.attrs["tokens"] else "none has such a key"
-    subtitle = f"{canvas.source(snapshot, found)} · {note}"
+    subtitle = f"{canvas.subtitle(snapshot, found)} · {note}"
     return unit_map(colours, title, subtitle, found, "Attention", is_signed=False, is_share=True)

@@ -14,7 +14,7 @@ from lensvllm.analysis.routing.accessor import Experts
 from lensvllm.analysis.rows.text import in_context
 from lensvllm.plan.arguments import choice
 from lensvllm.store.snapshot import Snapshot
-from lensvllm.views.arguments import by_layer, require_recorded, vector_layers
+from lensvllm.views.arguments import on_layer_axis, require_recorded, vector_layers
 from lensvllm.views.figures import canvas
 from lensvllm.views.figures.token_window import DEFAULT_TOKENS, TokenWindow, request_or_first
 from lensvllm.views.markup import for_plotly, tail, token_name
@@ -181,7 +181,7 @@ def token_projection(
     """
     vector_layers(snapshot, site, "token_projection")
     colours, window = resolve_theme(theme), TokenWindow.of(snapshot, request, positions)
-    found = by_layer(Activations(window.snapshot).project(direction, site=site, cosine=cosine))
+    found = on_layer_axis(Activations(window.snapshot).project(direction, site=site, cosine=cosine))
     found = found if "layer" in found.dims else found.expand_dims("layer")
     values = found.transpose("layer", "token").to_numpy()
     name = "Cosine" if cosine else "Projection"

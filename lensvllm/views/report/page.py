@@ -32,14 +32,13 @@ from lensvllm.views.explorer.panels import PANELS, heatmap, parts, text
 from lensvllm.views.explorer.passages import Passages
 from lensvllm.views.explorer.state import State
 from lensvllm.views.figures.accessor import Plots
-from lensvllm.views.figures.activations import MOST_COLOURS
 from lensvllm.views.figures.groups import require_few
 from lensvllm.views.figures.static_svg import to_svg
 from lensvllm.views.markup import count, for_html
 from lensvllm.views.report.own_text import without_other_text
 from lensvllm.views.summaries.trace import routing_rules, summarize
 from lensvllm.views.svg import element
-from lensvllm.views.theme import COOL, OPACITY, WARM, resolve_theme
+from lensvllm.views.theme import COOL, MOST_COLOURS, OPACITY, WARM, resolve_theme
 
 _MOST_PASSAGES = 36
 _MOST_CARRIED = 250_000

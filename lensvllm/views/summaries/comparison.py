@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from lensvllm.analysis.comparing.divergence import ChangedToken, Difference, Divergence
+from lensvllm.plan.sites import site_place
 from lensvllm.views.captions import quoted, side_names
 from lensvllm.views.markup import count, percent
 
@@ -19,8 +20,7 @@ def sentences(found: Divergence) -> list[str]:
 
 
 def place(difference: Difference) -> str:
-    layer = "" if difference.layer is None else f" of layer {difference.layer}"
-    return f"{difference.site}{layer}"
+    return site_place(difference.site, difference.layer)
 
 
 def _scope(found: Divergence) -> Iterator[str]:

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 
 import ipywidgets
 import numpy as np
@@ -250,3 +251,10 @@ def test_joined_stores_are_shown_as_one_trace(tmp_path, trace):
     assert "4 requests, 24 rows" in repr(joined)
     assert [text for text, _ in highlighted(joined.explore(layer=5, expert=3))] == [" cat"] * 6
     assert "request 3" in joined.report(tmp_path / "r.html", interactive=False).read_text()
+
+
+def test_the_lowest_tokens_are_found_beside_an_infinity(tmp_path):
+    stream = np.float32([np.inf, 4, 3, 2, 1, -np.inf])[:, None, None] * np.ones((1, 1, 2), "f")
+    trace = write_trace(tmp_path / "a.zarr", [request("abcdef")], {"resid_post": stream})
+    text = panel(trace.explore(color=stream[:, 0, 0]), "detail").text
+    assert re.search(r"Highest among 6 tokens\W*b.*Lowest\W*e", text, re.DOTALL)

@@ -7,6 +7,7 @@ import pytest
 
 from lensvllm import SAE, LensError, open_trace
 from lensvllm.views.explorer import colorings
+from tests.support.traces import random_trace
 from tests.views import cases
 from tests.views.cases import Markup
 from tests.views.explorer.test_explorer import highlighted, panel
@@ -114,3 +115,13 @@ def test_treated_and_control_of_one_trace_and_what_one_side_lacks(trace, dense):
     assert "No request has this prompt." in [right for _, right in halves(explorer)]
     with pytest.raises(LensError, match="no view in common"):
         trace.explore(beside=dense.select(layer=5))
+
+
+def test_a_label_has_one_colour_on_both_sides(tmp_path):
+    trace = random_trace(tmp_path / "a.zarr", ["one", "two", "six"]).label(kind=["a", "b", "c"])
+    left = trace.explore(beside=trace.select(kind=["b", "c"]), by="kind")._state
+    own, beside = (
+        [group[:2] for group in side.shares_by_value(side.coloring)]
+        for side in (left, left.follower)
+    )
+    assert (len(own), beside) == (3, own[1:])

@@ -27,7 +27,7 @@ class CheckpointNames:
     """Where the checkpoint cannot be listed, vLLM's names stand in, with fused ones taken apart."""
 
     def __init__(self, structure: ModelStructure, config: Any) -> None:
-        self._own = {module: name for name, module in structure.modules.items()}
+        self._own = structure.names
         self._packed: dict[str, list[str]] = {}
         for module in structure.modules.values():
             self._packed |= getattr(module, "packed_modules_mapping", None) or {}

@@ -18,7 +18,7 @@ from lensvllm.views.explorer.panels.parts import (
     tint,
     word,
 )
-from lensvllm.views.explorer.panels.text import broken, texts_of
+from lensvllm.views.explorer.panels.text import broken, texts_of, whole_text
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import cell_word, for_html, percent, token_name
 from lensvllm.views.svg import element, label, upright
@@ -44,7 +44,7 @@ def attention(state: State) -> str:
         for sign, tip, to in (("◂", "Previous layer", index - 1), ("▸", "Next layer", index + 1))
     )
     pager = f"{faint(f'layer {layer}')} {pager}"
-    title = f"Attention of {word(_name(state, request, position))}"
+    title = f"Attention of {word(whole_text(state, request, position))}"
     note = f"request {request}, position {position}"
     if isinstance(found := state.attention, UsageError):
         return panel_heading(title, note, pager) + faint(for_html(found), "div")
@@ -62,16 +62,12 @@ def attention(state: State) -> str:
     )
 
 
-def _name(state: State, request: int, position: int) -> str:
-    return texts_of(state, state.passages.sequence(request), position, position + 1, True)[0]
-
-
 def _heads(state: State, request: int, weights: np.ndarray, keys: range, chosen: int) -> str:
     """Head by key. The keys before the window share a column, apart from the first."""
     texts = texts_of(state, state.passages.sequence(request), keys.start, keys.stop, repeat=True)
     names, cells = [cell_word(text, 9) for text in texts], weights[:, keys.start :]
     if keys.start:
-        names = [cell_word(_name(state, request, 0), 9), f"({keys.start - 1:,} more)", *names]
+        names = [cell_word(whole_text(state, request, 0), 9), f"({keys.start - 1:,} more)", *names]
         cells = np.column_stack([weights[:, 0], weights[:, 1 : keys.start].sum(1), cells])
     left, top, count = 36, 2, len(weights)
     across, height = min((_WIDTH - left - 2) / len(names), 28), min(max(count * 12, 48), 320)
@@ -132,7 +128,7 @@ def _text(state: State, request: int, weights: np.ndarray, shown: range) -> str:
 
 def _strongest(state: State, request: int, weights: np.ndarray, chosen: int) -> str:
     chips = [
-        chip(token_name(_name(state, request, at)), f"{percent(weights[at])} at {at}")
+        chip(token_name(whole_text(state, request, at)), f"{percent(weights[at])} at {at}")
         for at in np.argsort(-weights, kind="stable")[:_MOST_CHIPS].tolist()
         if weights[at] > 0
     ]

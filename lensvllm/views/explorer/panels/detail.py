@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lensvllm.analysis.top_k import wilson_low
 from lensvllm.views import svg
 from lensvllm.views.explorer.colorings import TopKColoring
 from lensvllm.views.explorer.panels.examples import examples
@@ -19,7 +20,7 @@ from lensvllm.views.explorer.panels.parts import (
     panel_heading,
     sets,
 )
-from lensvllm.views.explorer.panels.text import texts_of
+from lensvllm.views.explorer.panels.text import whole_text
 from lensvllm.views.explorer.passages import FilterField
 from lensvllm.views.explorer.state import State
 from lensvllm.views.markup import count, for_html, percent, token_name
@@ -128,8 +129,7 @@ def _typical(state: State, visits: np.ndarray) -> str:
         state.passages.token_ids[state.rows], return_inverse=True, return_counts=True
     )
     hits = np.bincount(kind, visits).astype(int)
-    # Wilson's lower bound ranks 9 of 10 above both 1 of 1 and 30 of 100.
-    sure = (hits + 1.92 - 1.96 * np.sqrt(hits * (seen - hits) / seen + 0.96)) / (seen + 3.84)
+    sure = wilson_low(hits / seen, seen)
     best = [k for k in np.argsort(-sure, kind="stable")[:_MOST_TOKENS] if hits[k]]
     chips = [(state.rows[(kind == k) & visits][0], f"{hits[k]:,}/{seen[k]:,}") for k in best]
     what = "visits" if state.coloring is state.experts else "active"
@@ -157,7 +157,7 @@ def _chips(state: State, title: str, chips: list[tuple[int, str]]) -> str:
         request, position = passages.address(row)
         (text,) = passages.snapshot.vocabulary.texts([passages.token_ids[row]])
         if "\\x" in text:
-            (whole,) = texts_of(state, passages.sequence(request), position, position + 1, True)
+            whole = whole_text(state, request, position)
             text = f"part of {whole}" if whole != text else text
         tip = f"Follow it in request {request}, position {position}"
         action = sets(token=[request, position])

@@ -15,7 +15,7 @@ from lensvllm.views.explorer.panels.parts import (
     sets,
     word,
 )
-from lensvllm.views.explorer.panels.text import texts_of
+from lensvllm.views.explorer.panels.text import whole_text
 from lensvllm.views.explorer.state import State
 from lensvllm.views.logit_lens_text import MOST_CANDIDATES, hover_lines
 from lensvllm.views.markup import cell_word, for_html, percent, token_name
@@ -43,8 +43,8 @@ def logit_lens(state: State) -> str:
     wanted = slice(passages.positions[start], passages.positions[stop - 1] + 1)
     predicted = read_lens(snapshot, request, wanted)
     predicted = predicted.sel(layer=shown).transpose("layer", "position", ...)
-    positions, ids = predicted["position"].values.tolist(), passages.sequence(request)
-    names = [texts_of(state, ids, at, at + 1, repeat=True)[0] for at in positions]
+    positions = predicted["position"].values.tolist()
+    names = [whole_text(state, request, at) for at in positions]
     texts, probs = predicted["lens_token_text"].values, predicted["lens_probs"].values
     came = predicted["lens_token_ids"].values[..., 0] == predicted["next_token_id"].values
     lines = ["<th></th>" + "".join(f"<th>{for_html(cell_word(name, 8))}</th>" for name in names)]

@@ -142,6 +142,11 @@ def _with_context(
         yield -1, " …"
 
 
+def whole_text(state: State, request: int, position: int) -> str:
+    """One token's text, with the whole of any character that it has a part of."""
+    return texts_of(state, state.passages.sequence(request), position, position + 1, True)[0]
+
+
 def texts_of(
     state: State, ids: np.ndarray, start: int, stop: int, repeat: bool = False
 ) -> list[str]:
