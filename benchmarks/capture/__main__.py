@@ -19,7 +19,7 @@ SINGLE = Workload(1, 64, 64)
 WARM_UP = Workload(1, 4, 2)
 EVERY_LAYER = {"sites": "resid_post"}
 ROUTING = {"sites": "router"}
-PARTS = ("compiled", "eager", "peers", "memory")
+PARTS = ("compiled", "eager", "peers", "features", "memory")
 WORKLOADS = ("batch", "one", "prefill")
 
 
@@ -91,6 +91,14 @@ def against_eager(plain, is_moe, workloads, rounds):
     after_the_block(plain, untouched, rounds)
 
 
+def with_features(plain, workloads, rounds):
+    contenders = {f"{size:,} features": (plain, {"features": size}) for size in (16_384, 131_072)}
+    table("Against eager vLLM", (plain,), contenders, workloads, rounds)
+    for name, (_, options) in contenders.items():
+        seconds = [plain("run", None, options) for _ in range(rounds)]
+        print(f"An empty block with {name}, seconds: {spread(seconds)}")
+
+
 def against_compiled(compiled, tapped, is_moe, workloads, rounds):
     control = {"The second engine, before its taps": (tapped,)}
     table("Against compiled vLLM", (compiled,), control, workloads, rounds)
@@ -124,11 +132,13 @@ def measure(model, dtype, is_moe, arguments):
             with Remote(Compiled, model, dtype) as tapped:
                 against_compiled(compiled, tapped, is_moe, workloads, rounds)
             beside_peers("Against compiled vLLM", compiled)
-    if {"eager", "memory"} & set(parts):
+    if {"eager", "features", "memory"} & set(parts):
         with Remote(Plain, model, dtype) as plain:
             if "eager" in parts:
                 against_eager(plain, is_moe, workloads, rounds)
                 beside_peers("Against eager vLLM", plain)
+            if "features" in parts:
+                with_features(plain, workloads, rounds)
             if "memory" in parts:
                 memory(plain, prompts)
 

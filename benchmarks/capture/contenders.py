@@ -1,6 +1,7 @@
 """Each contender's way to do the work. Every engine lives in a process of its own."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
@@ -52,6 +53,16 @@ def _engine_options(dtype: str) -> dict:
     return options | ({"kv_cache_memory_bytes": 1 << 29} if current_platform.is_cpu() else {})
 
 
+@functools.cache
+def _random_sae(width: int, size: int):
+    import lensvllm
+
+    warnings.filterwarnings("ignore", "The SAE .* does not fit")
+    rows = np.random.default_rng(0).standard_normal((size, width), np.float32)
+    weights = {"W_enc": rows.T, "b_enc": rows[:, 0], "W_dec": rows, "b_dec": rows[0]}
+    return lensvllm.SAE(weights, layer=12, k=32, subtract_b_dec=True)
+
+
 @contextlib.contextmanager
 def _stopwatch(times: list):
     start = time.perf_counter()
@@ -73,6 +84,9 @@ class Plain:
         import lensvllm
 
         arguments, times = work and work.arguments(), []
+        if capture and (size := capture.get("features")):
+            width = self.llm.model_config.get_hidden_size()
+            capture = capture | {"features": {"res": _random_sae(width, size)}}
         folder = tempfile.mkdtemp(prefix="bench-", dir=OUT)
         with _stopwatch(times), contextlib.ExitStack() as block:
             if capture is not None:

@@ -45,24 +45,10 @@ class Encoder:
 
     def dense(self, rows: torch.Tensor) -> torch.Tensor:
         """(row, feature)."""
-        weights, selection, k = self._weights, self.encoding.selection, self.encoding.k
-        inputs = self._normalized(rows)[0]
-        pre = linear(inputs - weights["b_in"] if "b_in" in weights else inputs, weights["W_enc"])
-        is_shut = pre + weights["b_gate"] <= 0 if "b_gate" in weights else None
-        pre = (pre.mul_(weights["gain"]) if "gain" in weights else pre).add_(weights["b_enc"])
-        if "threshold" in weights:
-            is_shut = pre <= weights["threshold"]
-        if is_shut is not None:
-            pre.masked_fill_(is_shut, 0)
-        if selection == "relu":
-            return pre.relu_()
-        if selection == "groupmax":
-            first = torch.arange(0, pre.shape[1], pre.shape[1] // k, device=pre.device)
-            ids = pre.unflatten(1, (k, -1)).argmax(-1) + first
-        else:
-            ids = (pre.abs() if selection == "abstopk" else pre).topk(k, sorted=False).indices
-        values = pre.gather(1, ids)
-        return pre.zero_().scatter_(1, ids, values if selection == "abstopk" else values.relu_())
+        values, ids = self._candidates(rows)
+        if ids is None:
+            return values
+        return values.new_zeros(len(rows), self.encoding.size).scatter_(1, ids, values)
 
     def output_scale(self, rows: torch.Tensor) -> torch.Tensor | float:
         """What the decoder's output is multiplied by, to undo the normalization of these rows."""
@@ -75,10 +61,32 @@ class Encoder:
             return rows * (rows.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
         return rows
 
+    def _candidates(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The values of the k features that each row chooses, with their ids; or those of all."""
+        weights, selection, k = self._weights, self.encoding.selection, self.encoding.k
+        inputs = self._normalized(rows)[0]
+        pre = linear(inputs - weights["b_in"] if "b_in" in weights else inputs, weights["W_enc"])
+        is_shut = pre + weights["b_gate"] <= 0 if "b_gate" in weights else None
+        pre = (pre.mul_(weights["gain"]) if "gain" in weights else pre).add_(weights["b_enc"])
+        if "threshold" in weights:
+            is_shut = pre <= weights["threshold"]
+        if is_shut is not None:
+            pre.masked_fill_(is_shut, 0)
+        if selection == "relu":
+            return pre.relu_(), None
+        if selection == "groupmax":
+            first = torch.arange(0, pre.shape[1], pre.shape[1] // k, device=pre.device)
+            ids = pre.unflatten(1, (k, -1)).argmax(-1) + first
+        else:
+            ids = (pre.abs() if selection == "abstopk" else pre).topk(k, sorted=False).indices
+        values = pre.gather(1, ids)
+        return values if selection == "abstopk" else values.relu_(), ids
+
     def _encode(self, rows: torch.Tensor, targets: torch.Tensor, slots: int) -> Encoded:
-        weights, dense = self._weights, self.dense(rows)
-        ids = (dense.abs() if self.encoding.selection == "abstopk" else dense).topk(slots).indices
-        values, (_, scale, shift) = dense.gather(1, ids), self._normalized(rows)
+        weights, (every, among) = self._weights, self._candidates(rows)
+        best = (every.abs() if self.encoding.selection == "abstopk" else every).topk(slots).indices
+        ids = best if among is None else among.gather(1, best)
+        values, (_, scale, shift) = every.gather(1, best), self._normalized(rows)
         targets = _centred(targets) if self.encoding.center_target else targets
         wanted = targets - (weights["b_dec"] * scale + shift)
         written = embedding_bag(ids, weights["W_dec"], per_sample_weights=values, mode="sum")
@@ -89,7 +97,8 @@ class Encoder:
         without = torch.minimum(wanted.norm(dim=-1), targets.norm(dim=-1))
         error = (left.norm(dim=-1) / without).square()[:, None]
         # A row that has overflowed keeps its NaN values and error, and has no active feature.
-        count = (dense.count_nonzero(-1) - dense.isnan().sum(-1))[:, None]
+        # Summing in place saves a copy in int64, and float32 counts exactly to MOST_FEATURES.
+        count = every.abs_().gt_(0).sum(-1, keepdim=True)
         ids.masked_fill_((values == 0) | values.isnan(), -1)
         return Encoded(ids.int(), values, count.int(), error)
 
