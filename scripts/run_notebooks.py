@@ -52,6 +52,8 @@ def server():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     given = {"VLLM_URL": f"http://127.0.0.1:{port}", "VLLM_API_KEY": os.urandom(8).hex()}
+    # That notebook draws with plotly alone, whose figures carry no still picture of their own.
+    given["PLOTLY_RENDERER"] = "plotly_mimetype+svg"
     command = [Path(sys.executable).with_name("lensvllm"), "serve", SERVED, "--compile-taps"]
     command += f"--host 127.0.0.1 --port {port} --dtype float32 --max-model-len 256".split()
     command += ["--kv-cache-memory-bytes", str(1 << 29), "--gpu-memory-utilization", "0.3"]
