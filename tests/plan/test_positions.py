@@ -6,7 +6,7 @@ import xarray as xr
 
 from lensvllm import LensError, Steer
 from lensvllm.plan.positions import check_positions, position_runs
-from lensvllm.plan.vectors import by_layer, directions_by_layer
+from lensvllm.plan.vectors import directions_by_layer, per_layer
 
 
 @pytest.mark.parametrize(
@@ -35,8 +35,8 @@ def test_what_names_no_positions_is_refused(given):
 
 def test_an_xarray_gives_each_layer_its_own_vector_and_a_matrix_goes_in_order():
     labelled = xr.DataArray([[1, 3, 5], [2, 4, 6]], {"layer": [0, 4, 7]}, ("hidden", "layer"))
-    assert by_layer(labelled, [7, 0], (2,), "vector", "site").tolist() == [[5, 6], [1, 2]]
-    assert by_layer([[1, 2], [3, 4]], [7, 0], (2,), "vector", "site").tolist() == [[1, 2], [3, 4]]
+    assert per_layer(labelled, [7, 0], (2,), "vector", "site").tolist() == [[5, 6], [1, 2]]
+    assert per_layer([[1, 2], [3, 4]], [7, 0], (2,), "vector", "site").tolist() == [[1, 2], [3, 4]]
 
 
 def test_a_matrix_of_directions_is_shared_by_the_layers():

@@ -28,10 +28,8 @@ def token_dependence(snapshot: Snapshot, *, by: By = None, theme: str | None = N
     require_few(snapshot, by, len(colours.series))
     found = dependence.token_dependence(snapshot, by=by or None)
     lines = {name or "token": one for name, one in split(found, ("moe_layer",)).items()}
-    title, subtitle = (
-        f"Routing by token or by context{by_words(by)}",
-        canvas.subtitle(snapshot, found),
-    )
+    title = f"Routing by token or by context{by_words(by)}"
+    subtitle = canvas.subtitle(snapshot, found)
     figure = layer_lines(colours, title, subtitle, lines, "Explained by the token", {"chance": 0.0})
     return figure.update_yaxes(tickformat="~%", range=[min(float(found.min()), 0) - 0.03, 1.03])
 
