@@ -2,10 +2,13 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from lensvllm import SAE, open_trace
 from tests.support.browser import jupyterlab
+from tests.support.examples import SAMPLE
 from tests.views import cases
 from tests.views.pointing import click_cell, coloured
 
@@ -249,4 +252,36 @@ def test_features_and_a_second_trace_answer_clicks_and_keys(lab, page, trace):
     (lab.folder / "sent.ipynb").write_text(notebook.read_text().replace("prose", "other"))
     page.goto(f"{lab.url}lab/workspaces/sent/tree/sent.ipynb?token={lab.token}")
     expect(page.get_by_text("A still picture").locator("visible=true")).to_have_count(2)
+    assert page.errors == []
+
+
+@pytest.mark.filterwarnings("ignore:The SAE .* does not fit")
+def test_a_real_models_features_are_ranked_followed_and_searched(lab, page):
+    """Granite's stream, under an SAE that gives each token to the nearest of the domains' means."""
+    text = open_trace(SAMPLE).select(position=slice(1, None))
+    rows, domain = text.dataset.resid_post.values[:, 0], text.dataset.domain.values
+    centre = rows.mean(0)
+    means = np.stack([rows[domain == one].mean(0) - centre for one in ("code", "math", "prose")])
+    nearest = ((rows - centre) @ means.T).argmax(1)
+    weights = {"W_enc": means.T, "b_enc": np.zeros(3), "W_dec": means, "b_dec": centre}
+    encoded = text.encode({"res": SAE(weights, k=1, subtract_b_dec=True)})
+    lab.run(page, [opening(trace=encoded), "trace.explore(view='res features', by='domain')"])
+    live = page.locator(".lens-live")
+    live.locator("[data-panel=heatmap] [data-set]").nth(1).click()
+    expect(live).to_contain_text("Layer 12, feature 1 in the text")
+
+    live.locator("[name=request]").fill(str(number := text.requests.domain.eq("math").idxmax()))
+    page.keyboard.press("Enter")
+    own = text.dataset.request.values == number
+    expect(live.locator("[data-position]")).to_have_count(int(own.sum()))
+    marked = coloured(live).evaluate_all("spans => spans.map(one => +one.dataset.position)")
+    assert marked == text.dataset.position.values[own & (nearest == 1)].tolist()
+
+    live.get_by_label("Find").fill("=")
+    page.keyboard.press("Enter")
+    page.keyboard.press("Enter")
+    at = np.flatnonzero(own & text.dataset.token_text.str.contains("=").values)[1]
+    token = live.locator("[data-panel=token_features]")
+    expect(token).to_contain_text(f"request {number}, position {text.dataset.position.values[at]}")
+    assert token.locator("[data-set]").inner_text().split()[0] == str(nearest[at])
     assert page.errors == []
