@@ -18,6 +18,7 @@ import psutil
 
 from tests.support.engines import START_TIMEOUT, Engine, Host, HostError, require_platform
 from tests.support.needs import require
+from tests.support.releases import installed
 
 KEY, NAME = "a key for tests", "tiny"
 
@@ -89,6 +90,9 @@ class Server(Host):
         try:
             self._connection.send_bytes(cloudpickle.dumps((self.engine, self.engine.words(port))))
             self._wait_until_healthy(began + START_TIMEOUT)
+            if self.engine.compiled and installed()[1]:
+                # The quick CPU set-up skips vLLM's warm-up, as ``host._build`` says.
+                self.openai().completions.create(model=NAME, prompt=[5, 6, 7], max_tokens=1)
         except BaseException:
             self.stop()
             raise
