@@ -136,6 +136,7 @@ class Features(Summarized):
 
         ``contrast_low`` and ``contrast_high`` are a bootstrap interval over prompts. It does not
         allow for having picked the best of many features, so confirm one on other prompts.
+        It is NaN if a group has only one prompt, however many samples that has.
 
         >>> encoded.features["res"].contrast("domain").loc["code"]
         """

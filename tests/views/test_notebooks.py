@@ -5,7 +5,7 @@ import re
 import nbformat
 import pytest
 
-from lensvllm import Patch, check, intervene
+from lensvllm import ClampFeature, Patch, check, intervene, score
 from tests.server.fleet import WIDE
 from tests.support.engines import Engine, Unavailable
 from tests.support.fleet import GRANITE, SMOLLM
@@ -111,11 +111,22 @@ def test_one_of_granites_experts_writes_a_third_of_a_capital(llm, tmp_path):
 @pytest.mark.engine(SMOLLM, timeout=1500)
 def test_a_trained_feature_marks_outer_space_and_steers(llm, tmp_path):
     found = run_notebook_on("13_sparse_features.ipynb", llm, tmp_path)
-    assert (found["best"].contrast_low > 0).all()
+    best = found["best"]
+    assert (best.density > 1.5 * best.others).all()
+    # A topic's stories are samples of one prompt, so there are no prompts to resample.
+    assert best.contrast_low.isna().all()
     lawyer, voyage = found["densities"].values
     assert voyage > lawyer
-    is_in_space = [bool(re.search("planet|galax|stars", found["stories"][n])) for n in (0, 1)]
-    assert is_in_space == [False, True]
+    assert found["stories"][0] != found["stories"][1]
+    # The SAE learns from sampled stories, so which words a clamp brings varies from run to run.
+    told = found["trace"].requests.groupby("topic").head(4)
+    prompts, stories = ["Write a short story.\n"] * len(told), told.output.str[:160].tolist()
+    clamp = ClampFeature(
+        found["sae"], found["space"], found["strongest"] / 2, positions=slice(1, None)
+    )
+    plain, clamped = (score(llm, prompts, stories, interventions=given) for given in ((), clamp))
+    gains = (clamped.logprob - plain.logprob).to_series().groupby(told.topic.values).mean()
+    assert gains.idxmax() == "outer space", gains
 
 
 @pytest.mark.long
